@@ -1,0 +1,163 @@
+"""The user's data as a checked stream of fixed-size batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fsdbench.estimators.errors import FsdError
+
+BATCH_ROWS = 512
+
+Array: TypeAlias = Tensor | np.ndarray[Any, Any]
+Data: TypeAlias = Array | tuple[Array, Array | None] | Dataset[Any] | DataLoader[Any]
+Batch: TypeAlias = tuple[Tensor, Tensor | None]
+
+_ONE_SHOT = "Pass a tensor, a Dataset or a DataLoader that can be read more than once."
+
+
+class Batches:
+    """Yields `(inputs, labels or None)` in batches of `rows`; the last may be shorter.
+
+    Floating-point inputs take the network's dtype, and all tensors its device. Every batch is a
+    copy. The stream can be iterated any number of times.
+    """
+
+    def __init__(
+        self, data: Data, dtype: torch.dtype, device: torch.device, rows: int = BATCH_ROWS
+    ) -> None:
+        self._source = _as_source(data)
+        self._dtype, self._device, self._rows = dtype, device, rows
+        self._count: int | None = None
+        self._had_rows = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        seen = 0
+        for inputs, labels in _regroup(_consistent(map(_as_batch, self._source)), self._rows):
+            dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
+            inputs = inputs.to(self._device, dtype)
+            _require_finite(inputs, seen)
+            seen += len(inputs)
+            self._had_rows = True
+            yield inputs, None if labels is None else labels.to(self._device)
+        if not self._had_rows:
+            raise FsdError("The data has no rows.")
+        if seen == 0:
+            raise FsdError(f"The data was empty when read again. {_ONE_SHOT}")
+        if self._count not in (None, seen):
+            raise FsdError(f"The data had {self._count} rows on one pass and {seen} on the next.")
+        self._count = seen
+
+    def count(self) -> int:
+        """The number of rows. Reads and checks them all, unless a whole pass has been made."""
+        return self._count or sum(len(inputs) for inputs, _ in self)
+
+    def sample(self) -> Tensor:
+        """A few inputs, enough to see how a network treats them."""
+        return next(iter(self))[0][:3]
+
+
+def _as_source(data: Any) -> Iterable[Any]:
+    """Something that yields the data in batches of any size, as often as asked."""
+    if isinstance(data, Iterator):
+        raise FsdError(f"The data is a one-shot iterator ({type(data).__name__}). {_ONE_SHOT}")
+    if isinstance(data, DataLoader):
+        return data
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=BATCH_ROWS)
+    if isinstance(data, Tensor | np.ndarray):
+        return [data]
+    if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
+        return [data]
+    raise FsdError(
+        "The data must be a tensor, an (inputs, labels) pair of tensors, a Dataset or a "
+        f"DataLoader, not this {type(data).__name__}."
+    )
+
+
+def _is_pair(inputs: object, labels: object) -> bool:
+    arrays = (Tensor, np.ndarray)
+    return isinstance(inputs, arrays) and (labels is None or isinstance(labels, arrays))
+
+
+def _as_batch(item: Any) -> Batch:
+    if isinstance(item, Mapping):
+        raise FsdError(
+            f"The data yields dicts with the keys {list(item)}. "
+            "Have it yield inputs, or (inputs, labels)."
+        )
+    parts = list(item) if isinstance(item, tuple | list) else [item]
+    inputs = _as_tensor(parts[0], "inputs")
+    labels = _as_tensor(parts[1], "labels") if len(parts) > 1 and parts[1] is not None else None
+    if labels is not None and len(labels) != len(inputs):
+        raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
+    return inputs, labels
+
+
+def _as_tensor(values: object, role: str) -> Tensor:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        # torch takes neither read-only memory, negative strides nor foreign byte orders.
+        native = np.require(values, values.dtype.newbyteorder("="), ["C", "W"])
+        values = torch.from_numpy(native)
+    if not isinstance(values, Tensor):
+        kind = getattr(values, "dtype", type(values).__name__)
+        raise FsdError(f"The data's {role} must be a numeric tensor or array, not {kind}.")
+    if values.ndim == 0:
+        raise FsdError(f"The data's {role} have no batch axis.")
+    return values.detach()
+
+
+def _consistent(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Pass batches on for as long as their rows look like the first."""
+    first, seen = None, 0
+    for inputs, labels in batches:
+        form = f"inputs of shape {tuple(inputs.shape[1:])} and " + (
+            "no label" if labels is None else f"labels of shape {tuple(labels.shape[1:])}"
+        )
+        first = first or form
+        if form != first:
+            raise FsdError(f"Row {seen} of the data has {form}, but row 0 has {first}.")
+        seen += len(inputs)
+        yield inputs, labels
+
+
+def _regroup(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """Cut and join batches to `rows` each, so that no result depends on the loader's size."""
+    pieces: list[Batch] = []
+    held = 0
+    for inputs, labels in batches:
+        start = 0
+        while start < len(inputs):
+            stop = min(start + rows - held, len(inputs))
+            # A loader may refill one buffer, so a piece that has to wait is copied.
+            pieces.append(
+                (inputs[start:stop].clone(), None if labels is None else labels[start:stop].clone())
+            )
+            held, start = held + stop - start, stop
+            if held == rows:
+                yield _join(pieces)
+                pieces, held = [], 0
+    if pieces:
+        yield _join(pieces)
+
+
+def _join(pieces: list[Batch]) -> Batch:
+    if len(pieces) == 1:
+        return pieces[0]
+    labels = [labels for _, labels in pieces if labels is not None]
+    return torch.cat([inputs for inputs, _ in pieces]), torch.cat(labels) if labels else None
+
+
+def _require_finite(inputs: Tensor, offset: int) -> None:
+    # The sum is a quick screen; it can overflow on its own, so the rows have the last word.
+    if not inputs.is_floating_point() or inputs.sum().isfinite():
+        return
+    bad = (~inputs.isfinite()).reshape(len(inputs), -1).any(1).nonzero()
+    if len(bad):
+        raise FsdError(
+            f"Row {offset + int(bad[0])} of the data (counting from 0) "
+            f"holds NaN or infinity as {inputs.dtype}."
+        )

@@ -1,0 +1,129 @@
+"""BGLN-S: both networks under the same random gates, on random inputs (Algorithms 1 and 3).
+
+With ReLU, equation 9 is a₁ = m ⊙ s₁, so each network simply runs with the mask m in place of its
+ReLU. Every sample has masks of its own, m ~ Bernoulli(μ).
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.batches import Batches
+from fsdbench.estimators.examples import choose_coreset, choose_rows
+from fsdbench.estimators.gating import Gate, run_gated
+from fsdbench.estimators.interface import Cache, Context, State
+from fsdbench.estimators.moments import Spread, gate_rates, gather
+from fsdbench.estimators.operations import require_gateable
+from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.registry import register
+from fsdbench.estimators.sampled import Probe, SampledEstimator
+
+
+@register("bgln-s")
+@dataclass(frozen=True)
+class BglnS(SampledEstimator):
+    """Gaussian inputs and Bernoulli gates, sampled."""
+
+    keeps_examples = False
+    spread: ClassVar[Spread | None] = "covariance"
+    classwise: ClassVar[bool] = False
+
+    samples: int = 128
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        require_gateable(anchor, data.sample(), relu_only=True)
+        return gather(anchor, data, context, self.spread, self.classwise)
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"roots": [_root(covariance) for covariance in state.get("covariance", [])]}
+
+    def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
+        groups = _stratified(state["share"], self.samples, context)
+        inputs = self.draw_inputs(state, groups, context)
+        gates = tuple(
+            Gate((_uniform(rate.shape[1:], self.samples, context) < rate[groups]).to(rate.dtype))
+            for rate in gate_rates(state)
+        )
+        return Probe(inputs, run_gated(anchor, inputs, gates), gates)
+
+    def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
+        """One input for each entry of `groups`, which is sorted."""
+        means = state["mean"][groups]
+        inputs = means.reshape(len(groups), -1)
+        # Drawn in float32 whatever the dtype, so that a summary keeps its draws when it is cast.
+        noise = torch.randn(
+            inputs.shape, generator=context.generator, dtype=torch.float32, device=context.device
+        ).to(context.dtype)
+        if "variance" in state:
+            return (inputs + noise * state["variance"][groups].sqrt()).reshape(means.shape)
+        counts = groups.bincount(minlength=len(state["share"])).tolist()
+        for (varying, root), own, own_noise in zip(
+            context.cache["roots"], inputs.split(counts), noise.split(counts), strict=True
+        ):
+            own.index_add_(1, varying, own_noise[:, : len(varying)] @ root)
+        return inputs.reshape(means.shape)
+
+
+@register("bgln-s-var")
+@dataclass(frozen=True)
+class BglnSVar(BglnS):
+    """bgln-s with a diagonal input covariance."""
+
+    spread = "variance"
+
+
+@register("bgln-s-cw")
+@dataclass(frozen=True)
+class BglnSClasswise(BglnS):
+    """bgln-s with input moments and gate rates for each class."""
+
+    classwise = True
+
+
+@register("bgln-s-coreset")
+@dataclass(frozen=True)
+class BglnSCoreset(BglnS):
+    """Stored examples and Bernoulli gates, sampled."""
+
+    keeps_examples = True
+    spread = None
+
+    size: int = 200
+
+    def __post_init__(self) -> None:
+        require_positive(self, "size", "samples", "reuse")
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        rates = super().summarize(anchor, data, context)
+        return {**rates, "inputs": choose_coreset(data, self.size, context)}
+
+    def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
+        return state["inputs"][choose_rows(len(state["inputs"]), len(groups), context)]
+
+
+def _root(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs that vary, and the symmetric square root of their covariance.
+
+    Real covariances are singular, which defeats Cholesky and float32 `eigh`. Jitter would change
+    the distribution, so negative eigenvalues are clipped instead. Unlike the eigenvectors, the
+    symmetric root is unique: a seed gives the same inputs with any linear algebra library.
+    """
+    varying = (covariance.diagonal() > 0).nonzero().flatten()
+    values, vectors = torch.linalg.eigh(covariance[varying][:, varying].double())
+    return varying, ((vectors * values.clamp_min(0).sqrt()) @ vectors.T).to(covariance.dtype)
+
+
+def _stratified(shares: Tensor, samples: int, context: Context) -> Tensor:
+    """A group for each sample, in order. A group's count is its share, rounded at random."""
+    points = torch.arange(samples, dtype=torch.float64, device=context.device)
+    edges = shares.double().cumsum(0)
+    points = (points + _uniform((), 1, context)) / samples * edges[-1]
+    return torch.searchsorted(edges[:-1], points, right=True)
+
+
+def _uniform(shape: tuple[int, ...], rows: int, context: Context) -> Tensor:
+    return torch.rand(
+        (rows, *shape), generator=context.generator, dtype=torch.float32, device=context.device
+    )

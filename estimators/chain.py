@@ -1,0 +1,54 @@
+"""Reading a network as a chain of linear layers and ReLUs, which BGLN-D needs."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from fsdbench.estimators.errors import Unsupported
+from fsdbench.estimators.operations import RESHAPES, is_idle_dropout
+from fsdbench.estimators.tracing import trace
+
+
+@dataclass(frozen=True)
+class Link:
+    """A linear layer's parameter names, and the number of the ReLU call that follows it."""
+
+    weight: str
+    bias: str | None
+    relu: int | None = None
+
+
+def read_chain(anchor: nn.Module, inputs: Tensor) -> list[Link]:
+    """The layers in order. Reshaping and dropout may stand between them; nothing else may."""
+    names = {id(parameter): name for name, parameter in anchor.named_parameters()}
+    traced = trace(anchor, inputs)
+    links: list[Link] = []
+    current, relus = traced.inputs, 0
+    for call in traced.calls:
+        if not call.live and call.name != "relu":
+            continue
+        if len(call.live) != 1 or call.live[0] is not current:
+            raise _no_chain(f"the network branches at {call.where}")
+        if call.name == "linear":
+            weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
+            if id(weight) not in names or (bias is not None and id(bias) not in names):
+                raise _no_chain(f"the weights of {call.where} are not plain parameters")
+            if weight.ndim != 2 or current.numel() != len(inputs) * weight.shape[1]:
+                raise _no_chain(f"{call.where} gets several rows per example")
+            links.append(Link(names[id(weight)], names.get(id(bias))))
+        elif call.name == "relu" and links and links[-1].relu is None:
+            links[-1] = dataclasses.replace(links[-1], relu=relus)
+            relus += 1
+        elif not (is_idle_dropout(call) or call.name in RESHAPES):
+            raise _no_chain(f"the network calls {call.where}")
+        current = call.result
+        if not current.is_floating_point():
+            raise _no_chain(f"{call.where} gives {current.dtype}")
+    if not links or current is not traced.outputs:
+        raise _no_chain("the network's outputs are not the end of one")
+    return links
+
+
+def _no_chain(reason: str) -> Unsupported:
+    return Unsupported(f"BGLN-D needs a chain of linear layers and ReLUs, but {reason}.")

@@ -1,0 +1,59 @@
+"""Controls that run both real networks on real examples: all of them, or a few."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fsdbench.estimators.batches import Batches
+from fsdbench.estimators.examples import choose_coreset, choose_rows
+from fsdbench.estimators.interface import Cache, Context, State
+from fsdbench.estimators.networks import forward
+from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.registry import register
+from fsdbench.estimators.sampled import Probe, SampledEstimator
+
+
+@dataclass(frozen=True)
+class StoredExamples(SampledEstimator):
+    """Base for estimators whose probes are rows of `state["inputs"]`."""
+
+    keeps_examples = True
+    inputs_only = True
+
+    samples: int | None = None
+    """Stored examples per call. None: all of them."""
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"all": Probe(state["inputs"], forward(anchor, state["inputs"]))}
+
+    def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
+        whole: Probe = context.cache["all"]
+        if self.samples is None or self.samples >= len(whole.inputs):
+            return whole
+        return whole.select(choose_rows(len(whole.inputs), self.samples, context))
+
+
+@register("exact")
+@dataclass(frozen=True)
+class Exact(StoredExamples):
+    """The true FSD, from all the data; on minibatches if `samples` is set."""
+
+    reuse: int = 1
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        return {"inputs": torch.cat([inputs for inputs, _ in data])}
+
+
+@register("coreset")
+@dataclass(frozen=True)
+class Coreset(StoredExamples):
+    """Control: both real networks on stored examples."""
+
+    size: int = 200
+
+    def __post_init__(self) -> None:
+        require_positive(self, "size", "samples", "reuse")
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        return {"inputs": choose_coreset(data, self.size, context)}

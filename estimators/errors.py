@@ -1,0 +1,26 @@
+"""The errors that a user can cause."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FsdError(Exception):
+    """A wrong call or bad input. The message names the cause."""
+
+    @staticmethod
+    def unknown(kind: str, name: str, known: Iterable[str]) -> "FsdError":
+        """The error for a name that is not among `known`, with the nearest one as a suggestion."""
+        choices = sorted(known)
+        nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        listing = f"Choose from: {', '.join(choices)}." if choices else "There are none."
+        return FsdError(f"Unknown {kind} {name!r}.{hint} {listing}")
+
+
+class Unsupported(FsdError):
+    """This estimator cannot handle this network, data or distance. The harness records a skip."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one message: ours speak for themselves, others need their type."""
+    return str(error) if isinstance(error, FsdError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,23 @@
+"""LAFTR: the linearized activation function trick (equations 6 to 9, Appendix D)."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from fsdbench.estimators.coreset import Coreset
+from fsdbench.estimators.gating import record_gates
+from fsdbench.estimators.interface import Cache, Context, State
+from fsdbench.estimators.operations import require_gateable
+from fsdbench.estimators.registry import register
+from fsdbench.estimators.sampled import Probe
+
+
+@register("laftr")
+@dataclass(frozen=True)
+class Laftr(Coreset):
+    """Activations linearized around the anchor's, on stored examples."""
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        inputs = state["inputs"]
+        require_gateable(anchor, inputs[:3], relu_only=False)
+        return {"all": Probe(inputs, *record_gates(anchor, inputs))}

@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from fsdbench.estimators import available
+from fsdbench.estimators.registry import REGISTERED
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """Every test starts from one seed, and takes its plugins away with it."""
+    from fsdbench.estimators import discovery
+
+    before = available()
+    torch.manual_seed(0)
+    yield
+    REGISTERED.clear()
+    REGISTERED.update(before)
+    discovery._loaded_sources.clear()

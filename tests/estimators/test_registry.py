@@ -1,0 +1,108 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from plugins import write_plugin
+from problems import labelled, mlp, moved
+
+from fsdbench.estimators import FsdError, available, create, fit, load_plugin, register
+from fsdbench.estimators.options import build, format_options, options_of, parse_spec, split_specs
+from fsdbench.estimators.weights import Weights
+
+
+@dataclass(frozen=True)
+class Knobs(Weights):
+    count: int | None = 1
+    scale: float = 1.0
+    flag: bool = False
+    mode: Literal["a", "b"] = "a"
+
+
+def test_lists_split_outside_brackets():
+    assert split_specs("a[x=1,y=2], b ,c[z=3],") == ["a[x=1,y=2]", "b", "c[z=3]"]
+
+
+@given(
+    st.builds(
+        Knobs,
+        st.none() | st.integers(),
+        st.floats(allow_nan=False, allow_infinity=False),
+        st.booleans(),
+        st.sampled_from("ab"),
+    )
+)
+def test_options_survive_their_notation(knobs):
+    name, written = parse_spec(f"knobs[{format_options(options_of(knobs))}]")
+    assert build(name, Knobs, written) == knobs
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "message"),
+    [
+        ("bgln_d", {}, "Did you mean 'bgln-d'"),
+        ("EWC", {}, "Did you mean 'ewc'"),
+        ("bgln-s[sample=3]", {}, "Did you mean 'samples'"),
+        ("ewc", {"size": 3}, "There are none"),
+        ("bgln-s[samples=many]", {}, "whole number, not 'many'"),
+        ("bgln-s[samples=none]", {}, "whole number"),
+        ("bgln-s", {"samples": 2.5}, "whole number"),
+        ("bgln-s", {"samples": True}, "whole number"),
+        ("coreset[size=0]", {}, "at least 1"),
+        ("ntk[size]", {}, "no value"),
+        ("ntk[size=1,size=2]", {}, "twice"),
+        ("ntk[size=1]", {"size": 2}, "both"),
+        ("ntk[size=1", {}, "Cannot read"),
+    ],
+)
+def test_wrong_calls(spec, options, message):
+    with pytest.raises(FsdError, match=message):
+        create(spec, **options)
+
+
+@pytest.mark.parametrize("name", ["", "a,b", "a[b]", "=SUM(1)", "-x", " a", "a\nb", "none", "ewc"])
+def test_names_that_would_cause_trouble_are_refused(name):
+    with pytest.raises(FsdError, match="name"):
+        register(name)(Knobs)
+
+
+def test_options_must_be_dataclass_fields_of_plain_types():
+    class Undecorated(Weights):
+        rows: int = 3
+
+    @dataclass(frozen=True)
+    class Listed(Weights):
+        rows: tuple[int, ...] = ()
+
+    @dataclass(frozen=True)
+    class Seeded(Weights):
+        seed: int = 0
+
+    for kind, message in ((Undecorated, "@dataclass"), (Listed, "must be a"), (Seeded, "clashes")):
+        with pytest.raises(FsdError, match=message):
+            register("x")(kind)
+
+
+def test_an_edited_plugin_file_is_loaded_anew(tmp_path):
+    load_plugin(write_plugin(tmp_path / "plugin.py", rows=11))
+    assert create("first-rows").rows == 11
+    load_plugin(write_plugin(tmp_path / "plugin.py", rows=12))
+    anchor = mlp(4, 3)
+    summary = fit("first-rows", anchor, labelled())
+    assert summary.nbytes - summary.anchor_nbytes == 12 * 4 * 8
+    assert summary(moved(anchor)) > 0
+
+
+def test_a_plugin_that_fails_halfway_registers_nothing(tmp_path):
+    path = write_plugin(tmp_path / "plugin.py")
+    path.write_text(path.read_text() + "import absent_module\n")
+    with pytest.raises(FsdError, match=r"plugin\.py failed to import.*absent_module"):
+        load_plugin(path)
+    assert "first-rows" not in available()
+
+
+def test_a_file_without_an_estimator_is_refused(tmp_path):
+    (tmp_path / "empty.py").touch()
+    with pytest.raises(FsdError, match="registers no estimator"):
+        load_plugin(tmp_path / "empty.py")
