@@ -1,0 +1,1 @@
+"""The benchmark: networks, training, experiments, the job store and the command line."""

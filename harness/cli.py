@@ -1,0 +1,158 @@
+"""The `fsdbench` command. Heavy modules are imported by the commands that need them."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fsdbench.estimators import FsdError
+from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.reports import ReportError
+from fsdbench.reports.text import printable
+
+app = typer.Typer(
+    help="Compare estimators of function space distance (FSD) with the truth.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+PluginFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="A file that registers estimators. Repeatable."),
+]
+
+# Each worker holds torch and a copy of the data, about a gigabyte.
+_MOST_DEFAULT_PROCESSES = 8
+
+
+@app.command()
+def run(
+    experiments: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(EXPERIMENTS)}. Default: all.")
+    ] = None,
+    profile: Annotated[str, typer.Option(help="quick, standard or paper.")] = "quick",
+    out: Annotated[Path, typer.Option(help="The result folder to add to.")] = Path("results"),
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Where real data lies. Default: ~/.cache/fsdbench.")
+    ] = None,
+    dataset: Annotated[str | None, typer.Option(help="Data in place of the profile's.")] = None,
+    estimators: Annotated[
+        str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
+    ] = None,
+    seeds: Annotated[str | None, typer.Option(help="A list such as 20,21, not a count.")] = None,
+    distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Processes. Default: one a core, up to 8.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    plugin: PluginFiles = None,
+) -> None:
+    """Run experiments and write the report. Run it again to resume."""
+    from fsdbench.harness.profiles import load_profile
+
+    chosen = load_profile(profile)
+    for name in experiments or ():
+        if name not in EXPERIMENTS:
+            raise FsdError.unknown("experiment", name, EXPERIMENTS)
+
+    from joblib import cpu_count
+
+    from fsdbench.datasets import DATASETS, load_dataset
+    from fsdbench.estimators.distances import Distance
+    from fsdbench.harness import run as runner
+    from fsdbench.harness import selection
+    from fsdbench.harness.results import claim
+
+    plugins = selection.load_plugins(plugin or ())
+    _warn(*plugins.warnings, *plugins.failures)
+    dataset = chosen.dataset if dataset is None else dataset
+    request = runner.Request(
+        experiments=[name for name in EXPERIMENTS if name in (experiments or EXPERIMENTS)],
+        profile=chosen,
+        methods=selection.choose_methods(estimators, plugins),
+        seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
+        distance=Distance(distance).name,
+        device=selection.parse_device(device),
+        data=load_dataset(dataset, data_dir),
+    )
+    if data_dir is not None and DATASETS[dataset].embedded:
+        _warn(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
+    if request.data.name != dataset:
+        _warn(f"The files are not the official ones, so results are named {request.data.name}.")
+    with claim(out) as store:
+        pieces = runner.run(request, out, store, jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES))
+        report(out)
+    failed = sum(piece.outcome.status == "failed" for piece in pieces)
+    if failed:
+        _warn(f"{failed} of {len(pieces)} measurements failed.")
+    if failed or plugins.failures:
+        _warn(*plugins.failures)
+        raise typer.Exit(1)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Draw scores, figures and the page again from a result folder's tables."""
+    from fsdbench.reports.build import build_report
+    from fsdbench.reports.terminal import print_report
+
+    print_report(build_report(folder))
+
+
+@app.command("list")
+def list_all(plugin: PluginFiles = None) -> None:
+    """Show the estimators with their options, the experiments, data sets and profiles."""
+    from fsdbench.harness.listing import print_listing
+    from fsdbench.harness.selection import load_plugins
+
+    plugins = load_plugins(plugin or ())
+    print_listing()
+    _warn(*plugins.warnings, *plugins.failures)
+    if plugins.failures:
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Estimators, with any options. Default: all.")
+    ] = None,
+    plugin: PluginFiles = None,
+) -> None:
+    """Check that estimators keep the interface's promises."""
+    from fsdbench.estimators import conformance, create
+    from fsdbench.harness.selection import choose_methods, load_plugins
+
+    plugins = load_plugins(plugin or ())
+    _warn(*plugins.warnings, *plugins.failures)
+    failed = bool(plugins.failures)
+    for method in choose_methods(",".join(names) if names else None, plugins):
+        findings = conformance.check(create(method.name, **method.options))
+        statuses = [finding.status for finding in findings]
+        failed |= "failed" in statuses
+        verdict = "FAILED" if "failed" in statuses else "ok"
+        print(f"{method.label}: {verdict}, {statuses.count('passed')} checks passed")
+        for finding in findings:
+            if finding.status != "passed":
+                line = f"  {finding.status}: {finding.check} ({finding.distance}). "
+                print(printable(line + finding.message))
+    if failed:
+        raise typer.Exit(1)
+
+
+def _warn(*messages: str) -> None:
+    for message in messages:
+        print(printable(message), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 when done, 1 when a job or a check failed, and 2 on a wrong call or input."""
+    try:
+        app(arguments, prog_name="fsdbench")
+    except (FsdError, ReportError, OSError) as error:
+        _warn(f"Error: {error}")
+        sys.exit(2)

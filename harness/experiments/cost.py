@@ -1,0 +1,122 @@
+"""Cost: what an estimator stores, what it needs while it works, and how long it takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators import FsdError, SampledEstimator, Summary
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.harness.anchors import Anchor
+from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.formulas import paper_cost
+from fsdbench.harness.jobs import Job, Result
+from fsdbench.harness.meters import Meter, median_seconds
+from fsdbench.harness.methods import Method
+from fsdbench.harness.provenance import processor
+
+_FEWEST_CALLS = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    samples: int
+    """Rows per call, for estimators that sample or store examples."""
+    fit_repeats: int
+    call_repeats: int
+
+
+def plan(
+    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
+) -> list[Entry]:
+    methods = [method.with_samples(settings.samples) for method in methods]
+    machine = processor(anchor.device)
+    return [Entry(method, Costs(anchor, distance, settings, method, machine)) for method in methods]
+
+
+@dataclass(frozen=True, eq=False)
+class Costs(Job):
+    alone = True
+
+    anchor: Anchor
+    distance: str
+    settings: Settings
+    method: Method
+    processor: str
+    """Part of the key, since timings hold for one kind of machine."""
+
+    @property
+    def title(self) -> str:
+        return f"cost of {self.method.label}, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor]
+
+    def run(self, *needed: Result) -> Result:
+        settings, device = self.settings, self.anchor.device
+        anchor, examples = self.anchor.network(needed[0]), self.anchor.examples(1)
+        # A moved model, since products with a Δθ of zero could be unusually fast.
+        model = self.anchor.network(needed[0])
+        generator = torch.Generator().manual_seed(derive_seed(self.anchor.seed, "cost"))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(0.01 * torch.randn(parameter.shape, generator=generator).to(device))
+
+        def fit() -> Summary:
+            return self.method.fit(anchor, examples, self.distance, self.anchor.seed)
+
+        def differentiate(value: Tensor) -> None:
+            if not value.requires_grad:
+                raise FsdError("The estimate has no gradient to time.")
+            torch.autograd.grad(value, list(model.parameters()), allow_unused=True)
+
+        def value() -> None:
+            with torch.no_grad():
+                summary(model)
+
+        def gradient() -> None:
+            differentiate(summary(model))
+
+        def plain() -> None:
+            differentiate(model(examples.inputs[: settings.samples]).square().sum())
+
+        def seconds(work: Callable[[], None]) -> float:
+            return median_seconds(work, calls, settings.call_repeats, device)
+
+        # The metered passes come first, and are the warm-up for the timed ones.
+        with Meter() as fitting:
+            summary = fit()
+        cached, calls = summary.working_nbytes, _whole_cycles(summary)
+        gradients, values, _ = (_metered(work, calls) for work in (gradient, value, plain))
+        row = {
+            "nbytes": summary.nbytes,
+            "anchor_nbytes": summary.anchor_nbytes,
+            **paper_cost(summary, examples),
+            "cache_nbytes": summary.working_nbytes,
+            "working_nbytes": cached + gradients.peak_nbytes,
+            "fit_peak_nbytes": fitting.peak_nbytes,
+            "value_flops": round(values.flops / calls),
+            "gradient_flops": round(gradients.flops / calls),
+            "fit_seconds": median_seconds(fit, 1, settings.fit_repeats, device),
+            "value_seconds": seconds(value),
+            "gradient_seconds": seconds(gradient),
+            "reference_seconds": seconds(plain),
+            "threads": torch.get_num_threads(),
+            "processor": self.processor,
+        }
+        return Result([row])
+
+
+def _whole_cycles(summary: Summary) -> int:
+    """Calls to a block, so that each block pays for its share of pool refills."""
+    cycle = summary.estimator.cycle if isinstance(summary.estimator, SampledEstimator) else 1
+    return cycle * -(-_FEWEST_CALLS // cycle)
+
+
+def _metered(work: Callable[[], None], calls: int) -> Meter:
+    meter = Meter()
+    with meter:
+        for _ in range(calls):
+            work()
+    return meter

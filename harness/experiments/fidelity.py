@@ -1,0 +1,115 @@
+"""Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.harness.anchors import Anchor, Truth
+from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.jobs import Job, Result
+from fsdbench.harness.methods import Method
+from fsdbench.harness.training import train
+
+
+@dataclass(frozen=True)
+class Settings:
+    tasks: list[int]
+    lrs: list[float]
+    steps: list[int]
+    batch_size: int
+    samples: int
+    """Draws per estimate, for estimators that sample."""
+
+
+def plan(
+    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
+) -> list[Entry]:
+    runs = [
+        Departure(anchor, distance, task, lr, settings.steps, settings.batch_size)
+        for task in settings.tasks
+        for lr in settings.lrs
+    ]
+    # `samples=None` already means every stored example.
+    methods = [
+        method if method.options.get("samples") is None else method.with_samples(settings.samples)
+        for method in methods
+    ]
+    return [Entry(method, Estimates(anchor, distance, runs, method)) for method in methods]
+
+
+@dataclass(frozen=True, eq=False)
+class Departure(Job):
+    """One training run away from the anchor, with the weights and true FSD at each stop."""
+
+    anchor: Anchor
+    distance: str
+    task: int
+    lr: float
+    steps: list[int]
+    batch_size: int
+
+    @property
+    def title(self) -> str:
+        return f"the pairs of task {self.task}, lr {self.lr:g}, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor]
+
+    def run(self, *needed: Result) -> Result:
+        model = self.anchor.network(needed[0])
+        truth = Truth(model, self.anchor.examples(1), self.distance)
+        result = Result()
+        for step in train(
+            model,
+            self.anchor.examples(self.task),
+            lr=self.lr,
+            batch_size=self.batch_size,
+            stops=self.steps,
+            seed=derive_seed(self.anchor.seed, "departure", self.task, repr(self.lr)),
+        ):
+            true_fsd = truth(model)
+            if not math.isfinite(true_fsd):
+                raise FsdError(f"Training diverged within {step} steps.")
+            result.rows.append(
+                {"task": self.task, "lr": self.lr, "steps": step, "true_fsd": true_fsd}
+            )
+            result.tensors.update(
+                {f"{step}/{name}": tensor.clone() for name, tensor in model.state_dict().items()}
+            )
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates(Job):
+    """One summary's estimate for every pair."""
+
+    anchor: Anchor
+    distance: str
+    runs: list[Departure]
+    method: Method
+
+    @property
+    def title(self) -> str:
+        return f"fidelity of {self.method.label}, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor, *self.runs]
+
+    def run(self, *needed: Result) -> Result:
+        anchor, examples = self.anchor.network(needed[0]), self.anchor.examples(1)
+        summary = self.method.fit(anchor, examples, self.distance, self.anchor.seed)
+        rows = []
+        for run in needed[1:]:
+            for pair in run.rows:
+                model = self.anchor.network(run, f"{pair['steps']}/")
+                # All pairs share one draw, as they share one coreset.
+                with torch.no_grad():
+                    estimate = float(summary(model, draw=0))
+                if not math.isfinite(estimate):
+                    raise FsdError(f"The estimate is {estimate} for the pair {pair}.")
+                rows.append({**pair, "estimate": estimate})
+        return Result(rows)

@@ -1,0 +1,163 @@
+"""Minimization: the true FSD while task 2 is learned with an estimate as the penalty.
+
+The loss is equation 2. An estimator that measures well can still be exploited by an optimizer,
+which is what this experiment shows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators import FsdError, Summary
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.harness.anchors import Anchor, Truth
+from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.jobs import Job, Result, Row
+from fsdbench.harness.methods import Method
+from fsdbench.harness.training import Training, accuracy, train
+
+NO_PENALTY = Method("none", {}, source="", keeps_examples=False)
+
+
+@dataclass(frozen=True)
+class Settings(Training):
+    samples: int
+    """Rows per step, for estimators that sample or store examples."""
+    strengths: list[float]
+    """A grid of decades."""
+    refinements: int
+    """Rounds that try both sides of the best strength: half a decade away, then a quarter, ..."""
+    checkpoints: int
+    validation_share: float
+    margin: float
+    """The target is this many points below the accuracy reached with no penalty."""
+
+
+def plan(
+    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
+) -> list[Entry]:
+    """The methods, beside the two references: no penalty, and the true FSD as the penalty."""
+    free = Unpenalized(anchor, distance, settings)
+    if all(method.label != "exact" for method in methods):
+        methods = [*methods, Method.from_spec("exact")]
+    methods = [method.with_samples(settings.samples) for method in methods]
+    return [Entry(NO_PENALTY, free), *(Entry(method, Sweep(free, method)) for method in methods)]
+
+
+@dataclass(frozen=True, eq=False)
+class Unpenalized(Job):
+    """Task 2 with no penalty, which sets the target accuracy."""
+
+    anchor: Anchor
+    distance: str
+    settings: Settings
+
+    @property
+    def title(self) -> str:
+        return f"task 2 with no penalty, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor]
+
+    def run(self, *needed: Result) -> Result:
+        rows = _SecondTask(self, needed[0]).learn(None, 0.0)
+        if rows[-1]["diverged"]:
+            raise FsdError("Training diverged.")
+        # Rounded, so that an accuracy of exactly the target is not lost to the subtraction.
+        target = round(rows[-1]["accuracy"] - self.settings.margin, 9)
+        return Result([{**row, "target_accuracy": target} for row in rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep(Job):
+    """Task 2 under one estimator's penalty, at every strength."""
+
+    free: Unpenalized
+    method: Method
+
+    @property
+    def title(self) -> str:
+        return f"minimization of {self.method.label}, seed {self.free.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.free.anchor, self.free]
+
+    def run(self, *needed: Result) -> Result:
+        anchor, settings = self.free.anchor, self.free.settings
+        task, target = _SecondTask(self.free, needed[0]), needed[1].rows[0]["target_accuracy"]
+        network = anchor.network(needed[0])
+        summary = self.method.fit(network, task.old, self.free.distance, anchor.seed)
+        rows = [row for strength in settings.strengths for row in task.learn(summary, strength)]
+        if all(row["diverged"] for row in rows):
+            raise FsdError("Training diverged at every strength. Is the gradient finite?")
+        for round_ in range(1, settings.refinements + 1):
+            best, spacing = _best_strength(rows, target), 10 ** (0.5**round_)
+            for strength in (best / spacing, best * spacing):
+                rows += task.learn(summary, float(f"{strength:.3g}"))
+        rows.sort(key=lambda row: (row["strength"], row["steps"]))
+        return Result([{**row, "target_accuracy": target} for row in rows])
+
+
+def _best_strength(rows: list[Row], target: float) -> float:
+    """That of the lowest true FSD at the target; where none reaches it, of the best accuracy."""
+    best = min(
+        (row for row in rows if not row["diverged"]),
+        key=lambda row: (max(target - row["accuracy"], 0), row["true_fsd"]),
+    )
+    return float(best["strength"])
+
+
+class _SecondTask:
+    """Task 2's data. Points are chosen on a validation split; the test set is only reported."""
+
+    def __init__(self, job: Unpenalized, trained: Result) -> None:
+        self._anchor, self._settings, self._trained = job.anchor, job.settings, trained
+        self.old = job.anchor.examples(1)
+        self._truth = Truth(job.anchor.network(trained), self.old, job.distance)
+        examples = job.anchor.examples(2)
+        generator = torch.Generator().manual_seed(derive_seed(job.anchor.seed, "validation"))
+        order = torch.randperm(len(examples.inputs), generator=generator)
+        held_out = max(1, round(job.settings.validation_share * len(order)))
+        self._validation = examples.select(order[:held_out])
+        self._training = examples.select(order[held_out:])
+        self._test = job.anchor.examples(2, "test")
+
+    def learn(self, summary: Summary | None, strength: float) -> list[Row]:
+        """A row per checkpoint. Every run sees the same batches and starts from the same draw."""
+        settings, model = self._settings, self._anchor.network(self._trained)
+        steps, count = settings.steps(self._training), settings.checkpoints
+        rows: list[Row] = []
+        for step in train(
+            model,
+            self._training,
+            lr=settings.lr,
+            batch_size=settings.batch_size,
+            stops={math.ceil(steps * k / count) for k in range(1, count + 1)},
+            seed=derive_seed(self._anchor.seed, "task 2"),
+            penalty=None if summary is None else _Penalty(summary, strength),
+        ):
+            true_fsd = self._truth(model)
+            row: Row = {"strength": strength, "steps": step}
+            if not math.isfinite(true_fsd):
+                blank = dict.fromkeys(["true_fsd", "accuracy", "test_accuracy"])
+                return [*rows, {**row, **blank, "diverged": True}]
+            row["true_fsd"] = true_fsd
+            row["accuracy"] = accuracy(model, self._validation)
+            row["test_accuracy"] = accuracy(model, self._test)
+            rows.append({**row, "diverged": False})
+        return rows
+
+
+class _Penalty:
+    def __init__(self, summary: Summary, strength: float) -> None:
+        self._summary, self._strength, self._calls = summary, strength, 0
+
+    def __call__(self, model: nn.Module) -> Tensor:
+        value = self._summary(model, draw=self._calls)
+        if not value.requires_grad:
+            raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
+        self._calls += 1
+        return self._strength * value

@@ -1,0 +1,25 @@
+"""What an experiment's `plan` takes and gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fsdbench.harness.anchors import Anchor
+from fsdbench.harness.jobs import Job
+from fsdbench.harness.methods import Method
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The job that gives one method's rows of the experiment's table, for one seed."""
+
+    method: Method
+    job: Job
+
+
+class Experiment(Protocol):
+    Settings: type[Any]
+
+    def plan(
+        self, settings: Any, anchor: Anchor, distance: str, methods: Sequence[Method]
+    ) -> list[Entry]: ...

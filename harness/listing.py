@@ -1,0 +1,51 @@
+"""What `fsdbench list` prints."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+
+from fsdbench.datasets import DATASETS
+from fsdbench.estimators import Estimator, available
+from fsdbench.estimators.options import Option, format_options
+from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.profiles import profiles
+from fsdbench.reports.text import plain_console, printable
+
+
+def print_listing() -> None:
+    console = plain_console()
+    estimators = [(name, _purpose(kind), _defaults(kind)) for name, kind in available().items()]
+    _print(console, "Estimators", estimators)
+    _print(console, "Experiments", EXPERIMENTS.items())
+    _print(console, "Data sets", [(name, entry.description) for name, entry in DATASETS.items()])
+    _print(
+        console,
+        "Profiles",
+        [
+            (p.name, f"{p.dataset}, seeds {','.join(map(str, p.seeds))}")
+            for p in profiles().values()
+        ],
+    )
+
+
+def _purpose(kind: type[Estimator]) -> str:
+    line = (kind.__doc__ or "").strip().partition("\n")[0]
+    # `dataclass` gives a class with no docstring its signature as one.
+    return "" if line.startswith(f"{kind.__name__}(") else printable(line)
+
+
+def _defaults(kind: type[Estimator]) -> str:
+    defaults: dict[str, Option] = {f.name: getattr(kind, f.name) for f in dataclasses.fields(kind)}
+    return " ".join(format_options({key: value}) for key, value in sorted(defaults.items()))
+
+
+def _print(console: Console, heading: str, rows: Iterable[tuple[str, ...]]) -> None:
+    table = Table(box=None, show_header=False)
+    table.add_column(no_wrap=True, style="bold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(heading, style="underline")
+    console.print(table)
+    console.print()

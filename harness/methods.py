@@ -1,0 +1,56 @@
+"""An estimator as a run asks for it: a name and options that travel to worker processes."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from torch import nn
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import Summary, available, create, fit, load_plugin
+from fsdbench.estimators.options import Option, format_options, options_of, parse_spec
+from fsdbench.harness.sources import source_digest
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    options: dict[str, Option]
+    """All of the estimator's options."""
+    source: str
+    # The rest has no bearing on the numbers, and so stays out of job keys.
+    written: dict[str, Option] = dataclasses.field(default_factory=dict, compare=False)
+    """The options that the user set."""
+    keeps_examples: bool | None = dataclasses.field(default=None, compare=False)
+    plugins: tuple[Path, ...] = dataclasses.field(default=(), compare=False)
+
+    @classmethod
+    def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
+        name, written = parse_spec(spec)
+        estimator = create(spec)
+        options = options_of(estimator)
+        return cls(
+            name,
+            options,
+            source_digest(available()[name]),
+            {key: options[key] for key in written},
+            estimator.keeps_examples,
+            tuple(plugins),
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}[{format_options(self.written)}]" if self.written else self.name
+
+    def with_samples(self, samples: int) -> Self:
+        """With an experiment's `samples`, if the estimator has that option and the user left it."""
+        if "samples" not in self.options or "samples" in self.written:
+            return self
+        return dataclasses.replace(self, options={**self.options, "samples": samples})
+
+    def fit(self, anchor: nn.Module, data: Examples, distance: str, seed: int) -> Summary:
+        for plugin in self.plugins:
+            load_plugin(plugin)
+        return fit(create(self.name, **self.options), anchor, data, distance=distance, seed=seed)

@@ -1,0 +1,56 @@
+"""Where a result came from: code, libraries and machine."""
+
+import json
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+_LIBRARIES = ("fsdbench", "torch", "numpy", "scipy", "pandas", "matplotlib")
+
+
+def provenance(device: str, threads: int) -> dict[str, object]:
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    return {
+        "commit": commit(),
+        "versions": {"python": platform.python_version(), **versions},
+        "hardware": {
+            "processor": processor(device),
+            "cores": os.cpu_count(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "device": device,
+        },
+        "threads": threads,
+    }
+
+
+def processor(device: str) -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def commit() -> str | None:
+    """The checkout's commit, marked if its code was edited; or the one that pip installed."""
+    root = Path(__file__).parent.parent
+    # An installed copy may lie within somebody else's repository, so git must not look upwards.
+    if (root / ".git").exists():
+        with suppress(OSError, subprocess.CalledProcessError):
+            edited = _git(root, "status", "--porcelain", "estimators", "datasets", "harness")
+            return _git(root, "rev-parse", "HEAD") + ("-dirty" if edited else "")
+    origin = json.loads(metadata.distribution("fsdbench").read_text("direct_url.json") or "{}")
+    found: str | None = origin.get("vcs_info", {}).get("commit_id")
+    return found
+
+
+def _git(root: Path, *arguments: str) -> str:
+    done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=True)
+    return done.stdout.strip()

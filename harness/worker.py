@@ -1,0 +1,56 @@
+"""Running one job, under the same conditions in any process."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators.errors import describe
+from fsdbench.estimators.randomness import private_randomness
+from fsdbench.harness.jobs import Job
+from fsdbench.harness.store import JobStore
+
+THREADS = 1
+"""Sums round differently on several threads, and timings vary more. Jobs fill the cores instead."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["done", "skipped", "failed"]
+    message: str = ""
+    traceback: str = ""
+
+
+def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
+    """The job's key and outcome. Only a finished job is stored."""
+    try:
+        with _fixed_conditions():
+            store.write(job, job.run(*map(store.read, job.needs())))
+    except Unsupported as refusal:
+        return job.key, Outcome("skipped", str(refusal))
+    except (Exception, SystemExit) as error:
+        details = "" if isinstance(error, FsdError) else traceback.format_exc()
+        return job.key, Outcome("failed", describe(error), details)
+    return job.key, Outcome("done")
+
+
+@contextmanager
+def _fixed_conditions() -> Iterator[None]:
+    """These also undo what a plugin may do to torch's global settings, for the next job's sake."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(THREADS)
+    torch.set_default_dtype(torch.float32)
+    # Adam's averages for dead units decay to subnormal numbers, which slow a CPU severalfold.
+    torch.set_flush_denormal(True)
+    try:
+        with threadpool_limits(THREADS), private_randomness(0), torch.enable_grad():
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)

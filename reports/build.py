@@ -1,0 +1,105 @@
+"""From a result folder's raw tables to its scores, figures and page."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fsdbench.reports.advice import advise
+from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
+from fsdbench.reports.folder import read_manifest, table_path
+from fsdbench.reports.leaderboard import leaderboard
+from fsdbench.reports.notes import notes_for
+from fsdbench.reports.page import Chapter, Section, render_page
+from fsdbench.reports.schema import MEASURED, STUDY
+from fsdbench.reports.studies import Study, read_studies
+from fsdbench.reports.tables import leaderboard_table, score_table
+from fsdbench.reports.theme import themed
+
+_FIGURES = {
+    "fidelity": ("figure-3a", figure_3a),
+    "minimization": ("figure-3b", figure_3b),
+    "cost": ("cost", cost_figure),
+}
+_OUR_FIGURES = re.compile(rf"({'|'.join(s for s, _ in _FIGURES.values())})(--.+)?\.(png|pdf)")
+
+
+@dataclass(frozen=True)
+class Report:
+    chapters: list[Chapter]
+    page: Path
+
+
+def build_report(folder: Path) -> Report:
+    """Write everything that follows from the raw tables. Those and `run.json` are only read."""
+    manifest = read_manifest(folder)
+    studies = read_studies(folder, manifest)
+    boards = {study.title: leaderboard(study) for study in studies if study.scores}
+    for experiment in MEASURED:
+        scores = [study.scores[experiment] for study in studies if experiment in study.scores]
+        _write_table(table_path(folder, f"{experiment}_scores"), scores)
+    _write_table(
+        table_path(folder, "leaderboard"),
+        [_with_study(boards[study.title], study) for study in studies if study.scores],
+    )
+    chapters = []
+    for study in studies:
+        board, suffix = boards.get(study.title), "" if study is studies[0] else _suffix(study)
+        sections = {
+            experiment: Section(
+                score_table(experiment, study.scores[experiment]),
+                _draw(study, experiment, folder / "figures", suffix),
+                study.scores[experiment],
+            )
+            for experiment in _FIGURES
+            if experiment in study.scores
+        }
+        chapters.append(
+            Chapter(
+                study,
+                [] if board is None else advise(board),
+                None if board is None else leaderboard_table(study, board),
+                notes_for(study, manifest["runs"]),
+                sections,
+            )
+        )
+    drawn = {section.figure.stem for chapter in chapters for section in chapter.sections.values()}
+    for path in (folder / "figures").glob("*"):
+        if _OUR_FIGURES.fullmatch(path.name) and path.stem not in drawn:
+            path.unlink()
+    page = folder / "index.html"
+    page.write_text(render_page(chapters, manifest), encoding="utf-8", errors="backslashreplace")
+    return Report(chapters, page)
+
+
+def _write_table(path: Path, parts: list[pd.DataFrame]) -> None:
+    if parts:
+        pd.concat(parts).to_csv(path, index=False, lineterminator="\n", float_format="%.10g")
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _with_study(board: pd.DataFrame, study: Study) -> pd.DataFrame:
+    return board.assign(**{name: getattr(study, name) for name in STUDY})[[*STUDY, *board.columns]]
+
+
+def _suffix(study: Study) -> str:
+    """For the file names of every study but the first."""
+    words = f"{study.dataset}-{study.profile}-{study.distance}"
+    plain = re.fullmatch(r"[a-z0-9-]{1,100}", words)
+    return f"--{words if plain else hashlib.sha256(words.encode()).hexdigest()[:12]}"
+
+
+def _draw(study: Study, experiment: str, folder: Path, suffix: str) -> Path:
+    stem, draw = _FIGURES[experiment]
+    path = folder / f"{stem}{suffix}.png"
+    folder.mkdir(exist_ok=True)
+    with themed():
+        figure = draw(study)
+        figure.savefig(path)
+        figure.set_layout_engine("none")  # The layout is done, and is most of the work.
+        # Without a date, the same tables give the same file.
+        figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
+    return path

@@ -1,0 +1,109 @@
+"""Scoring estimates against the truth: rank correlations and calibration, with intervals."""
+
+from collections import defaultdict
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.stats import rankdata
+
+from fsdbench.reports.schema import GROUP
+
+Values: TypeAlias = NDArray[np.float64]
+
+SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio")
+BANDS = 6
+RESAMPLES = 1000
+
+
+def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """A row per method: each score per seed, then averaged, and its 95% interval."""
+    rows = []
+    for key, group in table.groupby(GROUP):
+        seeds = [pairs.sort_values(["task", "lr", "steps"]) for _, pairs in group.groupby("seed")]
+        each = [score(*(p[[c]].to_numpy().T for c in ("true_fsd", "estimate")))[0] for p in seeds]
+        low, high = _interval(seeds)
+        row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
+        for name, *values in zip(SCORES, np.mean(each, axis=0), low, high, strict=True):
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def score(true: Values, estimate: Values) -> Values:
+    """The `SCORES` for each row of two (sets, pairs) arrays. NaN where one is undefined.
+
+    `factor` is exp(median |log(estimate / true)|), and `ratio` is exp(median log(estimate / true)).
+    An estimate that is not positive is infinitely far off.
+    """
+    order = true.argsort(axis=1, kind="stable")
+    true, estimate = (np.take_along_axis(values, order, axis=1) for values in (true, estimate))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bands = [
+            _spearman(true[:, band], estimate[:, band])
+            for band in np.array_split(np.arange(true.shape[1]), BANDS)
+        ]
+        errors = np.where(estimate == true, 0, np.log(np.maximum(estimate, 0) / true))
+        scores = [
+            _spearman(true, estimate),
+            _kendall(true, estimate),
+            np.mean(bands, axis=0),
+            np.exp(np.median(np.abs(errors), axis=1)),
+            np.exp(np.median(errors, axis=1)),
+        ]
+    return np.stack(scores, axis=1)
+
+
+# SciPy's own functions take one set of pairs at a time, too slowly for thousands of resamples.
+def _spearman(x: Values, y: Values) -> Values:
+    if x.shape[1] < 2:
+        return np.full(len(x), np.nan)
+    a, b = (rankdata(values, axis=1) - (x.shape[1] + 1) / 2 for values in (x, y))
+    return np.asarray((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))
+
+
+def _kendall(x: Values, y: Values) -> Values:
+    """τ-b, which allows for the ties that resampling makes."""
+    agreement, untied_x, untied_y = np.zeros((3, len(x)))
+    for lag in range(1, x.shape[1]):
+        a, b = (np.sign(values[:, lag:] - values[:, :-lag]) for values in (x, y))
+        agreement += np.einsum("ij,ij->i", a, b)
+        untied_x += np.einsum("ij,ij->i", a, a)
+        untied_y += np.einsum("ij,ij->i", b, b)
+    return np.asarray(agreement / np.sqrt(untied_x * untied_y))
+
+
+def _interval(seeds: list[pd.DataFrame]) -> tuple[Values, Values]:
+    """Percentile bootstrap: resample the seeds, then whole training runs within each.
+
+    Pairs along one run are not independent, and a seed's runs share an anchor and a summary.
+    Every method gets the same resamples.
+    """
+    generator = np.random.RandomState(0)
+    by_seed = np.stack([_resampled_scores(pairs, generator) for pairs in seeds])
+    shape = (RESAMPLES, len(seeds))
+    which = generator.randint(len(seeds), size=shape)
+    resample = np.stack([generator.permutation(RESAMPLES) for _ in seeds], axis=1)
+    bounds = np.full((2, len(SCORES)), np.nan)
+    for index, values in enumerate(by_seed[which, resample].mean(axis=1).T):
+        defined = values[~np.isnan(values)]
+        if len(defined) >= RESAMPLES / 2:
+            bounds[:, index] = np.percentile(defined, [2.5, 97.5], method="nearest")
+    return bounds[0], bounds[1]
+
+
+def _resampled_scores(pairs: pd.DataFrame, generator: np.random.RandomState) -> Values:
+    runs = list(pairs.groupby(["task", "lr"]).indices.values())
+    scores = np.full((RESAMPLES, len(SCORES)), np.nan)
+    if len(runs) < 2:
+        return scores
+    by_length: dict[int, dict[int, NDArray[np.intp]]] = defaultdict(dict)
+    for number, chosen in enumerate(generator.randint(len(runs), size=(RESAMPLES, len(runs)))):
+        rows = np.concatenate([runs[run] for run in chosen])
+        by_length[len(rows)][number] = rows
+    true, estimate = pairs["true_fsd"].to_numpy(), pairs["estimate"].to_numpy()
+    for resamples in by_length.values():
+        rows = np.stack(list(resamples.values()))
+        scores[list(resamples)] = score(true[rows], estimate[rows])
+    return scores

@@ -1,0 +1,38 @@
+"""The three experiments side by side, a row per method."""
+
+import numpy as np
+import pandas as pd
+
+from fsdbench.reports.studies import Study
+
+REFERENCES = ("exact", "none")
+"""What estimators are held against: all the data, and no penalty."""
+
+_TAKEN = {
+    "fidelity": {
+        name: name
+        for name in ("factor", "factor_low", "factor_high", "spearman", "kendall", "band_spearman")
+    },
+    "minimization": {
+        "true_fsd": "penalty_fsd",
+        "true_fsd_min": "penalty_fsd_min",
+        "true_fsd_max": "penalty_fsd_max",
+        "seeds_reached": "seeds_reached",
+    },
+    "cost": {name: name for name in ("nbytes", "anchor_nbytes", "fit_seconds", "gradient_seconds")},
+}
+
+
+def leaderboard(study: Study) -> pd.DataFrame:
+    """Ranked by calibration factor, then by score as a penalty, then by bytes. References last."""
+    named = pd.concat([scores[["name", "estimator", "label"]] for scores in study.scores.values()])
+    board = named.drop_duplicates("name").set_index("name")
+    for experiment, columns in _TAKEN.items():
+        scores = study.scores.get(experiment)
+        for column, renamed in columns.items():
+            board[renamed] = np.nan if scores is None else scores.set_index("name")[column]
+    keeps = {piece["label"]: piece["keeps_examples"] for piece in study.pieces}
+    board["keeps_examples"] = pd.Series(map(keeps.get, board["label"]), board.index, dtype=object)
+    board["reference"] = board["estimator"].isin(REFERENCES)
+    order = ["reference", "factor", "penalty_fsd", "nbytes", "name"]
+    return board.reset_index().sort_values(order, ignore_index=True)

@@ -1,0 +1,91 @@
+"""What a reader must know before citing a study's numbers."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fsdbench.reports.folder import piece_key
+from fsdbench.reports.studies import Study
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: Literal["failed", "skipped", "caution"]
+    text: str
+
+
+def notes_for(study: Study, runs: dict[str, Any]) -> list[Note]:
+    cautions = [
+        *_altered_tables(study),
+        *_mixed_origins(study, runs),
+        *_uneven_seeds(study),
+        *_sweeps(study),
+    ]
+    return [*_unfinished(study), *(Note("caution", caution) for caution in cautions)]
+
+
+def _unfinished(study: Study) -> Iterator[Note]:
+    """One note per method and message, however many experiments and seeds it hit."""
+    hit: dict[tuple[Any, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for piece in study.pieces:
+        if piece["status"] != "done":
+            key = piece["status"], piece["label"], piece["message"], piece["rows"] > 0
+            hit[key][piece["experiment"]].append(str(piece["seed"]))
+    for (status, label, message, stale), where in sorted(hit.items()):
+        places = "; ".join(f"{name}, seed {', '.join(seeds)}" for name, seeds in where.items())
+        earlier = " The rows shown are from an earlier run." if stale else ""
+        yield Note(status, f"{label} ({places}): {message}{earlier}")
+
+
+def _altered_tables(study: Study) -> Iterator[str]:
+    found = Counter(
+        (experiment, piece_key(row))
+        for experiment, table in study.tables.items()
+        for row in table.to_dict("records")
+    )
+    listed = Counter({(p["experiment"], piece_key(p)): p["rows"] for p in study.pieces})
+    labels = defaultdict(set)
+    for experiment, (*_, label, _, _) in (found - listed) + (listed - found):
+        labels[experiment].add(label)
+    for experiment, names in sorted(labels.items()):
+        yield (
+            f"{experiment}.csv does not have the rows that run.json lists for "
+            f"{', '.join(sorted(names))}. Run them again."
+        )
+
+
+def _mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
+    setups, sources = defaultdict(set), defaultdict(set)
+    for piece in (piece for piece in study.pieces if piece["rows"]):
+        run, experiment = runs[piece["run"]], piece["experiment"]
+        setup = [run["data"], run["settings"].get("anchor"), run["settings"].get(experiment)]
+        setups[experiment].add(json.dumps(setup, sort_keys=True))
+        sources[piece["label"], piece["options"], experiment].add(piece["source"])
+    for experiment in (name for name, seen in setups.items() if len(seen) > 1):
+        yield f"The {experiment} rows come from runs with different settings or data."
+    for label in sorted({key[0] for key, seen in sources.items() if len(seen) > 1}):
+        yield f"The seeds of {label} were run with different versions of its code."
+    if "cost" in study.tables and study.tables["cost"]["processor"].nunique() > 1:
+        yield "The timings come from different processors, and cannot be compared."
+
+
+def _uneven_seeds(study: Study) -> Iterator[str]:
+    for experiment, table in study.tables.items():
+        counts = table.groupby("name")["seed"].nunique()
+        if short := list(counts.index[counts < table["seed"].nunique()]):
+            yield f"In {experiment}, {', '.join(short)} lack seeds that other methods have."
+
+
+def _sweeps(study: Study) -> Iterator[str]:
+    if "minimization" not in study.scores:
+        return
+    scores = study.scores["minimization"]
+    for flagged, remark in (
+        (scores["at_edge"], "The best strength lies at the edge of those tried"),
+        (scores["seeds_reached"] < scores["seeds"], "No strength reached the target accuracy"),
+        (scores["diverged_runs"] > 0, "Training diverged at some strength"),
+    ):
+        if flagged.any():
+            yield f"{remark}, on at least one seed: {', '.join(scores['name'][flagged])}."

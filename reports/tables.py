@@ -1,0 +1,113 @@
+"""Scores as tables of text, for the terminal and the page alike."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fsdbench.reports import text
+from fsdbench.reports.leaderboard import REFERENCES
+from fsdbench.reports.studies import Study
+
+_Cell = Callable[[pd.Series], str]
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    cells: list[str]
+    """A second line within a cell holds its interval or range."""
+    reference: bool
+
+
+@dataclass(frozen=True)
+class TextTable:
+    headings: list[str]
+    lines: list[Line]
+
+
+def leaderboard_table(study: Study, board: pd.DataFrame) -> TextTable:
+    columns: dict[str, _Cell] = {}
+    if "fidelity" in study.scores:
+        columns["Factor"] = _plain("factor", text.factor)
+        columns["Spearman"] = _plain("spearman", text.correlation)
+        columns["Band"] = _plain("band_spearman", text.correlation)
+    if "minimization" in study.scores:
+        columns["Penalty FSD"] = lambda row: (
+            "missed"
+            if math.isnan(row["penalty_fsd"]) and not math.isnan(row["seeds_reached"])
+            else text.significant(row["penalty_fsd"])
+        )
+    if "cost" in study.scores:
+        columns["Beside anchor"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
+        columns["Gradient"] = _plain("gradient_seconds", text.seconds)
+    return _table(board, columns)
+
+
+def score_table(experiment: str, scores: pd.DataFrame) -> TextTable:
+    order, columns = _DETAILS[experiment]
+    return _table(scores.sort_values([order, "name"]), columns)
+
+
+def _table(rows: pd.DataFrame, columns: dict[str, _Cell]) -> TextTable:
+    lines = [
+        Line(row["name"], [cell(row) for cell in columns.values()], row["estimator"] in REFERENCES)
+        for _, row in rows.iterrows()
+    ]
+    return TextTable(list(columns), sorted(lines, key=lambda line: line.reference))
+
+
+def _plain(column: str, show: Callable[[float], str]) -> _Cell:
+    return lambda row: show(row[column])
+
+
+def _ranged(column: str, show: Callable[[float], str], ends: str = "low high") -> _Cell:
+    def cell(row: pd.Series) -> str:
+        low, high = (row[f"{column}_{end}"] for end in ends.split())
+        return show(row[column]) + (f"\n{show(low)} to {show(high)}" if low < high else "")
+
+    return cell
+
+
+_DETAILS: dict[str, tuple[str, dict[str, _Cell]]] = {
+    "fidelity": (
+        "factor",
+        {
+            "Factor": _ranged("factor", text.factor),
+            "Estimate ÷ truth": _ranged("ratio", text.factor),
+            "Spearman": _ranged("spearman", text.correlation),
+            "Kendall": _ranged("kendall", text.correlation),
+            "Band Spearman": _ranged("band_spearman", text.correlation),
+            "Pairs": _plain("pairs", str),
+            "Seeds": _plain("seeds", str),
+        },
+    ),
+    "minimization": (
+        "true_fsd",
+        {
+            "True FSD": _ranged("true_fsd", text.significant, "min max"),
+            "Strength": _plain("strength", text.significant),
+            "Target": _plain("target_accuracy", text.percent),
+            "Validation": _plain("accuracy", text.percent),
+            "Test": _plain("test_accuracy", text.percent),
+            "Seeds on target": lambda row: f"{row['seeds_reached']} of {row['seeds']}",
+        },
+    ),
+    "cost": (
+        "nbytes",
+        {
+            "Stored": _plain("nbytes", text.nbytes),
+            "Paper's formula": lambda row: (
+                f"{text.nbytes(row['paper_nbytes'])}\n{row['paper_formula']}".strip()
+            ),
+            "Working memory": _plain("working_nbytes", text.nbytes),
+            "Peak in fit": _plain("fit_peak_nbytes", text.nbytes),
+            "FLOPs, value": _plain("value_flops", text.flops),
+            "FLOPs, gradient": _plain("gradient_flops", text.flops),
+            "Fit": _plain("fit_seconds", text.seconds),
+            "Value": _plain("value_seconds", text.seconds),
+            "Value and gradient": _plain("gradient_seconds", text.seconds),
+        },
+    ),
+}

@@ -1,0 +1,27 @@
+import torch
+
+from fsdbench.harness.meters import Meter, median_seconds
+
+
+def test_flops_of_products_pointwise_operations_and_sums():
+    a, b, v = torch.ones(3, 4), torch.ones(4, 5), torch.ones(4)
+    with Meter() as meter:
+        (a @ b).clone().exp().sum()
+        a @ v
+    assert meter.flops == 2 * 3 * 4 * 5 + 15 + 15 + 2 * 12
+
+
+def test_the_peak_counts_live_new_tensors_and_no_views():
+    old = torch.ones(1000)
+    with Meter() as meter:
+        for _ in range(5):
+            first = old.view(10, 100) + 1
+            second = first.mul_(2) + 1
+            del first, second
+    assert meter.peak_nbytes == 2 * 4000
+
+
+def test_seconds_are_the_median_block_per_call(monkeypatch):
+    clock = iter([0, 4, 10, 110, 200, 208])
+    monkeypatch.setattr("fsdbench.harness.meters.time.perf_counter", lambda: next(clock))
+    assert median_seconds(lambda: None, calls=4, repeats=3, device="cpu") == 2

@@ -1,0 +1,36 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from digits import ROOT, write_digits
+
+
+@pytest.mark.skipif(os.name != "posix", reason="kills a process group")
+def test_a_run_killed_halfway_resumes_to_the_same_tables(tmp_path):
+    write_digits(tmp_path / "data", train=200)
+
+    def command(out, jobs):
+        return [
+            *(sys.executable, ROOT / "run_all.py", "fidelity", "minimization", "--jobs", jobs),
+            *("--estimators", "bgln-s-var,ewc", "--out", tmp_path / out),
+            *("--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"),
+        ]
+
+    with subprocess.Popen(
+        command("killed", "2"), stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        assert any(line.startswith("[10/") for line in process.stderr)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not (tmp_path / "killed/tables").exists()
+
+    resumed, whole = (
+        subprocess.run(command(out, jobs), capture_output=True, text=True, check=True)
+        for out, jobs in (("killed", "1"), ("whole", "2"))
+    )
+    assert 0 < resumed.stderr.count(": done") <= whole.stderr.count(": done") - 10
+    tables = sorted((tmp_path / "whole/tables").iterdir())
+    assert len(tables) == 5
+    for table in tables:
+        assert (tmp_path / "killed/tables" / table.name).read_bytes() == table.read_bytes()

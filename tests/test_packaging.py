@@ -1,0 +1,93 @@
+"""The package as others install it, and the boundaries between its four parts."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from digits import ROOT, write_digits
+
+FOLDERS = ["estimators", "datasets", "harness", "reports"]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+
+def call(*command, **keywords):
+    done = subprocess.run(command, capture_output=True, text=True, **keywords)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree's source, committed to a repository of its own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", "-c", "commit.gpgsign=no"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Source"]):
+        call(*git, *arguments, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    call(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_and_nothing_else(repository, wheel):
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    tracked = call("git", "ls-files", *FOLDERS, cwd=repository).split()
+    assert packed == {f"fsdbench/{name}" for name in tracked}
+    assert {f"fsdbench/{folder}/py.typed" for folder in FOLDERS} <= packed
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_fidelity(source, repository, wheel, tmp_path):
+    site = tmp_path / "site"
+    origin = wheel if source == "wheel" else f"git+{repository.as_uri()}"
+    call(*PIP, "install", *OFFLINE, "--target", site, origin)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    where = call(sys.executable, "-c", "import fsdbench.harness as h; print(h.__file__)", **outside)
+    assert where.startswith(str(site))
+    write_digits(tmp_path / "data")
+    options = ["--estimators", "ewc", "--dataset", "permuted-mnist", "--data-dir", "data"]
+    assert "Leaderboard" in call(site / "bin/fsdbench", "run", "fidelity", *options, **outside)
+    (run,) = json.loads((tmp_path / "results/run.json").read_text())["runs"].values()
+    head = call("git", "rev-parse", "HEAD", cwd=repository).strip()
+    assert run["commit"] == (head if source == "git" else None)
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [("estimators", set()), ("reports", set()), ("datasets", {"fsdbench.estimators.FsdError"})],
+)
+def test_what_each_part_takes_from_the_others(folder, allowed):
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported |= {base + alias.name for alias in node.names}
+    ours = {name for name in imported if name.startswith("fsdbench.")}
+    assert {name for name in ours if name.split(".")[1] != folder} == allowed
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import fsdbench.harness.cli, fsdbench.reports.terminal", ["torch"]),
+        ("from fsdbench.estimators import *; available()", ["pandas", "matplotlib"]),
+    ],
+)
+def test_heavy_libraries_stay_out(code, absent):
+    loaded = call(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
+    assert set(absent) & set(loaded) == set()
