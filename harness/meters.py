@@ -1,9 +1,9 @@
 """Measuring work: operations and memory, which have no noise, and time, which has."""
 
-import statistics
+import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,18 +73,25 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     return result.numel() if torch.Tag.pointwise in func.tags and packet not in _COPIES else 0
 
 
-def median_seconds(work: Callable[[], object], calls: int, repeats: int, device: str) -> float:
-    """Seconds per call: the median of `repeats` blocks of `calls`. Warm up first."""
+def best_seconds(
+    works: Sequence[Callable[[], object]], calls: int, repeats: int, device: str
+) -> list[float]:
+    """Seconds per call of each work, in the fastest of `repeats` blocks of `calls`. Warm up first.
+
+    Other programs can only slow a block down, hence the fastest. The works take turns, so that a
+    busy spell does not cover all blocks of one.
+    """
 
     def now() -> float:
         if torch.device(device).type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    blocks = []
+    best = [math.inf] * len(works)
     for _ in range(repeats):
-        start = now()
-        for _ in range(calls):
-            work()
-        blocks.append((now() - start) / calls)
-    return statistics.median(blocks)
+        for index, work in enumerate(works):
+            start = now()
+            for _ in range(calls):
+                work()
+            best[index] = min(best[index], (now() - start) / calls)
+    return best

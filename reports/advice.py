@@ -7,6 +7,8 @@ import pandas as pd
 
 from fsdbench.reports import text
 
+_ONE_SEED = " With one seed, a small lead may be luck."
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -39,6 +41,8 @@ def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:
         return None
     best, rest = ranked.iloc[0], ranked.iloc[1:]
     reason = f"Typically within a factor of {text.factor(best['factor'])} of the true FSD."
+    if best["fidelity_seeds"] == 1:
+        reason += _ONE_SEED
     close = rest[rest["factor_low"] <= best["factor_high"]]
     return Advice(question, best["name"], reason, _price(best), list(close["name"]))
 
@@ -51,6 +55,8 @@ def _best_penalty(question: str, board: pd.DataFrame) -> Advice | None:
     reason = (
         f"Holds the true FSD to {text.significant(best['penalty_fsd'])} while task 2 is learned."
     )
+    if best["seeds_reached"] == 1:
+        reason += _ONE_SEED
     close = rest[rest["penalty_fsd_min"] <= best["penalty_fsd_max"]]
     return Advice(question, best["name"], reason, _price(best), list(close["name"]))
 

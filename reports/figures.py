@@ -34,8 +34,8 @@ def figure_3a(study: Study) -> Figure:
         if len(shown) < len(pairs):
             remark += f"\n{len(pairs) - len(shown)} not positive"
         _label(axes, method["name"], remark)
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set(major_locator=LogLocator(numticks=5), minor_locator=NullLocator())
+        for axis, ticks in ((axes.xaxis, 4), (axes.yaxis, 5)):
+            axis.set(major_locator=LogLocator(numticks=ticks), minor_locator=NullLocator())
     stamp(figure, study, table)
     return figure
 
@@ -128,7 +128,7 @@ def _panels(count: int, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]
     figure = Figure((max(0.4 + size * columns, 4.6), 0.6 + 1.08 * size * rows))
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for index, axes in enumerate(panels):
-        axes.tick_params(labelleft=index % columns == 0, labelbottom=index + columns >= count)
+        axes.tick_params(labelleft=index % columns == 0)
     figure.supxlabel(x_label, fontsize="medium")
     figure.supylabel(y_label, fontsize="medium")
     return figure, panels

@@ -10,8 +10,9 @@ REFERENCES = ("exact", "none")
 
 _TAKEN = {
     "fidelity": {
-        name: name
-        for name in ("factor", "factor_low", "factor_high", "spearman", "kendall", "band_spearman")
+        **{name: name for name in ("factor", "factor_low", "factor_high")},
+        **{name: name for name in ("spearman", "kendall", "band_spearman")},
+        "seeds": "fidelity_seeds",
     },
     "minimization": {
         "true_fsd": "penalty_fsd",

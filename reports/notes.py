@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fsdbench.reports import text
 from fsdbench.reports.folder import piece_key
 from fsdbench.reports.studies import Study
+
+# The most that the reference pass's time may vary between estimators without a note.
+_STEADY = 1.3
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ def notes_for(study: Study, runs: dict[str, Any]) -> list[Note]:
     cautions = [
         *_altered_tables(study),
         *_mixed_origins(study, runs),
+        *_timings(study),
         *_uneven_seeds(study),
         *_sweeps(study),
     ]
@@ -67,8 +72,19 @@ def _mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
         yield f"The {experiment} rows come from runs with different settings or data."
     for label in sorted({key[0] for key, seen in sources.items() if len(seen) > 1}):
         yield f"The seeds of {label} were run with different versions of its code."
-    if "cost" in study.tables and study.tables["cost"]["processor"].nunique() > 1:
+
+
+def _timings(study: Study) -> Iterator[str]:
+    if "cost" not in study.tables:
+        return
+    reference = study.scores["cost"]["reference_seconds"]
+    if study.tables["cost"]["processor"].nunique() > 1:
         yield "The timings come from different processors, and cannot be compared."
+    elif reference.max() > _STEADY * reference.min():
+        yield (
+            "The machine's speed varied during the timings: the same reference pass took from "
+            f"{text.seconds(reference.min())} to {text.seconds(reference.max())}."
+        )
 
 
 def _uneven_seeds(study: Study) -> Iterator[str]:

@@ -64,8 +64,8 @@ def _plain(column: str, show: Callable[[float], str]) -> _Cell:
 
 def _ranged(column: str, show: Callable[[float], str], ends: str = "low high") -> _Cell:
     def cell(row: pd.Series) -> str:
-        low, high = (row[f"{column}_{end}"] for end in ends.split())
-        return show(row[column]) + (f"\n{show(low)} to {show(high)}" if low < high else "")
+        low, high = (show(row[f"{column}_{end}"]) for end in ends.split())
+        return show(row[column]) + ("" if low == high else f"\n{low} to {high}")
 
     return cell
 

@@ -12,7 +12,7 @@ from fsdbench.harness.anchors import Anchor
 from fsdbench.harness.experiments.planning import Entry
 from fsdbench.harness.formulas import paper_cost
 from fsdbench.harness.jobs import Job, Result
-from fsdbench.harness.meters import Meter, median_seconds
+from fsdbench.harness.meters import Meter, best_seconds
 from fsdbench.harness.methods import Method
 from fsdbench.harness.provenance import processor
 
@@ -81,14 +81,14 @@ class Costs(Job):
         def plain() -> None:
             differentiate(model(examples.inputs[: settings.samples]).square().sum())
 
-        def seconds(work: Callable[[], None]) -> float:
-            return median_seconds(work, calls, settings.call_repeats, device)
-
         # The metered passes come first, and are the warm-up for the timed ones.
         with Meter() as fitting:
             summary = fit()
         cached, calls = summary.working_nbytes, _whole_cycles(summary)
-        gradients, values, _ = (_metered(work, calls) for work in (gradient, value, plain))
+        gradients, values = _metered(gradient, calls), _metered(value, calls)
+        plain()
+        seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
+        (reference,) = best_seconds([plain], _FEWEST_CALLS, settings.call_repeats, device)
         row = {
             "nbytes": summary.nbytes,
             "anchor_nbytes": summary.anchor_nbytes,
@@ -98,10 +98,10 @@ class Costs(Job):
             "fit_peak_nbytes": fitting.peak_nbytes,
             "value_flops": round(values.flops / calls),
             "gradient_flops": round(gradients.flops / calls),
-            "fit_seconds": median_seconds(fit, 1, settings.fit_repeats, device),
-            "value_seconds": seconds(value),
-            "gradient_seconds": seconds(gradient),
-            "reference_seconds": seconds(plain),
+            "fit_seconds": best_seconds([fit], 1, settings.fit_repeats, device)[0],
+            "value_seconds": seconds[0],
+            "gradient_seconds": seconds[1],
+            "reference_seconds": reference,
             "threads": torch.get_num_threads(),
             "processor": self.processor,
         }

@@ -95,8 +95,9 @@ class Sweep(Job):
             raise FsdError("Training diverged at every strength. Is the gradient finite?")
         for round_ in range(1, settings.refinements + 1):
             best, spacing = _best_strength(rows, target), 10 ** (0.5**round_)
-            for strength in (best / spacing, best * spacing):
-                rows += task.learn(summary, float(f"{strength:.3g}"))
+            sides = {float(f"{side:.3g}") for side in (best / spacing, best * spacing)}
+            for strength in sides - {row["strength"] for row in rows}:
+                rows += task.learn(summary, strength)
         rows.sort(key=lambda row: (row["strength"], row["steps"]))
         return Result([{**row, "target_accuracy": target} for row in rows])
 

@@ -1,6 +1,6 @@
 import torch
 
-from fsdbench.harness.meters import Meter, median_seconds
+from fsdbench.harness.meters import Meter, best_seconds
 
 
 def test_flops_of_products_pointwise_operations_and_sums():
@@ -21,7 +21,7 @@ def test_the_peak_counts_live_new_tensors_and_no_views():
     assert meter.peak_nbytes == 2 * 4000
 
 
-def test_seconds_are_the_median_block_per_call(monkeypatch):
-    clock = iter([0, 4, 10, 110, 200, 208])
+def test_seconds_are_each_works_fastest_block_per_call(monkeypatch):
+    clock = iter([0, 4, 10, 110, 200, 208, 300, 320])
     monkeypatch.setattr("fsdbench.harness.meters.time.perf_counter", lambda: next(clock))
-    assert median_seconds(lambda: None, calls=4, repeats=3, device="cpu") == 2
+    assert best_seconds([list, dict], calls=4, repeats=2, device="cpu") == [1, 5]

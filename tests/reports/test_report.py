@@ -138,6 +138,7 @@ def test_one_label_with_two_sets_of_options_gets_two_names(tmp_path):
         ([fidelity("a", 2, seed=2, source="b")], {}, "different versions of its code"),
         ([fidelity("b", 2), fidelity("b", 2, seed=2)], {}, "a lack seeds"),
         ([cost("b", 2000, processor="other")], {}, "different processors"),
+        ([cost("b", 2000, reference=0.002)], {}, "from 1.0 ms to 2.0 ms"),
         ([folders.failed(fidelity("a", 2), "Broke.")], {}, "from an earlier run"),
         ([minimization("a", CURVE[:2])], {}, "edge"),
         ([minimization("a", CURVE[2:])], {}, "No strength reached"),

@@ -54,10 +54,10 @@ def minimization(label, points, **keywords):
     return piece("minimization", label, rows, **keywords)
 
 
-def cost(label, nbytes, processor="some CPU", **keywords):
+def cost(label, nbytes, processor="some CPU", reference=0.001, **keywords):
     row = {name: kind(1000) for name, kind in MEASURED["cost"].items()}
     row |= {"nbytes": nbytes, "gradient_seconds": 0.002, "processor": processor}
-    return piece("cost", label, [row], **keywords)
+    return piece("cost", label, [row | {"reference_seconds": reference}], **keywords)
 
 
 def failed(sound, message):
