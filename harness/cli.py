@@ -1,5 +1,6 @@
 """The `fsdbench` command. Heavy modules are imported by the commands that need them."""
 
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -151,6 +152,8 @@ def _warn(*messages: str) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 when a job or a check failed, and 2 on a wrong call or input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without UTF-8.
     try:
         app(arguments, prog_name="fsdbench")
     except (FsdError, ReportError, OSError) as error:

@@ -82,6 +82,7 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
     except (OSError, ValueError, csv.Error) as error:
         raise ReportError(f"Cannot read {path} as CSV in UTF-8: {error}") from error
     kinds, header = COMMON | MEASURED[experiment], lines[0][1] if lines else []
+    header = [name.strip().lower() if name.strip().lower() in kinds else name for name in header]
     if missing := [column for column in kinds if header.count(column) != 1]:
         raise ReportError(
             f"The first line of {path} must name the column {missing[0]!r} once, between commas."

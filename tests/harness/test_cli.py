@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import folders
 import pytest
 from digits import ROOT
 from plugins import write_plugin
@@ -45,6 +46,14 @@ def test_list(command, tmp_path):
     assert done.status == 0
     for text in [*NAMES, "The first rows.", "rows=64", "minimization", "permuted-mnist-5k"]:
         assert text in done.out
+
+
+def test_a_terminal_without_utf8(tmp_path):
+    folders.write(tmp_path, folders.fidelity("größe", 0))
+    code = "from fsdbench.harness.cli import main; main()"
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    out = subprocess.check_output([sys.executable, "-c", code, "report", tmp_path], env=ascii_only)
+    assert rb"gr\xf6\xdfe" in out
 
 
 def test_check_exits_1_for_a_broken_plugin(command, tmp_path):

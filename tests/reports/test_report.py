@@ -163,6 +163,11 @@ class TestReading:
         )
         assert read_rows(tmp_path, "fidelity") == expected
 
+    def test_spaces_and_capitals_in_the_header(self, table, tmp_path):
+        expected = read_rows(tmp_path, "fidelity")
+        table.write_text(table.read_text().replace(",", ", ").replace("seed", "Seed"))
+        assert read_rows(tmp_path, "fidelity") == expected
+
     @pytest.mark.parametrize(
         ("edit", "message"),
         [
