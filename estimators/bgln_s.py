@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.examples import choose_coreset, choose_rows
+from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.gating import Gate, run_gated
 from fsdbench.estimators.interface import Cache, Context, State
 from fsdbench.estimators.moments import Spread, gate_rates, gather
@@ -19,6 +19,7 @@ from fsdbench.estimators.operations import require_gateable
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.registry import register
 from fsdbench.estimators.sampled import Probe, SampledEstimator
+from fsdbench.estimators.strata import stratified
 
 
 @register("bgln-s")
@@ -40,7 +41,7 @@ class BglnS(SampledEstimator):
         return {"roots": [_root(covariance) for covariance in state.get("covariance", [])]}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        groups = _stratified(state["share"], self.samples, context)
+        groups = stratified(state["share"], self.samples, context)
         inputs = self.draw_inputs(state, groups, context)
         gates = tuple(
             Gate((_uniform(rate.shape[1:], self.samples, context) < rate[groups]).to(rate.dtype))
@@ -97,10 +98,14 @@ class BglnSCoreset(BglnS):
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         rates = super().summarize(anchor, data, context)
-        return {**rates, "inputs": choose_coreset(data, self.size, context)}
+        return rates | pack(choose_coreset(data, self.size, context))
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"inputs": unpack(state)}
 
     def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
-        return state["inputs"][choose_rows(len(state["inputs"]), len(groups), context)]
+        inputs: Tensor = context.cache["inputs"]
+        return inputs[choose_rows(len(inputs), len(groups), context)]
 
 
 def _root(covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,14 +118,6 @@ def _root(covariance: Tensor) -> tuple[Tensor, Tensor]:
     varying = (covariance.diagonal() > 0).nonzero().flatten()
     values, vectors = torch.linalg.eigh(covariance[varying][:, varying].double())
     return varying, ((vectors * values.clamp_min(0).sqrt()) @ vectors.T).to(covariance.dtype)
-
-
-def _stratified(shares: Tensor, samples: int, context: Context) -> Tensor:
-    """A group for each sample, in order. A group's count is its share, rounded at random."""
-    points = torch.arange(samples, dtype=torch.float64, device=context.device)
-    edges = shares.double().cumsum(0)
-    points = (points + _uniform((), 1, context)) / samples * edges[-1]
-    return torch.searchsorted(edges[:-1], points, right=True)
 
 
 def _uniform(shape: tuple[int, ...], rows: int, context: Context) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.examples import choose_coreset, choose_rows
+from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.interface import Cache, Context, State
 from fsdbench.estimators.networks import forward
 from fsdbench.estimators.options import require_positive
@@ -16,7 +16,7 @@ from fsdbench.estimators.sampled import Probe, SampledEstimator
 
 @dataclass(frozen=True)
 class StoredExamples(SampledEstimator):
-    """Base for estimators whose probes are rows of `state["inputs"]`."""
+    """Base for estimators whose probes are stored examples."""
 
     keeps_examples = True
     inputs_only = True
@@ -25,7 +25,8 @@ class StoredExamples(SampledEstimator):
     """Stored examples per call. None: all of them."""
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        return {"all": Probe(state["inputs"], forward(anchor, state["inputs"]))}
+        inputs = unpack(state)
+        return {"all": Probe(inputs, forward(anchor, inputs))}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         whole: Probe = context.cache["all"]
@@ -56,4 +57,4 @@ class Coreset(StoredExamples):
         require_positive(self, "size", "samples", "reuse")
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        return {"inputs": choose_coreset(data, self.size, context)}
+        return pack(choose_coreset(data, self.size, context))

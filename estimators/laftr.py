@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fsdbench.estimators.coreset import Coreset
+from fsdbench.estimators.examples import unpack
 from fsdbench.estimators.gating import record_gates
 from fsdbench.estimators.interface import Cache, Context, State
 from fsdbench.estimators.operations import require_gateable
@@ -18,6 +19,6 @@ class Laftr(Coreset):
     """Activations linearized around the anchor's, on stored examples."""
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        inputs = state["inputs"]
+        inputs = unpack(state)
         require_gateable(anchor, inputs[:3], relu_only=False)
         return {"all": Probe(inputs, *record_gates(anchor, inputs))}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
 from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.examples import choose_coreset, choose_rows
+from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.networks import displacement
 from fsdbench.estimators.options import require_positive
@@ -31,23 +31,24 @@ class Ntk(Estimator):
         require_positive(self, "size", "samples")
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        return {"inputs": choose_coreset(data, self.size, context)}
+        return pack(choose_coreset(data, self.size, context))
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        """Nothing to cache, but a network without forward derivatives is refused early."""
+        """Also refuses a network without forward derivatives early."""
+        inputs = unpack(state)
         with warnings.catch_warnings():
             # torch's forward mode sets itself up on first use, with a deprecated call of its own.
             warnings.filterwarnings("ignore", ".*torch.jit.script")
             try:
-                _linearize(anchor, state["inputs"][:3], displacement(anchor, anchor))
+                _linearize(anchor, inputs[:3], displacement(anchor, anchor))
             except (NotImplementedError, RuntimeError) as error:
                 raise Unsupported(f"ntk cannot linearize the network: {error}") from error
-        return {}
+        return {"inputs": inputs}
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
-        inputs = state["inputs"]
+        inputs = context.cache["inputs"]
         if self.samples is not None and self.samples < len(inputs):
             inputs = inputs[choose_rows(len(inputs), self.samples, context)]
         outputs, change = _linearize(anchor, inputs, displacement(anchor, model))

@@ -56,7 +56,7 @@ def paper_cost(summary: Summary, examples: Examples) -> Row:
         p=[sum(parameter.numel() for parameter in layer) for layer in layers],
         A=sum(gate.slope.numel() for gate in record_gates(summary.anchor, examples.inputs[:1])[1]),
         d=examples.inputs[0].numel(),
-        N=len(summary.state.get("inputs", ())),
+        N=len(summary.state.get("inputs", summary.state.get("codes", ()))),
         C=len(examples.labels.unique()),
     )
     width = next(summary.anchor.parameters()).element_size()
