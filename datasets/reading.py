@@ -1,0 +1,80 @@
+"""What the readers of users' files are asked, and what they give back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from numpy.typing import NDArray
+
+from fsdbench.estimators import FsdError
+
+Array: TypeAlias = NDArray[Any]
+
+NO_TARGET = "none"
+
+_CHOICES = {
+    "decimal": (".", ","),
+    "values": ("pixels", "raw", "tokens"),
+    "channels": ("first", "last", "none"),
+    "color": ("gray", "rgb"),
+    "exif": ("apply", "ignore"),
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each settles one thing that a file may leave open, and has a flag of the same name."""
+
+    target: str | None = None
+    labels: str | None = None
+    array: str | None = None
+    drop: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    header: bool | None = None
+    skip_rows: int = 0
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    values: str | None = None
+    channels: str | None = None
+    shape: Sequence[int] = ()
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    resize: Sequence[int] = ()
+    crop: Sequence[int] = ()
+    color: str | None = None
+    exif: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise FsdError.unknown(f"--{name}", getattr(self, name), choices)
+        for name in ("shape", "resize", "crop", "std"):
+            if not all(value > 0 for value in getattr(self, name)):
+                raise FsdError(f"--{name} takes positive numbers.")
+        if max(len(self.resize), len(self.crop)) > 2:
+            raise FsdError("--resize and --crop take one size, or a height and a width.")
+
+    def refuse(self, kind: str, *names: str) -> None:
+        """An option that would have no effect on this kind of file is a mistake."""
+        for name in names:
+            if getattr(self, name) not in (getattr(ReadOptions, name), []):
+                raise FsdError(f"--{name.replace('_', '-')} does not apply to {kind}.")
+
+
+@dataclass
+class Stored:
+    """Arrays as the file has them. Labels may be text."""
+
+    kind: Literal["array", "table", "images"]
+    inputs: Array
+    labels: Array | None = None
+    test_inputs: Array | None = None
+    test_labels: Array | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    """For a message: all of a few names, or the first and last of many."""
+    shown = [repr(str(name)[:40]) for name in names]
+    return ", ".join(shown if len(shown) <= most else [*shown[: most - 2], "...", shown[-1]])
