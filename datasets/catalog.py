@@ -7,7 +7,9 @@ from pathlib import Path
 
 from fsdbench.datasets.mnist import OFFICIAL_FINGERPRINT, embedded_digits, full_digits
 from fsdbench.datasets.permuted import permuted
+from fsdbench.datasets.split_cifar import split_cifar
 from fsdbench.datasets.tasks import TaskSequence
+from fsdbench.datasets.turned import turned
 from fsdbench.estimators import FsdError
 
 
@@ -32,11 +34,24 @@ def _permuted_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
     return permuted(name, network, embedded_digits())
 
 
+def _turned_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
+    return turned(name, network, embedded_digits())
+
+
 DATASETS = {
     "permuted-mnist": Entry("All of MNIST, pixels permuted per task.", "mlp-2x100", _permuted_full),
     "permuted-mnist-wide": Entry("The same, with a wider network.", "mlp-2x512", _permuted_full),
     "permuted-mnist-5k": Entry(
         "A stand-in from 5,000 embedded digits.", "mlp-2x100", _permuted_embedded, embedded=True
+    ),
+    "split-cifar": Entry(
+        "CIFAR-10, then 50 classes of CIFAR-100 in tens; multi-head.", "cifar-cnn", split_cifar
+    ),
+    "turned-mnist-5k": Entry(
+        "A stand-in for it: the embedded digits, turned per task; multi-head.",
+        "small-cnn",
+        _turned_embedded,
+        embedded=True,
     ),
 }
 

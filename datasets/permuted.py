@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from fsdbench.datasets.mnist import Digits
-from fsdbench.datasets.tasks import Examples, Split, TaskSequence
-from fsdbench.estimators import FsdError
+from fsdbench.datasets.tasks import Examples, Split, TaskSequence, from_bytes
 
 TASKS = 10
 
@@ -19,17 +17,13 @@ class PermutedDigits(TaskSequence):
     digits: Digits
 
     def examples(self, task: int, split: Split) -> Examples:
-        if not 1 <= task <= TASKS:
-            raise FsdError(f"{self.name} has tasks 1 to {TASKS}, not {task}.")
-        if split not in ("train", "test"):
-            raise FsdError.unknown("split", split, ("train", "test"))
+        self.require(task, split)
         images = getattr(self.digits, f"{split}_images")
         labels = getattr(self.digits, f"{split}_labels")
         if task > 1:
             images = images.take(np.random.RandomState(task - 1).permutation(self.features), axis=1)
-        inputs = torch.tensor(images, dtype=torch.float32).div_(255)
-        return Examples(inputs, torch.tensor(labels, dtype=torch.int64))
+        return from_bytes(images, labels)
 
 
 def permuted(name: str, network: str, digits: Digits) -> PermutedDigits:
-    return PermutedDigits(name, network, digits.fingerprint, 28 * 28, 10, digits)
+    return PermutedDigits(name, network, digits.fingerprint, 28 * 28, 10, digits, tasks=TASKS)

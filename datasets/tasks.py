@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fsdbench.estimators import FsdError
+
 Split: TypeAlias = Literal["train", "test"]
+Loss: TypeAlias = Literal["cross-entropy", "binary", "squared"]
 
 
 class Examples(NamedTuple):
@@ -26,7 +29,7 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TaskSequence(ABC):
-    """Classification tasks that one network learns in turn."""
+    """Tasks that one network learns in turn."""
 
     name: str
     network: str
@@ -35,10 +38,43 @@ class TaskSequence(ABC):
     """A hash of the examples."""
     features: int
     classes: int
+    """The outputs that one task needs."""
+    _: KW_ONLY
+    tasks: int = 10
+    shape: tuple[int, ...] | None = None
+    """Of one input, unless it is a row of `features` numbers."""
+    multi_head: bool = False
+    """Whether each task has outputs of its own. Its labels still count from 0."""
+    loss: Loss = "cross-entropy"
+    notes: tuple[str, ...] = ()
+    """What the user should know of how the data was read."""
+    source: str = ""
+    """A hash of the code that made the tasks. The harness fills it in."""
 
     @abstractmethod
     def examples(self, task: int, split: Split) -> Examples:
-        """Float32 inputs and int64 labels. Tasks count from 1."""
+        """Tasks count from 1. Classes are int64."""
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.features,) if self.shape is None else self.shape
+
+    @property
+    def outputs(self) -> int:
+        """Of the whole network."""
+        return self.classes * (self.tasks if self.multi_head else 1)
+
+    def require(self, task: int, split: Split) -> None:
+        if not 1 <= task <= self.tasks:
+            raise FsdError(f"{self.name} has tasks 1 to {self.tasks}, not {task}.")
+        if split not in ("train", "test"):
+            raise FsdError.unknown("split", split, ("train", "test"))
+
+
+def from_bytes(images: NDArray[np.uint8], labels: NDArray[np.integer[Any]]) -> Examples:
+    """Float32 pixels in [0, 1], and int64 labels."""
+    inputs = torch.tensor(np.ascontiguousarray(images), dtype=torch.float32).div_(255)
+    return Examples(inputs, torch.tensor(labels, dtype=torch.int64))
 
 
 def fingerprint(*arrays: NDArray[Any]) -> str:

@@ -9,6 +9,7 @@ from fsdbench.datasets.tasks import Split
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.architectures import new_network
+from fsdbench.harness.heads import task_view
 from fsdbench.harness.jobs import Job, Result
 from fsdbench.harness.training import Training, outputs_of, train
 
@@ -25,7 +26,7 @@ class Anchor(Job):
         return f"the anchor of seed {self.seed}"
 
     def run(self, *needed: Result) -> Result:
-        model, examples = new_network(self.data, self.seed).to(self.device), self.examples(1)
+        model, examples = self._untrained().to(self.device), self.examples(1)
         for _ in train(
             model,
             examples,
@@ -41,10 +42,13 @@ class Anchor(Job):
         return self.data.examples(task, split).to(self.device)
 
     def network(self, result: Result, prefix: str = "") -> nn.Module:
-        """A new network with the weights that a job stored under `prefix`."""
-        model = new_network(self.data, self.seed)
+        """Task 1's view of a new network with the weights that a job stored under `prefix`."""
+        model = self._untrained()
         model.load_state_dict({name: result.tensors[prefix + name] for name in model.state_dict()})
         return model.to(self.device)
+
+    def _untrained(self) -> nn.Module:
+        return task_view(new_network(self.data, self.seed), self.data, 1)
 
 
 class Truth:

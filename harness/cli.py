@@ -73,7 +73,7 @@ def run(
     dataset = chosen.dataset if dataset is None else dataset
     request = runner.Request(
         experiments=[name for name in EXPERIMENTS if name in (experiments or EXPERIMENTS)],
-        profile=chosen,
+        profile=chosen.on(dataset),
         methods=selection.choose_methods(estimators, plugins),
         seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
         distance=Distance(distance).name,
@@ -84,6 +84,7 @@ def run(
         _warn(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
     if request.data.name != dataset:
         _warn(f"The files are not the official ones, so results are named {request.data.name}.")
+    _warn(*request.data.notes)
     with claim(out) as store:
         pieces = runner.run(request, out, store, jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES))
         report(out)

@@ -1,11 +1,17 @@
-"""Profiles: the data, seeds and settings of a run. Their values are in `profiles.toml`."""
+"""Profiles: the data, seeds and settings of a run. Their values are in `profiles.toml`.
 
+What a profile changes for one data set is in `overrides.toml`.
+"""
+
+import dataclasses
 import tomllib
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 from fsdbench.estimators import FsdError
+
+Settings: TypeAlias = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -13,15 +19,25 @@ class Profile:
     name: str
     dataset: str
     seeds: list[int]
-    settings: dict[str, dict[str, Any]]
+    settings: Settings
     """For `anchor`, and for each experiment."""
+    overrides: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    """By data set: the settings that differ there."""
+
+    def on(self, dataset: str) -> Self:
+        """The profile with that data set's overrides applied."""
+        changes = self.overrides.get(dataset, {})
+        settings = {name: own | changes.get(name, {}) for name, own in self.settings.items()}
+        return dataclasses.replace(self, settings=settings, overrides={})
 
 
 def profiles() -> dict[str, Profile]:
-    text = files("fsdbench.harness").joinpath("profiles.toml").read_text(encoding="utf-8")
+    overrides = _read("overrides.toml")
     return {
-        name: Profile(name, table.pop("dataset"), table.pop("seeds"), table)
-        for name, table in tomllib.loads(text).items()
+        name: Profile(
+            name, table.pop("dataset"), table.pop("seeds"), table, overrides.get(name, {})
+        )
+        for name, table in _read("profiles.toml").items()
     }
 
 
@@ -30,3 +46,7 @@ def load_profile(name: str) -> Profile:
     if name not in known:
         raise FsdError.unknown("profile", name, known)
     return known[name]
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads(files("fsdbench.harness").joinpath(name).read_text(encoding="utf-8"))

@@ -1,14 +1,19 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators.networks import evaluating, forward
+from fsdbench.estimators.networks import CHUNK_ROWS, evaluating, forward
+from fsdbench.estimators.randomness import derive_seed, private_randomness
+from fsdbench.harness.architectures import ConvNet
+
+# Input values per forward pass, for images: their activations are many times their size.
+_CHUNK_VALUES = 2**17
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,17 @@ def train(
     seed: int,
     penalty: Callable[[nn.Module], Tensor] | None = None,
 ) -> Iterator[int]:
-    """Adam on cross-entropy plus the penalty. Yields at each step count in `stops`."""
+    """Adam on cross-entropy plus the penalty. Yields at each step count in `stops`.
+
+    Batches and dropout masks depend on `seed` alone, whatever the penalty or the caller draws.
+    """
+    model.train()
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     batches = _shuffled_batches(examples, batch_size, seed)
     for step in range(1, max(stops) + 1):
         inputs, labels = next(batches)
-        loss = nn.functional.cross_entropy(model(inputs), labels)
+        with private_randomness(derive_seed(seed, "dropout", step), inputs.device):
+            loss = nn.functional.cross_entropy(model(inputs), labels)
         if penalty is not None:
             loss = loss + penalty(model)
         optimizer.zero_grad()
@@ -47,8 +57,13 @@ def train(
 
 
 def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
+    rows = CHUNK_ROWS if inputs.ndim <= 2 else max(1, _CHUNK_VALUES // math.prod(inputs.shape[1:]))
+    chunks: Iterable[Tensor] = inputs.split(rows)
+    if any(isinstance(module, ConvNet) for module in model.modules()):
+        # A third less time on a CPU.
+        chunks = (chunk.contiguous(memory_format=torch.channels_last) for chunk in chunks)
     with torch.no_grad(), evaluating(model, inputs.device):
-        return forward(model, inputs)
+        return torch.cat([forward(model, chunk) for chunk in chunks])
 
 
 def accuracy(model: nn.Module, examples: Examples) -> float:

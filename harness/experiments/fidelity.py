@@ -10,6 +10,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.anchors import Anchor, Truth
 from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.heads import task_view
 from fsdbench.harness.jobs import Job, Result
 from fsdbench.harness.methods import Method
 from fsdbench.harness.training import train
@@ -31,6 +32,7 @@ def plan(
     runs = [
         Departure(anchor, distance, task, lr, settings.steps, settings.batch_size)
         for task in settings.tasks
+        if task <= anchor.data.tasks
         for lr in settings.lrs
     ]
     # `samples=None` already means every stored example.
@@ -64,7 +66,7 @@ class Departure(Job):
         truth = Truth(model, self.anchor.examples(1), self.distance)
         result = Result()
         for step in train(
-            model,
+            task_view(model, self.anchor.data, self.task),
             self.anchor.examples(self.task),
             lr=self.lr,
             batch_size=self.batch_size,

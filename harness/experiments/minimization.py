@@ -15,6 +15,7 @@ from fsdbench.estimators import FsdError, Summary
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.anchors import Anchor, Truth
 from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.heads import task_view
 from fsdbench.harness.jobs import Job, Result, Row
 from fsdbench.harness.methods import Method
 from fsdbench.harness.training import Training, accuracy, train
@@ -129,16 +130,17 @@ class _SecondTask:
     def learn(self, summary: Summary | None, strength: float) -> list[Row]:
         """A row per checkpoint. Every run sees the same batches and starts from the same draw."""
         settings, model = self._settings, self._anchor.network(self._trained)
+        learner = task_view(model, self._anchor.data, 2)
         steps, count = settings.steps(self._training), settings.checkpoints
         rows: list[Row] = []
         for step in train(
-            model,
+            learner,
             self._training,
             lr=settings.lr,
             batch_size=settings.batch_size,
             stops={math.ceil(steps * k / count) for k in range(1, count + 1)},
             seed=derive_seed(self._anchor.seed, "task 2"),
-            penalty=None if summary is None else _Penalty(summary, strength),
+            penalty=None if summary is None else _Penalty(summary, strength, model),
         ):
             true_fsd = self._truth(model)
             row: Row = {"strength": strength, "steps": step}
@@ -146,18 +148,20 @@ class _SecondTask:
                 blank = dict.fromkeys(["true_fsd", "accuracy", "test_accuracy"])
                 return [*rows, {**row, **blank, "diverged": True}]
             row["true_fsd"] = true_fsd
-            row["accuracy"] = accuracy(model, self._validation)
-            row["test_accuracy"] = accuracy(model, self._test)
+            row["accuracy"] = accuracy(learner, self._validation)
+            row["test_accuracy"] = accuracy(learner, self._test)
             rows.append({**row, "diverged": False})
         return rows
 
 
 class _Penalty:
-    def __init__(self, summary: Summary, strength: float) -> None:
-        self._summary, self._strength, self._calls = summary, strength, 0
+    """The estimate for `model`: task 1's view, whose parameters the learner shares."""
 
-    def __call__(self, model: nn.Module) -> Tensor:
-        value = self._summary(model, draw=self._calls)
+    def __init__(self, summary: Summary, strength: float, model: nn.Module) -> None:
+        self._summary, self._strength, self._model, self._calls = summary, strength, model, 0
+
+    def __call__(self, learner: nn.Module) -> Tensor:
+        value = self._summary(self._model, draw=self._calls)
         if not value.requires_grad:
             raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
         self._calls += 1
