@@ -1,0 +1,170 @@
+"""The `fsdbench measure` command. Heavy modules are imported once it runs."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fsdbench.estimators import FsdError
+from fsdbench.harness import data_flags as flags
+from fsdbench.reports.text import printable
+
+
+def measure(
+    model: Annotated[
+        str, typer.Option(metavar="FILE.py:FACTORY", help="A class or function for the network.")
+    ],
+    anchor: Annotated[str, typer.Option(metavar="CKPT", help="The weights to measure from.")],
+    other: Annotated[
+        list[str], typer.Option(metavar="CKPT...", help="The weights to measure to. Repeatable.")
+    ],
+    data: Annotated[
+        Path, typer.Option(metavar="FILE", help=".npz, .npy, a table, IDX or an image folder.")
+    ],
+    # An option takes one value, so the rest of `--other a b c` arrives as arguments.
+    more: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    target: flags.Target = None,
+    estimators: Annotated[
+        str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
+    ] = None,
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A file that registers estimators. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
+    ] = None,
+    distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
+    temperature: Annotated[float, typer.Option(help="For kl.")] = 1.0,
+    samples: Annotated[int, typer.Option(min=1, help="Draws, for estimators that sample.")] = 4000,
+    seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    float64: Annotated[bool, typer.Option("--float64", help="Run in double precision.")] = False,
+    key: Annotated[
+        str | None, typer.Option(help="Where the weights are in each checkpoint. Or CKPT:KEY.")
+    ] = None,
+    unpickle: Annotated[
+        bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
+    ] = False,
+    split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
+    labels: flags.Labels = None,
+    array: flags.ArrayName = None,
+    drop: flags.Drop = None,
+    keep: flags.Keep = None,
+    header: flags.Header = None,
+    skip_rows: flags.SkipRows = 0,
+    delimiter: flags.Delimiter = None,
+    decimal: flags.Decimal = None,
+    encoding: flags.Encoding = None,
+    values: flags.Values = None,
+    channels: flags.Channels = None,
+    shape: flags.Shape = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    color: flags.Color = None,
+    exif: flags.Exif = None,
+) -> None:
+    """Hold every estimator against the true FSD between your own checkpoints."""
+    from fsdbench.datasets.reading import ReadOptions
+    from fsdbench.estimators.distances import Distance
+    from fsdbench.harness import selection
+    from fsdbench.harness.factories import ModelFactory
+    from fsdbench.harness.measure import Request, run_measurement
+    from fsdbench.reports import measurements
+
+    reading = ReadOptions(
+        target=target,
+        labels=labels,
+        array=array,
+        drop=tuple(drop or ()),
+        keep=tuple(keep or ()),
+        header=header,
+        skip_rows=skip_rows,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        values=values,
+        channels=channels,
+        shape=flags.parse_numbers("--shape", shape, int),
+        mean=flags.parse_numbers("--mean", mean, float),
+        std=flags.parse_numbers("--std", std, float),
+        resize=flags.parse_numbers("--resize", resize, int),
+        crop=flags.parse_numbers("--crop", crop, int),
+        color=color,
+        exif=exif,
+    )
+    if split not in ("train", "test"):
+        raise FsdError.unknown("split", split, ["train", "test"])
+    if out is not None:
+        _require_writable(out)
+    with _printing_to_stderr():
+        plugins = selection.load_plugins(plugin or ())
+        for message in (*plugins.warnings, *plugins.failures):
+            _say(message)
+        request = Request(
+            methods=selection.choose_methods(estimators, plugins),
+            distance=Distance(distance, temperature),
+            device=selection.parse_device(device),
+            factory=ModelFactory.parse(model),
+            anchor=anchor,
+            others=_expand([*other, *(more or ())]),
+            data=data,
+            reading=reading,
+            split=split,
+            samples=samples,
+            seed=seed,
+            float64=float64,
+            key=key,
+            unpickle=unpickle,
+        )
+        result = run_measurement(request, _say)
+    if as_json:
+        print(measurements.as_json(result))
+    else:
+        measurements.print_tables(result)
+    if out is not None:
+        _say(f"Wrote {', '.join(measurements.write_folder(result, out))} to {out}.")
+    elif result.is_scored:
+        _say("Pass --out DIR for Figure 3a and the tables as CSV.")
+    if plugins.failures or any(row.status == "failed" for row in result.rows):
+        raise typer.Exit(1)
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _expand(names: list[str]) -> list[str]:
+    """Each name once. Patterns are expanded here for shells that leave them."""
+    found = ([] if Path(name).exists() else sorted(glob.glob(name)) for name in names)  # noqa: PTH207
+    return list(dict.fromkeys(n for name, f in zip(names, found, strict=True) for n in f or [name]))
+
+
+def _require_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise FsdError(f"Cannot write to {folder}: {nearest} is no folder, or is read-only.")
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keeps standard output for the results, whatever the user's code or its children print."""
+    stdout = sys.stdout
+    stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

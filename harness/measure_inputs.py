@@ -1,0 +1,76 @@
+"""Making sure that the user's data and network suit each other."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.datasets.inputs import show
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.errors import describe
+from fsdbench.estimators.networks import placement
+from fsdbench.estimators.randomness import private_randomness
+
+
+def embeds(network: nn.Module) -> bool:
+    """Whether the network has an embedding table, and so may take token ids."""
+    return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in network.modules())
+
+
+def shape_for(
+    network: nn.Module, inputs: Tensor, *, fixed: bool = False, moved_channels: bool = False
+) -> tuple[Tensor, list[str]]:
+    """The inputs as they are if the network takes them, else flat or as images; and notes.
+
+    Only reshapes that leave no doubt about the order of the values are tried, and none if `fixed`.
+    """
+    own = tuple(inputs.shape[1:])
+    fault = _fault(network, inputs, own)
+    if fault is None:
+        return inputs, []
+    for shape in () if fixed else _alternatives(own):
+        if _fault(network, inputs, shape) is not None:
+            continue
+        if moved_channels and own[0] > 1:
+            raise FsdError(
+                f"The model takes {show(shape)} values, but were its images flattened channel by "
+                f"channel (--shape {math.prod(own)}) or as the file has them (--channels none)?"
+            )
+        note = f"Reshaped each example from {show(own)} to {show(shape)}, which the model takes."
+        return inputs.reshape(len(inputs), *shape), [note]
+    advice = (
+        "If one column holds the labels, name it with --target. See also --drop, --shape and --values."
+        if len(own) == 1
+        else "See --shape, --channels, --color, --resize and --values."
+    )
+    raise FsdError(
+        f"The model does not take {inputs.dtype} examples of shape {show(own)}: {fault}\n{advice}"
+    )
+
+
+def outputs_of(network: nn.Module, inputs: Tensor, seed: int = 0) -> object:
+    dtype, device = placement(network)
+    batch = inputs.to(device, dtype if inputs.is_floating_point() else inputs.dtype, copy=True)
+    with torch.no_grad(), private_randomness(seed, device):
+        return network(batch)
+
+
+def _alternatives(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    size = math.prod(shape)
+    side = math.isqrt(size)
+    if len(shape) == 1:
+        return [(1, size), *([(1, side, side), (side, side)] if side**2 == size else [])]
+    return [shape[1:] if shape[0] == 1 else (1, *shape), (size,)]
+
+
+def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | None:
+    """Two batch sizes, as a convolution may take one of them for a single example's channels."""
+    for rows in (2, 3):
+        batch = inputs[torch.arange(rows) % len(inputs)].reshape(rows, *shape)
+        try:
+            outputs = outputs_of(network, batch)
+        except Exception as error:
+            return describe(error)
+        if isinstance(outputs, Tensor) and outputs.shape[:1] != (rows,):
+            return f"it turns {rows} of them into outputs of shape {tuple(outputs.shape)}."
+    return None

@@ -1,0 +1,218 @@
+"""What `fsdbench measure` found: as tables, as JSON, and as a folder with Figure 3a."""
+
+import dataclasses
+import json
+import math
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.table import Table
+
+from fsdbench.reports import text
+from fsdbench.reports.fidelity_scores import BANDS, SCORES, score
+from fsdbench.reports.studies import Study
+
+FORMAT_VERSION = 1
+LEAST_SCORED = 5
+"""Checkpoints at a positive true FSD. Fewer say next to nothing about an estimator's ranking."""
+
+_LEAST_PER_BAND = 3
+_FILES = (
+    "measure.json",
+    "measure.csv",
+    "measure_scores.csv",
+    "figure-3a.png",
+    "figure-3a.pdf",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    other: str
+    estimator: str
+    label: str
+    options: str
+    true_fsd: float
+    estimate: float | None = None
+    nbytes: int | None = None
+    status: str = "done"
+    message: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.estimate is None or not self.true_fsd else self.estimate / self.true_fsd
+
+
+@dataclass(frozen=True)
+class Measurement:
+    model: str
+    anchor: str
+    data: str
+    examples: int
+    distance: str
+    temperature: float
+    seed: int
+    rows: list[Row]
+    notes: list[str]
+    provenance: dict[str, Any]
+
+    @property
+    def distance_title(self) -> str:
+        heat = f" at temperature {self.temperature:g}" * (self.temperature != 1)
+        return f"{self.distance} distance{heat}"
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.scores)
+
+    @cached_property
+    def scores(self) -> dict[str, dict[str, Any]]:
+        """By label, for estimators that measured every checkpoint: a subset could flatter one."""
+        scores = {}
+        for label in dict.fromkeys(row.label for row in self.rows):
+            rows = [row for row in self.rows if row.label == label and row.true_fsd > 0]
+            if len(rows) < LEAST_SCORED or any(row.estimate is None for row in rows):
+                continue
+            pairs = pd.DataFrame(rows)
+            values = score(*(pairs[[c]].to_numpy(float).T for c in ("true_fsd", "estimate")))[0]
+            own = {"estimator": rows[0].estimator, "label": label, "pairs": len(rows)}
+            scores[label] = own | dict(zip(SCORES, values.tolist(), strict=True))
+            if len(rows) < BANDS * _LEAST_PER_BAND:
+                scores[label]["band_spearman"] = math.nan
+        return scores
+
+
+def as_json(result: Measurement) -> str:
+    """A list with an object per checkpoint and estimator. What is not finite is null."""
+    records = []
+    for record in _records(result):
+        scores = result.scores.get(record["label"], {})
+        record |= {name: scores.get(name) for name in ("spearman", "kendall", "factor")}
+        records.append(_finite(record))
+    return json.dumps(records, indent=2, allow_nan=False)
+
+
+def print_tables(result: Measurement) -> None:
+    console = text.plain_console()
+
+    def say(line: str = "", style: str | None = None) -> None:
+        console.print(_one_line(line), style=style, soft_wrap=True)
+
+    say(f"{result.model} from {result.anchor}", "bold")
+    say(f"{result.examples:,} examples of {result.data}, {result.distance_title}")
+    for other, truth in {row.other: row.true_fsd for row in result.rows}.items():
+        say()
+        say(f"{other}: true FSD {text.significant(truth, 5)}", "bold")
+        table = _table("Estimate", "Estimate ÷ truth")
+        for row in (row for row in result.rows if row.other == other):
+            estimate = row.status if row.estimate is None else text.significant(row.estimate, 5)
+            ratio = text.BLANK if row.ratio is None else text.factor(row.ratio)
+            table.add_row(_one_line(row.label), estimate, ratio)
+        console.print(table)
+    say()
+    if result.is_scored:
+        ranked = sorted(result.scores.values(), key=lambda scores: scores["factor"])
+        say(f"Scores over {ranked[0]['pairs']} checkpoints", "bold")
+        table = _table("Factor", "Estimate ÷ truth", "Spearman", "Kendall", "Band")
+        for scores in ranked:
+            table.add_row(
+                _one_line(scores["label"]),
+                *(text.factor(scores[name]) for name in ("factor", "ratio")),
+                *(text.correlation(scores[n]) for n in ("spearman", "kendall", "band_spearman")),
+            )
+        console.print(table)
+    elif len({row.other for row in result.rows if row.true_fsd > 0}) < LEAST_SCORED:
+        say(f"Scores and Figure 3a need {LEAST_SCORED} checkpoints that differ from the anchor.")
+    for status, label, message in dict.fromkeys(
+        (row.status, row.label, row.message) for row in result.rows if row.status != "done"
+    ):
+        say(f"{status.capitalize()}: {label}. {message}", "red" if status == "failed" else None)
+
+
+def write_folder(result: Measurement, folder: Path) -> list[str]:
+    """Replaces an earlier measurement's files, all of them, and gives the new ones' names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    manifest, table, scores, *figures = paths = [folder / name for name in _FILES]
+    for path in paths:
+        path.unlink(missing_ok=True)
+    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)}
+    content["rows"] = json.loads(as_json(result))
+    manifest.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    _write_csv(table, _records(result))
+    if result.is_scored:
+        _write_csv(scores, list(result.scores.values()))
+        _draw(result, *figures)
+    return [path.name for path in paths if path.exists()]
+
+
+def _records(result: Measurement) -> list[dict[str, Any]]:
+    common = {name: getattr(result, name) for name in ("anchor", "distance", "temperature", "seed")}
+    return [dataclasses.asdict(row) | {"ratio": row.ratio} | common for row in result.rows]
+
+
+def _finite(record: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+
+
+def _one_line(words: str) -> str:
+    return text.printable(words).replace("\n", r"\n")
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("Estimator", overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        # A spreadsheet runs a cell that starts like a formula.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
+
+    cells = [{name: cell(value) for name, value in record.items()} for record in records]
+    pd.DataFrame(cells, dtype=object).to_csv(path, index=False, lineterminator="\n")
+
+
+class _OwnStudy(Study):
+    """A study with no profile: its title is all in `dataset`."""
+
+    @property
+    def title(self) -> str:
+        return self.dataset
+
+
+def _draw(result: Measurement, png: Path, pdf: Path) -> None:
+    # matplotlib is slow to import, and most measurements draw nothing.
+    from fsdbench.reports.figures import figure_3a
+    from fsdbench.reports.theme import literal, themed
+
+    rows = [row for row in result.rows if row.label in result.scores and row.true_fsd > 0]
+    table, scores = (
+        frame.assign(name=frame["label"], seed=result.seed)
+        for frame in (pd.DataFrame(rows), pd.DataFrame(result.scores.values()))
+    )
+    # Short enough for the narrowest figure. The stamp does the escaping.
+    model, data = (
+        literal(_one_line(name), 24).replace(r"\$", "$")
+        for name in (result.model, Path(result.data).name)
+    )
+    title = f"{model} on {data}, {result.distance_title}"
+    study = _OwnStudy("", title, result.distance, {"fidelity": table}, {"fidelity": scores}, [])
+    with themed(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = figure_3a(study)
+        figure.savefig(png)
+        figure.set_layout_engine("none")
+        figure.savefig(pdf, metadata={"CreationDate": None})
