@@ -39,7 +39,7 @@ def shape_for(
         note = f"Reshaped each example from {show(own)} to {show(shape)}, which the model takes."
         return inputs.reshape(len(inputs), *shape), [note]
     advice = (
-        "If one column holds the labels, name it with --target. See also --drop, --shape and --values."
+        "If one column holds the labels, name it with --target. See also --drop and --values."
         if len(own) == 1
         else "See --shape, --channels, --color, --resize and --values."
     )
