@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fsdbench.estimators.errors import FsdError
+from fsdbench.estimators.selection import Key, Keys, Part, join, pick, require_key
 
 BATCH_ROWS = 512
 
 Array: TypeAlias = Tensor | np.ndarray[Any, Any]
-Data: TypeAlias = Array | tuple[Array, Array | None] | Dataset[Any] | DataLoader[Any]
+Data: TypeAlias = Array | tuple[Any, ...] | Mapping[str, Any] | Dataset[Any] | DataLoader[Any]
 Batch: TypeAlias = tuple[Tensor, Tensor | None]
 
 _ONE_SHOT = "Pass a tensor, a Dataset or a DataLoader that can be read more than once."
@@ -23,20 +24,33 @@ class Batches:
     """Yields `(inputs, labels or None)` in batches of `rows`; the last may be shorter.
 
     Floating-point inputs take the network's dtype, and all tensors its device. Every batch is a
-    copy. The stream can be iterated any number of times.
+    copy. The stream can be iterated any number of times. Several inputs come joined, as one row for
+    each example.
     """
 
     def __init__(
-        self, data: Data, dtype: torch.dtype, device: torch.device, rows: int = BATCH_ROWS
+        self,
+        data: Data,
+        dtype: torch.dtype,
+        device: torch.device,
+        rows: int = BATCH_ROWS,
+        *,
+        input_key: Keys | None = None,
+        label_key: Key | None = None,
     ) -> None:
-        self._source = _as_source(data)
+        require_key(input_key, "input_key", several=True)
+        require_key(label_key, "label_key")
+        self.parts: tuple[Part, ...] | None = None
+        """The several inputs within a row, once a batch has been read. None if there is one."""
+        self._source = _as_source(data, input_key is not None)
+        self._input_key, self._label_key = input_key, label_key
         self._dtype, self._device, self._rows = dtype, device, rows
         self._count: int | None = None
         self._had_rows = False
 
     def __iter__(self) -> Iterator[Batch]:
         seen = 0
-        for inputs, labels in _regroup(_consistent(map(_as_batch, self._source)), self._rows):
+        for inputs, labels in _regroup(self._read(), self._rows):
             dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
             inputs = inputs.to(self._device, dtype)
             _require_finite(inputs, seen)
@@ -59,8 +73,45 @@ class Batches:
         """A few inputs, enough to see how a network treats them."""
         return next(iter(self))[0][:3]
 
+    def _read(self) -> Iterator[Batch]:
+        """The source's own batches, for as long as their rows look like the first."""
+        first, seen = None, 0
+        for item in self._source:
+            given, labels = _select(item, self._input_key, self._label_key)
+            inputs, parts = self._as_rows(given, seen)
+            if labels is not None and len(labels) != len(inputs):
+                raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
+            form = _describe(inputs, parts, labels)
+            first = first or form
+            if form != first:
+                raise FsdError(
+                    f"Row {seen} of the data has {form}, but row 0 has {first}. "
+                    "Pad or resize all examples to one shape."
+                )
+            self.parts = parts
+            seen += len(inputs)
+            yield inputs, labels
 
-def _as_source(data: Any) -> Iterable[Any]:
+    def _as_rows(self, given: Any, offset: int) -> tuple[Tensor, tuple[Part, ...] | None]:
+        named: list[tuple[str | None, Any]]
+        if isinstance(given, Mapping) and given:
+            named = [(name, given[name]) for name in sorted(given)]
+        elif isinstance(given, tuple | list) and given:
+            named = [(None, values) for values in given]
+        else:
+            return _as_tensor(given, "inputs"), None
+        tensors = []
+        for name, values in named:
+            tensor = _as_tensor(values, "inputs" if name is None else f"inputs {name!r}")
+            tensors.append(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+            _require_finite(tensors[-1], offset)
+        if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
+            raise FsdError(f"The data's inputs have different numbers of rows: {lengths}.")
+        parts = tuple(Part.of(name, one) for (name, _), one in zip(named, tensors, strict=True))
+        return join(tensors), parts
+
+
+def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
     """Something that yields the data in batches of any size, as often as asked."""
     if isinstance(data, Iterator):
         raise FsdError(f"The data is a one-shot iterator ({type(data).__name__}). {_ONE_SHOT}")
@@ -68,33 +119,51 @@ def _as_source(data: Any) -> Iterable[Any]:
         return data
     if isinstance(data, Dataset):
         return DataLoader(data, batch_size=BATCH_ROWS)
-    if isinstance(data, Tensor | np.ndarray):
+    if isinstance(data, Tensor | np.ndarray | Mapping):
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
         return [data]
+    if isinstance(data, tuple) and has_keys:
+        return [data]
     raise FsdError(
-        "The data must be a tensor, an (inputs, labels) pair of tensors, a Dataset or a "
+        "The data must be a tensor, an (inputs, labels) pair, a dict of tensors, a Dataset or a "
         f"DataLoader, not this {type(data).__name__}."
     )
 
 
 def _is_pair(inputs: object, labels: object) -> bool:
     arrays = (Tensor, np.ndarray)
-    return isinstance(inputs, arrays) and (labels is None or isinstance(labels, arrays))
+    if isinstance(inputs, Mapping):
+        inputs = tuple(inputs.values())
+    several = inputs if isinstance(inputs, tuple) else [inputs]
+    return all(isinstance(one, arrays) for one in several) and (
+        labels is None or isinstance(labels, arrays)
+    )
 
 
-def _as_batch(item: Any) -> Batch:
-    if isinstance(item, Mapping):
-        raise FsdError(
-            f"The data yields dicts with the keys {list(item)}. "
-            "Have it yield inputs, or (inputs, labels)."
-        )
-    parts = list(item) if isinstance(item, tuple | list) else [item]
-    inputs = _as_tensor(parts[0], "inputs")
-    labels = _as_tensor(parts[1], "labels") if len(parts) > 1 and parts[1] is not None else None
-    if labels is not None and len(labels) != len(inputs):
-        raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
-    return inputs, labels
+def _select(item: Any, input_key: Keys | None, label_key: Key | None) -> tuple[Any, Tensor | None]:
+    """A batch's inputs and labels. Without keys, they are its first item and its second."""
+
+    def take(key: Key, argument: str = "input_key") -> Any:
+        return pick(item, key, argument, "a batch of the data")
+
+    labels = None
+    if input_key is None:
+        if isinstance(item, Mapping):
+            raise FsdError(
+                f"The data yields dicts with the keys {list(item)}. Name the network's inputs "
+                "with input_key, and the labels, if any, with label_key."
+            )
+        inputs, labels, *_ = [*item, None] if isinstance(item, tuple | list) else [item, None]
+    elif isinstance(input_key, str | int):
+        inputs = take(input_key)
+    elif isinstance(input_key[0], str):
+        inputs = {key: take(key) for key in input_key}
+    else:
+        inputs = [take(key) for key in input_key]
+    if label_key is not None:
+        labels = take(label_key, "label_key")
+    return inputs, None if labels is None else _as_tensor(labels, "labels")
 
 
 def _as_tensor(values: object, role: str) -> Tensor:
@@ -110,18 +179,11 @@ def _as_tensor(values: object, role: str) -> Tensor:
     return values.detach()
 
 
-def _consistent(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Pass batches on for as long as their rows look like the first."""
-    first, seen = None, 0
-    for inputs, labels in batches:
-        form = f"inputs of shape {tuple(inputs.shape[1:])} and " + (
-            "no label" if labels is None else f"labels of shape {tuple(labels.shape[1:])}"
-        )
-        first = first or form
-        if form != first:
-            raise FsdError(f"Row {seen} of the data has {form}, but row 0 has {first}.")
-        seen += len(inputs)
-        yield inputs, labels
+def _describe(inputs: Tensor, parts: tuple[Part, ...] | None, labels: Tensor | None) -> str:
+    each = [f"{p.name or 'an input'} of shape {p.shape} and type {p.dtype}" for p in parts or ()]
+    return (", ".join(each) or f"inputs of shape {tuple(inputs.shape[1:])}") + (
+        " and no label" if labels is None else f" and labels of shape {tuple(labels.shape[1:])}"
+    )
 
 
 def _regroup(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:

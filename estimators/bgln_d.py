@@ -23,6 +23,7 @@ from fsdbench.estimators.chain import Link, read_chain
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.moments import Spread, gate_rates, gather
+from fsdbench.estimators.precision import wide, widened
 from fsdbench.estimators.quadratic import quadratic_form
 from fsdbench.estimators.registry import register
 
@@ -43,6 +44,7 @@ class BglnD(Estimator):
     """Input moments and gate rates, propagated without sampling."""
 
     keeps_examples = False
+    wide_state = True
     spread: ClassVar[Spread] = "covariance"
     classwise: ClassVar[bool] = False
 
@@ -56,10 +58,10 @@ class BglnD(Estimator):
         groups = len(state["share"])
         rates = [rate.reshape(groups, -1) for rate in gate_rates(state)]
         mean, spread = state["mean"].reshape(groups, -1), state[self.spread]
-        layers = []
-        for link in read_chain(anchor, state["mean"][[0, 0, 0]]):
+        layers, dtype = [], wide(context.dtype)
+        for link in read_chain(anchor, state["mean"][[0, 0, 0]].to(context.dtype)):
             rate = None if link.relu is None else rates[link.relu]
-            layers.append(_Layer(link, mean.to(context.dtype), spread.to(context.dtype), rate))
+            layers.append(_Layer(link, mean.to(dtype), spread.to(dtype), rate))
             weight = anchor.get_parameter(link.weight).double()
             mean = mean.double() @ weight.T
             if link.bias is not None:
@@ -73,11 +75,12 @@ class BglnD(Estimator):
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
-        old, new = dict(anchor.named_parameters()), dict(model.named_parameters())
+        old = {name: widened(parameter) for name, parameter in anchor.named_parameters()}
+        new = {name: widened(parameter) for name, parameter in model.named_parameters()}
         layers: list[_Layer] = context.cache["layers"]
         outputs = len(old[layers[-1].link.weight])
         # The terms are quadratic in M, so starting it at √share weights each group by its share.
-        identity = torch.eye(outputs, dtype=context.dtype, device=context.device)
+        identity = torch.eye(outputs, dtype=wide(context.dtype), device=context.device)
         reach = state["share"].sqrt()[:, None, None] * identity  # M: (K, outputs, out)
         shifts, traces = [], []
         for layer in reversed(layers):

@@ -1,7 +1,8 @@
 """BGLN-S: both networks under the same random gates, on random inputs (Algorithms 1 and 3).
 
 With ReLU, equation 9 is a₁ = m ⊙ s₁, so each network simply runs with the mask m in place of its
-ReLU. Every sample has masks of its own, m ~ Bernoulli(μ).
+ReLU. Every sample has its own masks, m ~ Bernoulli(μ), with a rate for each channel and position.
+Pooling and normalization act on each network separately.
 """
 
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
 from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
-from fsdbench.estimators.gating import Gate, run_gated
+from fsdbench.estimators.gating import Gate, mask_dtype, run_gated
 from fsdbench.estimators.interface import Cache, Context, State
 from fsdbench.estimators.moments import Spread, gate_rates, gather
 from fsdbench.estimators.operations import require_gateable
 from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.precision import wide
 from fsdbench.estimators.registry import register
 from fsdbench.estimators.sampled import Probe, SampledEstimator
 from fsdbench.estimators.strata import stratified
@@ -28,6 +30,7 @@ class BglnS(SampledEstimator):
     """Gaussian inputs and Bernoulli gates, sampled."""
 
     keeps_examples = False
+    wide_state = True
     spread: ClassVar[Spread | None] = "covariance"
     classwise: ClassVar[bool] = False
 
@@ -43,10 +46,8 @@ class BglnS(SampledEstimator):
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         groups = stratified(state["share"], self.samples, context)
         inputs = self.draw_inputs(state, groups, context)
-        gates = tuple(
-            Gate((_uniform(rate.shape[1:], self.samples, context) < rate[groups]).to(rate.dtype))
-            for rate in gate_rates(state)
-        )
+        inputs = inputs.to(context.dtype) if inputs.is_floating_point() else inputs
+        gates = tuple(Gate(_draw_masks(rate, groups, context)) for rate in gate_rates(state))
         return Probe(inputs, run_gated(anchor, inputs, gates), gates)
 
     def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
@@ -56,7 +57,7 @@ class BglnS(SampledEstimator):
         # Drawn in float32 whatever the dtype, so that a summary keeps its draws when it is cast.
         noise = torch.randn(
             inputs.shape, generator=context.generator, dtype=torch.float32, device=context.device
-        ).to(context.dtype)
+        ).to(wide(context.dtype))
         if "variance" in state:
             return (inputs + noise * state["variance"][groups].sqrt()).reshape(means.shape)
         counts = groups.bincount(minlength=len(state["share"])).tolist()
@@ -118,6 +119,16 @@ def _root(covariance: Tensor) -> tuple[Tensor, Tensor]:
     varying = (covariance.diagonal() > 0).nonzero().flatten()
     values, vectors = torch.linalg.eigh(covariance[varying][:, varying].double())
     return varying, ((vectors * values.clamp_min(0).sqrt()) @ vectors.T).to(covariance.dtype)
+
+
+def _draw_masks(rate: Tensor, groups: Tensor, context: Context) -> Tensor:
+    """m ~ Bernoulli(μ) for each entry of `groups`, a few million values at a time."""
+    dtype = mask_dtype(rate.ndim, context.dtype)
+    masks = [
+        (_uniform(rate.shape[1:], len(own), context) < rate[own]).to(dtype)
+        for own in groups.split(max(1, 2**23 // rate[0].numel()))
+    ]
+    return masks[0] if len(masks) == 1 else torch.cat(masks)
 
 
 def _uniform(shape: tuple[int, ...], rows: int, context: Context) -> Tensor:

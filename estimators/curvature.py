@@ -1,9 +1,10 @@
 """The ingredients of G = mean JᵀHJ (equation 3), layer by layer.
 
-For a dense layer s = Wa + b, one example's Jacobian of vᵀz is gaᵀ, with g = ∂(vᵀz)/∂s. So one
-batched backward pass over the columns v of H's root gives all that EWC and K-FAC need.
+For a layer s = Wa + b, one example's Jacobian of vᵀz is Σ gaᵀ over the positions, with
+g = ∂(vᵀz)/∂s. So backward passes over the columns v of H's root give all that EWC and K-FAC need.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,93 +12,179 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.batches import Batches
+from fsdbench.estimators.detached import detached, differentiable, marked
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.footprint import tensors_in
-from fsdbench.estimators.tracing import argument, trace
+from fsdbench.estimators.interface import Cache, Context, Estimator, State
+from fsdbench.estimators.layers import Layer, find_layers
+from fsdbench.estimators.operations import CONVOLUTIONS
+from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.precision import widened
+from fsdbench.estimators.tracing import Trace, batch_axes, trace, values_read
+
+MOST_EXACT_OUTPUTS = 1024
+DEFAULT_PROBES = 32
+BUDGET = 2**25
+"""The most numbers of activations and their gradients to hold at once."""
+
+_BATCHED_COLUMNS = 32
 
 
 @dataclass(frozen=True)
-class DenseLayer:
-    """The parameter names of one `linear` call."""
+class CurvatureEstimator(Estimator):
+    """Base for the quadratics ½ ΔθᵀGΔθ."""
 
-    weight: str
-    bias: str | None
+    keeps_examples = False
+    wide_state = True
 
+    probes: int | None = None
+    """Random backward passes per example, in place of one per output. None: 32, above 1,024."""
 
-def dense_layers(anchor: nn.Module, inputs: Tensor) -> list[DenseLayer]:
-    """The `linear` calls that see one row per example, and whose parameters serve nothing else."""
-    names = {id(parameter): name for name, parameter in anchor.named_parameters()}
-    calls = trace(anchor, inputs).calls
-    uses = Counter(id(tensor) for call in calls for tensor in tensors_in([call.args, call.kwargs]))
-    layers = []
-    for call in calls:
-        if call.function is not functional.linear or not call.live:
-            continue
-        a, weight, bias = map(call.argument, range(3), ("input", "weight", "bias"))
-        own = [id(tensor) for tensor in (weight, bias) if tensor is not None]
-        if (a.ndim, weight.ndim, len(a)) == (2, 2, len(inputs)) and all(
-            key in names and uses[key] == 1 for key in own
-        ):
-            layers.append(DenseLayer(names[id(weight)], names.get(id(bias))))
-    return layers
+    def __post_init__(self) -> None:
+        require_positive(self, "probes")
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"detached": marked(state)}
 
 
-def other_parameters(anchor: nn.Module, layers: list[DenseLayer]) -> dict[str, Tensor]:
-    covered = {name for layer in layers for name in (layer.weight, layer.bias)}
-    return {name: tensor for name, tensor in anchor.named_parameters() if name not in covered}
+class Curvature:
+    """An anchor, read once, and its a and g on any inputs.
 
+    With `by_example`, a layer counts only if its a and g can be told apart by example.
+    """
 
-def layer_signals(
-    anchor: nn.Module, layers: list[DenseLayer], inputs: Tensor, distance: Distance
-) -> tuple[list[Tensor], Iterator[list[Tensor]]]:
-    """Each layer's a, (rows, in); and chunk by chunk each layer's g, (columns, rows, out)."""
-    parameters = dict(anchor.named_parameters())
-    taps = _Taps({id(parameters[layer.weight]) for layer in layers})
-    with taps:
-        outputs = anchor(inputs.clone())
-    if len(taps.seen) != len(layers):
-        raise Unsupported("The network calls different layers for different inputs.")
+    def __init__(
+        self,
+        anchor: nn.Module,
+        sample: Tensor,
+        context: Context,
+        probes: int | None,
+        by_example: bool,
+    ) -> None:
+        self.anchor, self._context = anchor, context
+        self.parameters = dict(anchor.named_parameters())
+        traced = trace(anchor, sample)
+        self.layers = [
+            layer
+            for layer in find_layers(anchor, traced, batch_axes(anchor, sample, traced))
+            if layer.batch_first or not (by_example or layer.kind == "normalization")
+        ]
+        covered = {name for layer in self.layers for name in (layer.weight, layer.bias)}
+        self.others = [name for name in differentiable(anchor, sample) if name not in covered]
+        """The parameters that affect the outputs, and belong to none of the layers."""
+        self.detached = detached(anchor, traced, sample)
+        self._uses = Counter(id(tensor) for call in traced.calls for tensor in call.given)
+        self._where = {id(tensor): call.where for call in traced.calls for tensor in call.given}
+        self.outputs = traced.outputs[0].numel()
+        self.probes = _choose_probes(probes, self.outputs)
+        """None: exact."""
+        self.size = _row_size(traced)
+        """Numbers held for one example and one column."""
+        # Between dense layers, many columns share a backward pass. Convolutions gain nothing by it.
+        self._chunk = _BATCHED_COLUMNS if all(layer.dense for layer in self.layers) else 1
 
-    def gradients() -> Iterator[list[Tensor]]:
-        if not outputs.requires_grad:
+    def where(self, parameter: str) -> str:
+        return self._where.get(id(self.parameters[parameter]), "its forward")
+
+    def pieces(self, data: Batches) -> Iterator[Tensor]:
+        """The inputs, as many at a time as the budget allows."""
+        columns = min(self._chunk, self.probes or self.outputs)
+        for inputs, _ in data:
+            yield from inputs.split(max(1, BUDGET // (self.size * columns)))
+
+    def columns(self, outputs: Tensor, chunk: int = _BATCHED_COLUMNS) -> Iterator[Tensor]:
+        distance = self._context.distance
+        if self.probes is None:
+            return distance.hessian_root(outputs, chunk)
+        return distance.hessian_probes(outputs, self.probes, self._context.generator, chunk)
+
+    def signals(self, inputs: Tensor) -> tuple[Tensor, list[Tensor], Iterator[list[Tensor]]]:
+        """The outputs; each layer's a; and, a chunk of columns at a time, each layer's g."""
+        taps = _Taps({id(self.parameters[layer.weight]): layer for layer in self.layers})
+        with taps:
+            outputs = self.anchor(inputs.clone())
+        for name, parameter in self.parameters.items():
+            if name not in self.others and taps.uses[id(parameter)] != self._uses[id(parameter)]:
+                raise Unsupported(
+                    f"The network calls different layers for different inputs: {name!r} is used "
+                    f"{self._uses[id(parameter)]} times for some, {taps.uses[id(parameter)]} for "
+                    "others."
+                )
+        activations = [taps.seen[layer][0] for layer in self.layers]
+        zeros = [taps.seen[layer][1] for layer in self.layers]
+        return outputs.detach(), activations, self._gradients(outputs, zeros)
+
+    def _gradients(self, outputs: Tensor, zeros: list[Tensor]) -> Iterator[list[Tensor]]:
+        if not (zeros and outputs.requires_grad):
             return
-        zeros = [zero for _, zero in taps.seen]
-        for columns in distance.hessian_root(outputs.detach()):
+        batched = self._chunk > 1
+        for columns in self.columns(outputs.detach(), self._chunk):
             found = torch.autograd.grad(
-                outputs, zeros, columns, retain_graph=True, is_grads_batched=True, allow_unused=True
+                outputs,
+                zeros,
+                columns if batched else columns[0],
+                retain_graph=True,
+                is_grads_batched=batched,
+                allow_unused=True,
             )
-            yield [
-                zero.new_zeros(1, *zero.shape) if g is None else g
-                for g, zero in zip(found, zeros, strict=True)
-            ]
+            gradients = []
+            for layer, g, zero in zip(self.layers, found, zeros, strict=True):
+                g = zero.new_zeros(1, *zero.shape) if g is None else g if batched else g[None]
+                weight = self.parameters[layer.weight]
+                width = weight.numel() if layer.kind == "normalization" else len(weight)
+                gradients.append(layer.gradients(widened(g), width))
+            yield gradients
 
-    return [a for a, _ in taps.seen], gradients()
+
+def _choose_probes(asked: int | None, outputs: int) -> int | None:
+    if asked is not None:
+        return asked if asked < outputs else None
+    if outputs <= MOST_EXACT_OUTPUTS:
+        return None
+    warnings.warn(
+        f"The network has {outputs:,} outputs, so its curvature is estimated from "
+        f"{DEFAULT_PROBES} random probes per example. Set probes={outputs} for the exact one, or "
+        f"probes={DEFAULT_PROBES} to accept this.",
+        stacklevel=2,
+    )
+    return DEFAULT_PROBES
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """At least float32, for products within a batch. Batches are then summed in float64."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _row_size(traced: Trace) -> int:
+    """Activations and patches. Inputs that are merely reshaped are not counted."""
+    total = 0
+    for call in traced.calls:
+        if call.live and call.learned:
+            total += sum(tensor.numel() for tensor in tensors_in(call.result))
+        if call.live and call.name in CONVOLUTIONS:
+            weight = call.argument(1, "weight")
+            groups = call.argument(6, "groups") or 1
+            total += call.result.numel() // len(weight) * weight[0].numel() * groups
+    return max(1, total // len(traced.inputs))
 
 
 class _Taps(TorchFunctionMode):
     """Adds a zero to each layer's result. Its gradient is g, whatever happens in place later."""
 
-    def __init__(self, weights: set[int]) -> None:
+    def __init__(self, layers: dict[int, Layer]) -> None:
         super().__init__()
-        self._weights = weights
-        self.seen: list[tuple[Tensor, Tensor]] = []
+        self._layers = layers
+        self.seen: dict[Layer, tuple[Tensor, Tensor]] = {}
+        self.uses: Counter[int] = Counter()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func is functional.linear and id(argument(args, kwargs, 1, "weight")) in self._weights:
-            zero = torch.zeros_like(result, requires_grad=True)
-            self.seen.append((argument(args, kwargs, 0, "input").detach().clone(), zero))
-            return result + zero
+        given = [id(tensor) for tensor in values_read(func, args, kwargs)]
+        self.uses.update(given)
+        for layer in (self._layers[key] for key in given if key in self._layers):
+            if layer not in self.seen:
+                zero = torch.zeros_like(result, requires_grad=True)
+                self.seen[layer] = widened(layer.inputs(func, args, kwargs)), zero
+                return result + zero
         return result

@@ -5,11 +5,12 @@ import importlib
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from importlib.metadata import entry_points
 from os import PathLike
 from pathlib import Path
+from typing import Protocol
 
 from fsdbench.estimators.errors import FsdError, describe
 from fsdbench.estimators.interface import Estimator
@@ -19,6 +20,16 @@ from fsdbench.estimators.registry import REGISTERED
 ENTRY_POINT_GROUP = "fsdbench.estimators"
 
 _loaded_sources: dict[Path, bytes] = {}
+
+
+class Table(Protocol):
+    """Names of another kind that a plugin file may register, such as data sets."""
+
+    kind: str
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def forget(self, module: str) -> None: ...
 
 
 def available() -> dict[str, type[Estimator]]:
@@ -43,26 +54,32 @@ def create(spec: str, /, **options: object) -> Estimator:
 @cache
 def broken_plugins() -> tuple[str, ...]:
     """Import this package's modules and all entry points, once. A message for each that fails."""
-    loaders: dict[str, Callable[[], object]] = {}
+    loaders: dict[str, tuple[str, Callable[[], object]]] = {}
     for module in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
-        loaders[module.name] = partial(importlib.import_module, module.name)
+        loaders[module.name] = module.name, partial(importlib.import_module, module.name)
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        loaders[f"{entry.name} ({entry.value})"] = entry.load
+        loaders[f"{entry.name} ({entry.value})"] = entry.module, entry.load
     messages = []
-    for name, loader in loaders.items():
+    for name, (home, loader) in loaders.items():
         try:
             loader()
         except (Exception, SystemExit) as error:
+            _forget(home, ())
             messages.append(_failure(name, error))
     return tuple(messages)
 
 
-def load_plugin(path: str | PathLike[str]) -> None:
-    """Run a Python file, so that it registers its estimators. It runs again only once edited."""
+def load_plugin(
+    path: str | PathLike[str], *, beside: Sequence[Table] = (), source: bytes | None = None
+) -> None:
+    """Run a Python file, so that it registers its estimators. It runs again only once edited.
+
+    `source` is run in place of what the file holds now.
+    """
     broken_plugins()
     file = Path(path).resolve()
     try:
-        source = file.read_bytes()
+        source = file.read_bytes() if source is None else source
     except OSError as error:
         raise FsdError(f"Cannot read the plugin {path}: {error.strerror}.") from error
     if _loaded_sources.get(file) == source:
@@ -73,23 +90,31 @@ def load_plugin(path: str | PathLike[str]) -> None:
     # Last on the path: the plugin may import its neighbours, but they shadow nothing.
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    _forget(module)
+    _forget(module.__name__, beside)
     _loaded_sources.pop(file, None)
-    before = set(REGISTERED)
+    before = [set(REGISTERED), *map(set, beside)]
     try:
         # Compiled from the source, as cached bytecode misses an edit within the same second.
         exec(compile(source, file, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        _forget(module)
+        _forget(module.__name__, beside)
         raise FsdError(_failure(str(path), error)) from error
-    if before == set(REGISTERED):
-        raise FsdError(f"The plugin {path} registers no estimator. Decorate one with @register.")
+    if before == [set(REGISTERED), *map(set, beside)]:
+        kinds = " or ".join(["estimator", *(table.kind for table in beside)])
+        raise FsdError(f"The plugin {path} registers no {kinds}. Decorate one with @register.")
     _loaded_sources[file] = source
 
 
-def _forget(module: types.ModuleType) -> None:
-    for name in [name for name, kind in REGISTERED.items() if kind.__module__ == module.__name__]:
+def loaded_source(path: str | PathLike[str]) -> bytes | None:
+    """What the file held when this process loaded it, if it has."""
+    return _loaded_sources.get(Path(path).resolve())
+
+
+def _forget(module: str, beside: Sequence[Table]) -> None:
+    for name in [name for name, kind in REGISTERED.items() if kind.__module__ == module]:
         del REGISTERED[name]
+    for table in beside:
+        table.forget(module)
 
 
 def _failure(plugin: str, error: BaseException) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.estimators.errors import FsdError, Unsupported
+from fsdbench.estimators.precision import wide, widened
 
 DISTANCES = ("euclidean", "kl")
 
@@ -69,6 +70,24 @@ class Distance:
             if self.name == "euclidean":
                 yield basis.expand(len(ks), *outputs.shape)
             else:
-                p = (outputs / self.temperature).softmax(-1)
+                p = (widened(outputs) / self.temperature).softmax(-1)
                 picked = basis * p.sqrt()
-                yield (picked - picked.sum(-1, keepdim=True) * p) / self.temperature
+                root = (picked - picked.sum(-1, keepdim=True) * p) / self.temperature
+                yield root.to(outputs.dtype)
+
+    def hessian_probes(
+        self, outputs: Tensor, count: int, generator: torch.Generator, chunk: int = 32
+    ) -> Iterator[Tensor]:
+        """`count` random vectors with E[Σ vvᵀ] = H, in chunks like those of `hessian_root`.
+
+        Each is Σₖ ±vₖ/√count, with signs of its own for every example (Hutchinson's estimator).
+        """
+        for start in range(0, count, chunk):
+            shape = (min(chunk, count - start), *outputs.shape)
+            bits = torch.randint(2, shape, generator=generator, device=outputs.device)
+            signs = (2 * bits - 1).to(wide(outputs.dtype)) / math.sqrt(count)
+            if self.name == "kl":
+                p = (widened(outputs) / self.temperature).softmax(-1)
+                picked = signs * p.sqrt()
+                signs = (picked - picked.sum(-1, keepdim=True) * p) / self.temperature
+            yield signs.to(outputs.dtype)

@@ -19,10 +19,12 @@ from fsdbench.estimators.networks import (
     placement,
     require_finite,
     require_module,
+    require_rowwise,
 )
 from fsdbench.estimators.options import build, options_of
 from fsdbench.estimators.randomness import derive_seed, private_randomness
 from fsdbench.estimators.registry import name_of
+from fsdbench.estimators.selection import Key, Keys, Selection, require_key
 from fsdbench.estimators.summary import Summary
 
 
@@ -35,6 +37,9 @@ def fit(
     distance: str = "euclidean",
     temperature: float = 1.0,
     seed: int = 0,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+    output_key: Key | None = None,
     **options: object,
 ) -> Summary:
     """Summarize `data`, so that the FSD from `anchor` can be estimated without it.
@@ -42,6 +47,9 @@ def fit(
     `estimator` is a name, `name[key=value,...]` or an instance. `data` is a tensor, an
     `(inputs, labels)` pair, a `Dataset` or a `DataLoader`; it is streamed and not kept.
     The anchor is copied, and nothing of the caller's changes.
+
+    `input_key` and `label_key` pick from batches that are dicts or tuples, by name or position; a
+    list of keys gives the network several inputs. `output_key` picks from what it returns.
     """
     if isinstance(estimator, str):
         chosen = create(estimator, **options)
@@ -52,12 +60,19 @@ def fit(
     if not isinstance(seed, numbers.Integral):
         raise FsdError(f"The seed must be a whole number, not {seed!r}.")
     require_module(anchor, "anchor")
-    batches = Batches(data, *placement(anchor))
-    return fit_batches(chosen, anchor, batches, Distance(distance, temperature), int(seed))
+    require_key(output_key, "output_key")
+    batches = Batches(data, *placement(anchor), input_key=input_key, label_key=label_key)
+    rho = Distance(distance, temperature)
+    return fit_batches(chosen, anchor, batches, rho, int(seed), output_key)
 
 
 def fit_batches(
-    estimator: Estimator, anchor: nn.Module, batches: Batches, distance: Distance, seed: int
+    estimator: Estimator,
+    anchor: nn.Module,
+    batches: Batches,
+    distance: Distance,
+    seed: int,
+    output_key: Key | None = None,
 ) -> Summary:
     """`fit`, once its arguments are checked."""
     anchor = frozen_copy(anchor)
@@ -70,13 +85,16 @@ def fit_batches(
         evaluating(anchor, device),
     ):
         sample = batches.sample()
-        distance.require_outputs(checked_forward(anchor, sample, "anchor"))
+        selection = Selection(batches.parts, output_key)
+        view = selection.view(anchor)
+        distance.require_outputs(checked_forward(view, sample, "anchor"))
+        require_rowwise(view, sample, "anchor")
         context = Context(distance, dtype, device, seed, "summarize")
-        state = _own(estimator.summarize(anchor, batches, context), name_of(estimator), device)
+        state = _own(estimator.summarize(view, batches, context), name_of(estimator), device)
         count = batches.count()
         batches.sample()  # Fails for a loader around a one-shot stream, which has lost rows by now.
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
-    return Summary(estimator, state, freeze(anchor), distance, seed, count, shape)
+    return Summary(estimator, state, freeze(anchor), distance, seed, count, shape, 0, selection)
 
 
 def _own(state: object, name: str, device: torch.device) -> State:

@@ -2,6 +2,7 @@
 
 Linearized around the anchor's preactivation s₀, an activation is a₁ = slope ⊙ s₁ + offset, with
 slope = φ′(s₀) and offset = φ(s₀) − slope ⊙ s₀. For ReLU the slope is a mask and the offset is 0.
+PReLU keeps the mask too, and each network applies its own leak where that is off.
 
 Activation *calls* are intercepted, so modules, functions, methods, in-place forms and a module
 used twice all take one path. Gates are listed in the order of the calls.
@@ -17,8 +18,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.errors import FsdError, Unsupported
+from fsdbench.estimators.networks import Network, chunk_rows
 from fsdbench.estimators.operations import ACTIVATIONS
-from fsdbench.estimators.tracing import argument, function_name
+from fsdbench.estimators.precision import widened
+from fsdbench.estimators.tracing import argument, batch_axis, function_name, other_batch
 
 _FUNCTIONS = frozenset(
     function
@@ -27,18 +30,70 @@ _FUNCTIONS = frozenset(
     for function in (getattr(home, name, None), getattr(home, f"{name}_", None))
     if function is not None
 )
+_PRELU = frozenset({torch.prelu, Tensor.prelu})
+
+# The most gate values, over all rows, in one pass.
+_PASS_LIMIT = 2**24
 
 
 @dataclass(frozen=True)
 class Gate:
-    """One activation call's stand-in. Both tensors have the preactivation's shape."""
+    """One activation call's stand-in. Both tensors have the preactivation's shape, batch first.
+
+    A mask with more than one axis per example, as after a convolution, is boolean to save memory.
+    """
 
     slope: Tensor
     offset: Tensor | None = None
+    axis: int = 0
+    """Where the preactivation itself has the batch."""
+
+    def select(self, rows: Tensor | slice) -> "Gate":
+        return Gate(self.slope[rows], None if self.offset is None else self.offset[rows], self.axis)
+
+
+def join_gates(batches: Sequence[Sequence[Gate]]) -> tuple[Gate, ...]:
+    """The gates of several batches, as those of one."""
+    gates = []
+    for layer in zip(*batches, strict=True):
+        offsets = [gate.offset for gate in layer if gate.offset is not None]
+        slope = torch.cat([gate.slope for gate in layer])
+        gates.append(Gate(slope, torch.cat(offsets) if offsets else None, layer[0].axis))
+    return tuple(gates)
+
+
+def mask_dtype(ndim: int, dtype: torch.dtype) -> torch.dtype:
+    """Small masks take the network's dtype, which is quicker to multiply by."""
+    return torch.bool if ndim > 2 else dtype
 
 
 def record_gates(anchor: nn.Module, inputs: Tensor) -> tuple[Tensor, tuple[Gate, ...]]:
     """The anchor's outputs, and its real gates on these inputs."""
+    if inputs.ndim > 2 and len(inputs) > (rows := chunk_rows(inputs)):
+        each = [record_gates(anchor, chunk) for chunk in inputs.split(rows)]
+        return torch.cat([outputs for outputs, _ in each]), join_gates([own for _, own in each])
+    outputs, gates = _record(anchor, inputs)
+    fitting = [[i for i, n in enumerate(gate.slope.shape) if n == len(inputs)] for gate in gates]
+    axes: list[int | None] = [axes[0] if axes else None for axes in fitting]
+    if any(len(axes) > 1 for axes in fitting):
+        others = _record(anchor, other_batch(inputs))[1]
+        if len(others) != len(gates):
+            raise Unsupported("The network calls different activations for different inputs.")
+        pairs = zip(gates, others, strict=True)
+        axes = [batch_axis(one.slope, other.slope, len(inputs)) for one, other in pairs]
+    turned = []
+    for gate, axis in zip(gates, axes, strict=True):
+        if axis is None:
+            raise Unsupported(
+                f"An activation gets shape {tuple(gate.slope.shape)} from {len(inputs)} "
+                "examples. Gates need the batch on one axis."
+            )
+        offset = None if gate.offset is None else gate.offset.movedim(axis, 0)
+        turned.append(Gate(gate.slope.movedim(axis, 0), offset, axis))
+    return outputs, tuple(turned)
+
+
+def _record(anchor: nn.Module, inputs: Tensor) -> tuple[Tensor, list[Gate]]:
     gates = []
 
     def record(function: Any, s: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -47,38 +102,52 @@ def record_gates(anchor: nn.Module, inputs: Tensor) -> tuple[Tensor, tuple[Gate,
             activated: Tensor = function(values, *args[1:], **rest)
             return activated
 
-        if s.ndim == 0 or len(s) != len(inputs):
-            raise Unsupported(
-                f"{function_name(function)} gets shape {tuple(s.shape)} from {len(inputs)} "
-                "examples. Gates need the batch on the first axis."
-            )
-        if function_name(function) == "relu":
-            gates.append(Gate((s > 0).to(s.dtype)))
+        if function_name(function) in ("relu", "prelu"):
+            gates.append(Gate((s > 0).to(mask_dtype(s.ndim, s.dtype))))
         else:
             a, pull_back = torch.func.vjp(lambda values: phi(values.clone()), s)[:2]
             (slope,) = pull_back(torch.ones_like(a))
-            gates.append(Gate(slope, a - slope * s))
+            gates.append(Gate(slope, widened(a) - widened(slope) * s))
         return phi(s)
 
     with torch.no_grad(), _Activations(record):
-        outputs = anchor(inputs.clone())
-    return outputs, tuple(gates)
+        return anchor(inputs.clone()), gates
 
 
-def run_gated(network: nn.Module, inputs: Tensor, gates: Sequence[Gate]) -> Tensor:
+def run_gated(network: Network, inputs: Tensor, gates: Sequence[Gate]) -> Tensor:
     """The network's outputs with each activation replaced by its gate."""
+    size = sum(gate.slope.numel() for gate in gates)
+    if size > _PASS_LIMIT and len(inputs) > 1:
+        rows = max(1, _PASS_LIMIT * len(inputs) // size)
+        slices = [slice(start, start + rows) for start in range(0, len(inputs), rows)]
+        return torch.cat(
+            [run_gated(network, inputs[own], [g.select(own) for g in gates]) for own in slices]
+        )
     waiting = iter(gates)
 
     def apply(function: Any, s: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
         gate = next(waiting, None)
-        if gate is None or gate.slope.shape != s.shape:
+        if gate is None:
             raise _mismatch(gates)
+        slope, offset = gate.slope, gate.offset
+        if gate.axis:
+            slope = slope.movedim(0, gate.axis)
+            offset = None if offset is None else offset.movedim(0, gate.axis)
+        if slope.shape != s.shape:
+            raise _mismatch(gates)
+        if function in _PRELU:
+            leak: Tensor = argument(args, kwargs, 1, "weight").reshape(-1, *[1] * (s.ndim - 2))
+            return torch.where(slope.bool(), s, leak * s)
         in_place = function.__name__.endswith("_") or kwargs.get("inplace", False)
-        a = s.mul_(gate.slope) if in_place else s * gate.slope
-        return a if gate.offset is None else a.add_(gate.offset)
+        if offset is not None and offset.dtype != s.dtype:
+            # In 16 bits the two terms would not add up to the anchor's own activation.
+            a = widened(s) * slope + offset
+            return s.copy_(a) if in_place else a.to(s.dtype)
+        a = s.mul_(slope) if in_place else s * slope
+        return a if offset is None else a.add_(offset)
 
     with _Activations(apply):
-        outputs: Tensor = network(inputs.clone())
+        outputs = network(inputs.clone())
     if next(waiting, None) is not None:
         raise _mismatch(gates)
     return outputs

@@ -49,6 +49,9 @@ class Estimator(ABC):
     inputs_only: ClassVar[bool] = False
     """Whether the state describes the inputs alone, and so holds for any anchor."""
 
+    wide_state: ClassVar[bool] = False
+    """Whether the state's floating-point tensors are float32 when the network has 16 bits."""
+
     @abstractmethod
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         """All that is kept of the data, as named tensors.

@@ -2,6 +2,14 @@
 
 A = mean [a, 1][a, 1]ᵀ joins the bias to the weight, and S = mean Σₖ gₖgₖᵀ is exact, not sampled.
 The estimate is ½ Σ tr(ΔWᵀ S ΔW A) over the layers.
+
+Where a layer acts at many positions, as a convolution does, A is the mean over them and S the sum.
+Each group of a convolution has factors of its own. Normalizations' parameters, and other vectors,
+have no such structure and get the diagonal of G. The state:
+
+    A/<weight>|<bias>    (in, in), or (groups, in, in)
+    S/<weight>|<bias>    (out, out), or (groups, out, out); (out,) if it is known to be diagonal
+    D/<parameter>        the parameter's shape
 """
 
 from dataclasses import dataclass
@@ -10,64 +18,129 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.curvature import dense_layers, layer_signals, other_parameters, widened
+from fsdbench.estimators.curvature import Curvature, CurvatureEstimator
+from fsdbench.estimators.detached import mark, require_unmoved
+from fsdbench.estimators.diagonal import Diagonal
+from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.interface import Context, Estimator, State
+from fsdbench.estimators.interface import Context, State
+from fsdbench.estimators.layers import Layer
 from fsdbench.estimators.moments import require_room
-from fsdbench.estimators.networks import displacement
+from fsdbench.estimators.networks import displacement, plain_attention
+from fsdbench.estimators.precision import wide, widened
 from fsdbench.estimators.quadratic import quadratic_form
 from fsdbench.estimators.registry import register
 
 
 @register("kfac")
 @dataclass(frozen=True)
-class Kfac(Estimator):
+class Kfac(CurvatureEstimator):
     """A quadratic in the weights, with two Kronecker factors a layer."""
 
-    keeps_examples = False
-
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        """The factors, as `A/<weight>|<bias>` and `S/<weight>|<bias>`."""
-        sample = data.sample()
-        layers = dense_layers(anchor, sample)
-        _require_unused(anchor, other_parameters(anchor, layers), sample)
-        keys = ["|".join(filter(None, (layer.weight, layer.bias))) for layer in layers]
-        sums = {}
-        for key, layer in zip(keys, layers, strict=True):
-            rows, columns = anchor.get_parameter(layer.weight).shape
-            for factor, width in (("A", columns + (layer.bias is not None)), ("S", rows)):
-                require_room(width**2, f"A Kronecker factor of {layer.weight!r}", "Use ewc.")
-                sums[f"{factor}/{key}"] = sample.new_zeros(width, width, dtype=torch.float64)
-        for inputs, _ in data:
-            activations, chunks = layer_signals(anchor, layers, inputs, context.distance)
-            for key, layer, a in zip(keys, layers, activations, strict=True):
-                a = widened(a if layer.bias is None else nn.functional.pad(a, (0, 1), value=1))
-                sums[f"A/{key}"] += a.T @ a
-            for gradients in chunks:
-                for key, g in zip(keys, gradients, strict=True):
-                    g = widened(g).flatten(0, 1)
-                    sums[f"S/{key}"] += g.T @ g
-        return {key: (total / data.count()).to(context.dtype) for key, total in sums.items()}
+        with plain_attention():
+            curvature = Curvature(anchor, data.sample(), context, self.probes, by_example=False)
+            diagonal = Diagonal(curvature, _without_factors(curvature))
+            factors = {
+                layer: _Factors(layer, curvature, context.distance)
+                for layer in curvature.layers
+                if layer.kind != "normalization"
+            }
+            for inputs in curvature.pieces(data):
+                outputs, activations, chunks = curvature.signals(inputs)
+                for layer, a in zip(curvature.layers, activations, strict=True):
+                    if layer in factors:
+                        factors[layer].add_forward(a, outputs)
+                for gradients in chunks:
+                    for layer, a, g in zip(curvature.layers, activations, gradients, strict=True):
+                        if layer in factors:
+                            factors[layer].add_backward(g)
+                        else:
+                            diagonal.add_layer(layer, a, g)
+                diagonal.add_others(inputs, outputs)
+        state = {f"D/{name}": total / data.count() for name, total in diagonal.sums.items()}
+        for own in factors.values():
+            state |= own.finish(data.count())
+        dtype = wide(context.dtype)
+        return {key: value.to(dtype) for key, value in state.items()} | mark(curvature.detached)
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
         steps = displacement(anchor, model)
+        require_unmoved(steps, context.cache["detached"])
         terms = []
-        for key in sorted(key[2:] for key in state if key.startswith("A/")):
-            step = torch.column_stack([steps[name] for name in key.split("|")])
-            terms.append(quadratic_form(step, state[f"A/{key}"], state[f"S/{key}"]))
+        for key in sorted(state):
+            if key.startswith("A/"):
+                terms.append(_block(steps, key[2:], state[key], state[f"S/{key[2:]}"]))
+            elif key.startswith("D/"):
+                terms.append((state[key] * steps[key[2:]] * steps[key[2:]]).sum())
         return torch.stack(terms).sum() / 2
 
 
-def _require_unused(anchor: nn.Module, parameters: dict[str, Tensor], inputs: Tensor) -> None:
-    """A parameter without factors would be ignored, which is right only if it has no effect."""
-    watched = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
-    outputs = torch.func.functional_call(anchor, watched, inputs.clone())
-    if outputs.requires_grad:
-        gradients = torch.autograd.grad(outputs.sum(), list(watched.values()), allow_unused=True)
-        name = next(name for name, g in zip(watched, gradients, strict=True) if g is not None)
-        raise Unsupported(
-            f"kfac has no factors for {name!r}. It needs every parameter to belong to a linear "
-            "layer that is called once, on one row per example."
-        )
+def _block(steps: dict[str, Tensor], key: str, a_factor: Tensor, s_factor: Tensor) -> Tensor:
+    weight, *bias = (steps[name] for name in key.split("|"))
+    step = widened(torch.column_stack([weight.flatten(1), *bias]))
+    if a_factor.ndim == 3:
+        step = step.unflatten(0, (len(a_factor), -1))
+    if s_factor.ndim == 1:
+        return quadratic_form(s_factor.sqrt()[:, None] * step, a_factor)
+    return quadratic_form(step, a_factor, s_factor)
+
+
+def _without_factors(curvature: Curvature) -> list[str]:
+    """The parameters that get a diagonal. For a matrix that would be EWC under another name."""
+    scales = [layer for layer in curvature.layers if layer.kind == "normalization"]
+    for name in curvature.others:
+        if curvature.parameters[name].squeeze().ndim > 1:
+            raise Unsupported(
+                f"kfac has no factors for {name!r}, which is used by {curvature.where(name)}. "
+                "It needs every matrix to be the weight of one call of a linear layer or a "
+                "convolution. ewc takes any parameter."
+            )
+    own = [name for layer in scales for name in (layer.weight, layer.bias) if name is not None]
+    return own + curvature.others
+
+
+class _Factors:
+    """One layer's running sums, in float64."""
+
+    def __init__(self, layer: Layer, curvature: Curvature, distance: Distance) -> None:
+        self._layer, self._distance, self._rows = layer, distance, 0
+        # The last layer's S is H itself, which needs no probes.
+        self._from_outputs = layer.last and curvature.probes is not None
+        weight = curvature.parameters[layer.weight]
+
+        def zeros(width: int) -> Tensor:
+            what = f"A Kronecker factor of {layer.weight!r}"
+            require_room(layer.groups * width**2, what, "Use ewc.")
+            return weight.new_zeros(layer.groups, width, width, dtype=torch.float64).squeeze(0)
+
+        self._a = zeros(weight[0].numel() + (layer.bias is not None))
+        if self._from_outputs and distance.name == "euclidean":
+            self._s = weight.new_zeros(len(weight), dtype=torch.float64)
+        else:
+            self._s = zeros(len(weight) // layer.groups)
+
+    def add_forward(self, a: Tensor, outputs: Tensor) -> None:
+        a = a.flatten(-3, -2)
+        if self._layer.bias is not None:
+            a = nn.functional.pad(a, (0, 1), value=1)
+        self._a += a.mT @ a
+        self._rows += a.shape[-2]
+        if self._from_outputs and self._s.ndim == 1:
+            self._s += a.shape[-2]
+        elif self._from_outputs:
+            temperature = self._distance.temperature
+            p = (outputs.double() / temperature).softmax(-1).flatten(0, -2)
+            self._s.addmm_(p.T, p, alpha=-1 / temperature**2)
+            self._s.diagonal().add_(p.sum(0) / temperature**2)
+
+    def add_backward(self, g: Tensor) -> None:
+        if not self._from_outputs:
+            g = g.movedim(0, -4).flatten(-4, -2)
+            self._s += g.mT @ g
+
+    def finish(self, count: int) -> State:
+        key = "|".join(filter(None, (self._layer.weight, self._layer.bias)))
+        return {f"A/{key}": self._a.div_(max(1, self._rows)), f"S/{key}": self._s.div_(count)}

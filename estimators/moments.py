@@ -18,6 +18,7 @@ from fsdbench.estimators.batches import Batches
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.gating import record_gates
 from fsdbench.estimators.interface import Context, State
+from fsdbench.estimators.precision import wide
 
 Spread: TypeAlias = Literal["covariance", "variance"]
 
@@ -41,17 +42,19 @@ def gather(
     for inputs, labels in data:
         if spread is not None and not inputs.is_floating_point():
             raise Unsupported(f"Gaussian inputs cannot stand for data of type {inputs.dtype}.")
+        members = dict(_classes(labels)) if classwise else {0: slice(None)}
+        if spread == "covariance":
+            count, d = len(groups.keys() | members.keys()), inputs[0].numel()
+            what = f"{count} × {d} × {d} input covariances"
+            require_room(count * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
         masks = [gate.slope for gate in record_gates(anchor, inputs)[1]]
-        for label, rows in _classes(labels) if classwise else [(0, slice(None))]:
+        for label, rows in members.items():
             if label not in groups:
-                if spread == "covariance":
-                    count, d = len(groups) + 1, inputs[0].numel()
-                    what = f"{count} × {d} × {d} input covariances"
-                    require_room(count * d * d, what, "Use bgln-s-var or bgln-d-var.")
                 groups[label] = _Sums(inputs[rows][0], masks, spread)
             groups[label].add(inputs[rows], [mask[rows] for mask in masks])
     each = [groups[label].statistics(data.count()) for label in sorted(groups)]
-    return {key: torch.stack([one[key].to(context.dtype) for one in each]) for key in each[0]}
+    dtype = wide(context.dtype)
+    return {key: torch.stack([one[key].to(dtype) for one in each]) for key in each[0]}
 
 
 def gate_rates(state: State) -> list[Tensor]:
@@ -92,7 +95,9 @@ class _Sums:
             raise Unsupported("The network calls different activations for different inputs.")
         self._count += len(inputs)
         for on, mask in zip(self._on, masks, strict=True):
-            on += mask.sum(0, dtype=torch.float64)
+            # A sum casts all that it is given, so a large mask goes in pieces.
+            for piece in mask.split(max(1, 2**22 // on.numel())):
+                on += piece.sum(0, dtype=torch.float64)
         if self._spread is None:
             return
         x = (inputs.double() - self._origin).reshape(len(inputs), -1)

@@ -1,16 +1,25 @@
 """Handling the caller's networks without changing them."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from fsdbench.estimators.buffers import absorb_buffers
 from fsdbench.estimators.errors import FsdError, Unsupported, describe
 
-# Rows per forward pass where a large tensor goes through a network.
+Network: TypeAlias = Callable[[Tensor], Tensor]
+
+# Rows per forward pass where a large tensor goes through a network; fewer if they are images.
 CHUNK_ROWS = 1024
+_CHUNK_PIXEL_VALUES = 2**20
 
 
 def require_module(network: object, role: str) -> None:
@@ -50,44 +59,71 @@ def frozen_copy(network: nn.Module) -> nn.Module:
 
 @contextmanager
 def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode without autocast, so that both networks compute alike.
+    """Eval mode without autocast or fused transformer layers, so that both networks compute alike.
 
-    The flags are set directly, because an overridden `train()` may rewrite weights.
+    The flags are set directly, because an overridden `train()` may rewrite weights. The fused
+    layers serve only a network that needs no gradients, and give other outputs at padded positions.
     """
     switched = [module for module in network.modules() if module.training]
+    statistics = [(m, dict(m._buffers)) for m in switched if m._buffers and _is_batch_norm(m)]
+    fused = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)
         for module in switched:
             module.training = False
+        # A training pass before our backward pass would update these in place, unseen by autograd.
+        for module, buffers in statistics:
+            module._buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
         with ExitStack() as stack:
             if torch.is_autocast_enabled(device.type):
                 stack.enter_context(torch.autocast(device.type, enabled=False))
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
         for module in switched:
             module.training = True
+        for module, buffers in statistics:
+            module._buffers.update(buffers)
 
 
-def forward(network: nn.Module, inputs: Tensor) -> Tensor:
+def plain_attention() -> AbstractContextManager[None]:
+    """Attention from elementary operations. The fused kernels lack forward derivatives."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def chunk_rows(inputs: Tensor) -> int:
+    if inputs.ndim < 4:
+        return CHUNK_ROWS
+    return max(1, min(CHUNK_ROWS, _CHUNK_PIXEL_VALUES // math.prod(inputs.shape[1:])))
+
+
+def forward(network: Network, inputs: Tensor) -> Tensor:
     """The network's outputs. It gets a copy of the inputs, since it may work in place."""
-    if len(inputs) > CHUNK_ROWS:
-        return torch.cat([forward(network, chunk) for chunk in inputs.split(CHUNK_ROWS)])
+    if len(inputs) > (rows := chunk_rows(inputs)):
+        return torch.cat([forward(network, chunk) for chunk in inputs.split(rows)])
     outputs: Tensor = network(inputs.clone())
     return outputs
 
 
 def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
     """`forward`, for a network and inputs that have not yet been seen to suit each other."""
+    if len(inputs) > (rows := chunk_rows(inputs)):
+        return torch.cat([checked_forward(network, chunk, role) for chunk in inputs.split(rows)])
     try:
-        outputs: object = forward(network, inputs)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        outputs: object = network(inputs.clone())
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FsdError(
             f"The {role} fails on a batch of shape {tuple(inputs.shape)} and type "
             f"{inputs.dtype}: {describe(error)}"
         ) from error
     if not isinstance(outputs, Tensor):
         raise Unsupported(
-            f"The {role} returns a {type(outputs).__name__}. "
-            "Wrap it in a module that returns the one tensor to compare."
+            f"The {role} returns {contents(outputs)}. Pick the tensor to compare with "
+            "output_key, or wrap the network in a module that returns just that."
         )
     if outputs.ndim == 0 or len(outputs) != len(inputs):
         raise Unsupported(
@@ -95,6 +131,48 @@ def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
             f"{tuple(outputs.shape)}. The first axis must be the batch."
         )
     return outputs
+
+
+def contents(container: object) -> str:
+    """What a batch or an output holds, for a message."""
+    kind = type(container).__name__
+    if isinstance(container, Mapping):
+        return f"a {kind} with the keys {list(container)}"
+    if isinstance(container, tuple | list):
+        return f"a {kind} of {len(container)} items"
+    if dataclasses.is_dataclass(container):
+        return f"a {kind} with the fields {[f.name for f in dataclasses.fields(container)]}"
+    return f"a {kind}"
+
+
+def require_rowwise(network: nn.Module, inputs: Tensor, role: str) -> None:
+    """An example's outputs must depend on that example alone, or there is no FSD to speak of."""
+    for name, module in network.named_modules():
+        if _is_batch_norm(module) and module.running_mean is None:
+            raise Unsupported(
+                f"The {role}'s layer {name!r} has no running statistics, so even in eval mode an "
+                "example's outputs depend on the rest of its batch."
+            )
+    with torch.no_grad():
+        outputs = checked_forward(network, inputs, role)
+        if _apart(outputs, forward(network, inputs)):
+            raise Unsupported(
+                f"The {role} gives other outputs each time, even in eval mode. Does it draw noise, "
+                "or call dropout without training=self.training?"
+            )
+        for row in {0, len(inputs) - 1}:
+            if _apart(outputs[row], forward(network, inputs[[row] * len(inputs)])[row]):
+                raise Unsupported(
+                    f"The {role}'s outputs for one example depend on the rest of its batch. Does a "
+                    "layer take the first axis for time (batch_first=False), or reduce over it?"
+                )
+
+
+def _apart(first: Tensor, second: Tensor) -> bool:
+    """By more than rounding. Masked logits do not count."""
+    rounding = torch.finfo(first.dtype).eps if first.is_floating_point() else 0
+    first, second = (values.double().nan_to_num(0, 0, 0) for values in (first, second))
+    return bool((first - second).norm() > max(1e-3, 4 * rounding) * first.norm())
 
 
 def require_finite(network: nn.Module, role: str) -> None:
@@ -133,6 +211,32 @@ def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None
 
 
 def displacement(anchor: nn.Module, model: nn.Module) -> dict[str, Tensor]:
-    """Δθ = θ₁ − θ₀ by name, differentiable in the model's parameters."""
+    """Δθ = θ₁ − θ₀ by name, differentiable in the model's parameters.
+
+    Changed running statistics count as the change of scale and bias that has the same effect.
+    Any other changed buffer is `Unsupported`.
+    """
     moved = dict(model.named_parameters())
-    return {name: moved[name] - origin for name, origin in anchor.named_parameters()}
+    steps = {name: moved[name] - origin for name, origin in anchor.named_parameters()}
+    if any(module._buffers for module in anchor.modules()):
+        absorb_buffers(steps, anchor, model)
+    return steps
+
+
+def pinned(model: nn.Module, device: torch.device) -> Network:
+    """The model as it is now, in eval mode, for running again during the backward pass."""
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        tensors = None  # TorchScript's cannot be swapped.
+    else:
+        tensors = tensors_of(model) | {name: kept.clone() for name, kept in model.named_buffers()}
+
+    def run(inputs: Tensor) -> Tensor:
+        with evaluating(model, device):
+            outputs: Tensor = (
+                model(inputs)
+                if tensors is None
+                else torch.func.functional_call(model, tensors, inputs)
+            )
+        return outputs
+
+    return run

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
+from fsdbench.estimators.detached import detached, require_unmoved
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
-from fsdbench.estimators.networks import displacement
+from fsdbench.estimators.networks import displacement, evaluating, plain_attention
 from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.passes import fits_at_once, in_passes, row_size
+from fsdbench.estimators.precision import widened
 from fsdbench.estimators.registry import register
+from fsdbench.estimators.tracing import entered_layers, trace
 
 
 @register("ntk")
@@ -36,14 +40,16 @@ class Ntk(Estimator):
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         """Also refuses a network without forward derivatives early."""
         inputs = unpack(state)
-        with warnings.catch_warnings():
+        traced = trace(anchor, inputs[:3])
+        with warnings.catch_warnings(), entered_layers(anchor) as layers:
             # torch's forward mode sets itself up on first use, with a deprecated call of its own.
             warnings.filterwarnings("ignore", ".*torch.jit.script")
             try:
                 _linearize(anchor, inputs[:3], displacement(anchor, anchor))
             except (NotImplementedError, RuntimeError) as error:
-                raise Unsupported(f"ntk cannot linearize the network: {error}") from error
-        return {"inputs": inputs}
+                part = f"layer {layers[-1]!r}" if layers[-1] else "the network"
+                raise Unsupported(f"ntk cannot linearize {part}: {error}") from error
+        return {"inputs": inputs, "detached": detached(anchor, traced, inputs[:3])}
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
@@ -51,15 +57,29 @@ class Ntk(Estimator):
         inputs = context.cache["inputs"]
         if self.samples is not None and self.samples < len(inputs):
             inputs = inputs[choose_rows(len(inputs), self.samples, context)]
-        outputs, change = _linearize(anchor, inputs, displacement(anchor, model))
+        steps = displacement(anchor, model)
+        require_unmoved(steps, context.cache["detached"])
+        size = row_size(anchor, inputs, context)
+        if fits_at_once(len(inputs), size):
+            outputs, change = _linearize(anchor, inputs, steps)
+        else:
+
+            def run(rows: slice) -> Tensor:
+                with evaluating(anchor, context.device):
+                    return torch.stack(_linearize(anchor, inputs[rows], steps), 1)
+
+            both = in_passes(run, len(inputs), size)
+            outputs, change = both[:, 0].detach(), both[:, 1]
         return context.distance(outputs, outputs + change)
 
 
 def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """z₀ and JΔθ, in one forward-mode pass that never forms J."""
-    outputs, change = torch.func.jvp(
-        lambda parameters: torch.func.functional_call(anchor, parameters, inputs.clone()),
-        (dict(anchor.named_parameters()),),
-        (step,),
-    )[:2]
-    return outputs.detach(), change
+    with plain_attention():
+        outputs, change = torch.func.jvp(
+            lambda parameters: torch.func.functional_call(anchor, parameters, inputs.clone()),
+            (dict(anchor.named_parameters()),),
+            (step,),
+        )[:2]
+    # In 16 bits, a small change would be lost when it is added to the outputs.
+    return widened(outputs.detach()), widened(change)

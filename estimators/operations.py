@@ -7,28 +7,50 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.footprint import tensors_in
-from fsdbench.estimators.tracing import Call, name_set, trace
+from fsdbench.estimators.tracing import Call, batch_axes, name_set, trace
 
 ACTIVATIONS = name_set(
-    "celu elu gelu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish relu relu6 selu "
-    "sigmoid silu softplus softsign tanh"
+    "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu "
+    "relu relu6 rrelu selu sigmoid silu softplus softshrink softsign tanh tanhshrink threshold"
 )
-"""Pointwise, with no parameters."""
+"""Pointwise. Only `prelu` has a parameter."""
 
-DROPOUTS = name_set("alpha_dropout dropout dropout1d dropout2d dropout3d")
+DROPOUTS = name_set("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout")
 RESHAPES = name_set(
-    "clone contiguous double flatten float reshape squeeze to type_as unflatten unsqueeze view"
+    "bfloat16 clone contiguous double flatten float half reshape reshape_as squeeze to type "
+    "type_as unflatten unsqueeze view view_as"
 )
 """These keep the values and their order."""
 
+CONVOLUTIONS = name_set("conv1d conv2d conv3d")
+NORMALIZATIONS = name_set("batch_norm group_norm instance_norm layer_norm rms_norm")
+
 _LINEAR = RESHAPES | name_set(
-    "T adaptive_avg_pool1d adaptive_avg_pool2d add avg_pool1d avg_pool2d cat chunk concat expand "
-    "iadd isub mT mean neg pad permute radd rsub split stack sub sum t transpose"
+    "T adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d add avg_pool1d avg_pool2d "
+    "avg_pool3d cat channel_shuffle chunk concat concatenate expand expand_as flip iadd "
+    "interpolate isub mT masked_fill mean movedim narrow neg pad permute pixel_shuffle "
+    "pixel_unshuffle radd repeat roll rsub select split stack sub sum swapaxes t transpose unbind "
+    "unfold where"
 )
-_LINEAR_IN_EACH = name_set("addmm conv1d conv2d conv3d einsum imul linear matmul mm mul rmul")
-_LINEAR_IN_FIRST = name_set("div getitem itruediv truediv")
-_POOLING = name_set("adaptive_max_pool1d adaptive_max_pool2d max_pool1d max_pool2d")
-_NORMALIZING = name_set("group_norm layer_norm log_softmax softmax")
+_MATRIX_PRODUCTS = name_set("addmm baddbmm bmm einsum matmul mm")
+_PRODUCTS = name_set("imul mul rmul")
+_LINEAR_IN_EACH = (
+    CONVOLUTIONS
+    | _MATRIX_PRODUCTS
+    | _PRODUCTS
+    | name_set("conv_transpose1d conv_transpose2d conv_transpose3d linear")
+)
+_LINEAR_IN_FIRST = name_set("div gather getitem index_select itruediv truediv")
+
+# These are not linear, and not pointwise. They act in each network separately (Algorithm 3).
+_SEPARATE = NORMALIZATIONS | name_set(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d amax local_response_norm "
+    "log_softmax max_pool1d max_pool2d max_pool3d normalize softmax"
+)
+_ATTENTION = name_set("multi_head_attention_forward scaled_dot_product_attention")
+
+# After these, a trace cannot tell what depends on the inputs.
+_UNTRACEABLE = name_set("array numpy tolist")
 
 
 def is_idle_dropout(call: Call) -> bool:
@@ -39,9 +61,10 @@ def is_idle_dropout(call: Call) -> bool:
 def require_gateable(anchor: nn.Module, inputs: Tensor, relu_only: bool) -> None:
     """Refuse a network with a nonlinearity that gates would miss.
 
-    Pooling acts on each network separately. So do normalizations, unless `relu_only`.
+    Pooling and normalization act on each network separately. So does attention, unless `relu_only`.
     """
-    for call in trace(anchor, inputs).calls:
+    traced = trace(anchor, inputs)
+    for call, axis in zip(traced.calls, batch_axes(anchor, inputs, traced), strict=True):
         if call.name in ACTIVATIONS:
             if not call.live:
                 raise Unsupported(f"The network applies {call.where} to a weight, not to data.")
@@ -50,24 +73,45 @@ def require_gateable(anchor: nn.Module, inputs: Tensor, relu_only: bool) -> None
                     f"Bernoulli gates stand for ReLUs only, but the network calls {call.where}. "
                     "laftr linearizes other activations."
                 )
-        elif call.live and not (
-            _is_linear(call)
-            or call.name in _POOLING
-            or (call.name in _NORMALIZING and not relu_only)
-        ):
+            if axis is None or (relu_only and axis != 0):
+                raise Unsupported(
+                    f"{call.where} gets shape {tuple(call.live[0].shape)} from {len(inputs)} "
+                    f"examples. Gates need the batch on {'the first' if relu_only else 'one'} axis."
+                )
+        elif call.live and not _needs_no_gate(call, relu_only):
             raise Unsupported(
                 f"The network calls {call.where}, which is neither linear nor an activation "
                 "that can be gated."
             )
 
 
-def _is_linear(call: Call) -> bool:
-    if call.name in _LINEAR_IN_EACH:
-        return len(call.live) == 1
-    if call.name in _LINEAR_IN_FIRST:
-        rounds = call.kwargs.get("rounding_mode") is not None
-        return len(call.live) == 1 and call.live[0] is call.argument(0, "input") and not rounds
+def _needs_no_gate(call: Call, relu_only: bool) -> bool:
+    # What the call must be linear in. On real examples, whatever no parameter has touched is the
+    # same in both networks, as tokens and padding masks always are.
+    operands = [tensor for tensor in call.live if tensor.is_floating_point()]
+    if not relu_only:
+        operands = [tensor for tensor in operands if any(tensor is t for t in call.learned)]
+    if not operands and not call.learned:
+        return call.name not in _UNTRACEABLE
     if call.name == "batch_norm":
         return not call.argument(5, "training")
+    if call.name == "max":  # Along an axis, it is pooling.
+        return isinstance(call.argument(1, "dim"), int)
+    if call.name in _SEPARATE or _is_linear(call, operands):
+        return True
+    # A product of equal shapes may be an activation written out, such as s·σ(s).
+    scales = call.name in _PRODUCTS and len({tensor.shape for tensor in operands}) == 2
+    return not relu_only and (call.name in _ATTENTION | _MATRIX_PRODUCTS or scales)
+
+
+def _is_linear(call: Call, operands: list[Tensor]) -> bool:
+    if call.name in _LINEAR_IN_EACH:
+        return len(operands) <= 1
+    if call.name in _LINEAR_IN_FIRST:
+        rounds = call.kwargs.get("rounding_mode") is not None
+        first = call.argument(0, "input")
+        return not rounds and len(operands) <= 1 and all(tensor is first for tensor in operands)
+    if call.name == "embedding":
+        return call.argument(3, "max_norm") is None
     stays_real = all(tensor.is_floating_point() for tensor in tensors_in(call.result))
     return (call.name in _LINEAR and stays_real) or is_idle_dropout(call)

@@ -21,7 +21,7 @@ _WORDS: dict[type, str] = {
     float: "a finite number",
     str: "text",
 }
-_ARGUMENTS_OF_FIT = ("distance", "temperature", "seed")
+_ARGUMENTS_OF_FIT = ("distance", "temperature", "seed", "input_key", "label_key", "output_key")
 
 
 def split_specs(text: str) -> list[str]:

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.gating import Gate, run_gated
+from fsdbench.estimators.footprint import tensors_in
+from fsdbench.estimators.gating import Gate, record_gates, run_gated
 from fsdbench.estimators.interface import Context, Estimator, State
-from fsdbench.estimators.networks import forward
+from fsdbench.estimators.networks import Network, evaluating, forward, pinned
 from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.passes import fits_at_once, in_passes, row_size
 
 _MOST_POOLED_PROBES = 16
+POOL_LIMIT = 2**29
+"""Bytes that a pool may hold, unless one probe alone has more."""
 
 
 @dataclass(frozen=True)
@@ -22,19 +26,27 @@ class Probe:
     inputs: Tensor
     outputs: Tensor
     gates: tuple[Gate, ...] | None = None
+    gates_from: nn.Module | None = None
+    """In place of `gates` that are too many to hold: the network whose real gates they are."""
 
-    def run(self, model: nn.Module) -> Tensor:
+    def run(self, model: Network) -> Tensor:
         """The model's counterpart of `outputs`."""
+        if self.gates_from is not None:
+            with evaluating(self.gates_from, self.inputs.device):
+                gates = record_gates(self.gates_from, self.inputs)[1]
+            return run_gated(model, self.inputs, gates)
         if self.gates is None:
             return forward(model, self.inputs)
         return run_gated(model, self.inputs, self.gates)
 
-    def select(self, rows: Tensor) -> "Probe":
-        gates = self.gates and tuple(
-            Gate(gate.slope[rows], None if gate.offset is None else gate.offset[rows])
-            for gate in self.gates
-        )
-        return Probe(self.inputs[rows], self.outputs[rows], gates)
+    def run_in_passes(self, model: nn.Module, size: int) -> Tensor:
+        """`run` in bounded memory, for a model that computes `size` numbers for each row."""
+        network = pinned(model, self.inputs.device)
+        return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
+
+    def select(self, rows: Tensor | slice) -> "Probe":
+        gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
+        return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from)
 
 
 @dataclass(frozen=True)
@@ -63,21 +75,30 @@ class SampledEstimator(Estimator):
 
         Calls take turns among the pool's probes, so that neighbouring steps of an optimizer see
         different rows. After `reuse` turns each probe is drawn anew. A probe is seeded by its own
-        number, so it does not matter which calls came before.
+        number, so it does not matter which calls came before. Probes too large for the pool are
+        drawn again at each turn, which costs only time.
         """
         slots = self.cycle // self.reuse
         slot = context.draw % slots
         number = context.draw // self.cycle * slots + slot
         pool: dict[int, tuple[int, Probe]] = context.cache.setdefault("probe pool", {})
         if slot not in pool or pool[slot][0] != number:
+            if slot not in pool and len(pool) >= context.cache.get("pool room", slots):
+                pool.popitem()  # The latest, so that the others stay until their next turn.
             # A probe drawn during evaluation may later serve a training step.
             with torch.inference_mode(False), torch.no_grad():
                 own = dataclasses.replace(context, stream="pool", draw=number)
                 pool[slot] = number, self.draw(state, anchor, own)
+            if "pool room" not in context.cache:
+                nbytes = sum(tensor.nbytes for tensor in tensors_in(pool[slot]))
+                context.cache["pool room"] = max(1, POOL_LIMIT // nbytes)
         return pool[slot][1]
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
         probe = self.probe(state, anchor, context)
-        return context.distance(probe.outputs, probe.run(model))
+        size = row_size(anchor, probe.inputs, context)
+        if fits_at_once(len(probe.inputs), size):
+            return context.distance(probe.outputs, probe.run(model))
+        return context.distance(probe.outputs, probe.run_in_passes(model, size))

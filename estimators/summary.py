@@ -25,8 +25,10 @@ from fsdbench.estimators.networks import (
     tensors_of,
 )
 from fsdbench.estimators.options import Option, options_of
+from fsdbench.estimators.precision import wide
 from fsdbench.estimators.randomness import derive_seed, private_randomness
 from fsdbench.estimators.registry import name_of
+from fsdbench.estimators.selection import Selection
 from fsdbench.estimators.signature import require_signature, signature
 
 FORMAT_VERSION = 1
@@ -45,6 +47,7 @@ class Summary:
         count: int,
         input_shape: tuple[int, ...] | None,
         calls: int = 0,
+        selection: Selection | None = None,
     ) -> None:
         self.estimator = estimator
         self.name = name_of(estimator)
@@ -54,6 +57,8 @@ class Summary:
         """Examples summarized."""
         self.calls = calls
         """The number that the next call will have."""
+        self.selection = selection or Selection()
+        """`selection.view(network)` is what the estimator sees of a network."""
         self._input_shape = input_shape
         self._adopt(state, anchor)
 
@@ -64,8 +69,9 @@ class Summary:
         and does not advance the counter.
         """
         context = self.context_for(model, draw)
+        anchor, model = self.selection.view(self.anchor), self.selection.view(model)
         with evaluating(model, context.device):
-            value: object = self.estimator.estimate(self.state, self.anchor, model, context)
+            value: object = self.estimator.estimate(self.state, anchor, model, context)
         if not isinstance(value, Tensor) or value.ndim != 0:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
@@ -106,7 +112,7 @@ class Summary:
                 anchor = frozen_copy(self.anchor).to(*args, **kwargs)
         except (AssertionError, RuntimeError, TypeError) as error:
             raise FsdError(f"Cannot move the summary: {error}") from error
-        self._adopt(_follow(self.state, placement(self.anchor)[0], anchor), anchor)
+        self._adopt(_follow(self.estimator, self.state, self._context.dtype, anchor), anchor)
         return self
 
     def with_anchor(self, anchor: nn.Module) -> "Summary":
@@ -124,6 +130,7 @@ class Summary:
             self.count,
             self._input_shape,
             self.calls,
+            self.selection,
         )
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -141,7 +148,8 @@ class Summary:
             "count": self.count,
             "calls": self.calls,
             "input_shape": self._input_shape,
-            "signature": signature(self.anchor, self._input_shape),
+            "signature": signature(self.selection.view(self.anchor), self._input_shape),
+            "selection": self.selection.to_json(),
         }
         write_archive(Path(path), tensors, header)
 
@@ -160,7 +168,7 @@ class Summary:
             private_randomness(derive_seed(self.seed, "prepare"), device),
             evaluating(anchor, device),
         ):
-            cache = self.estimator.prepare(state, anchor, context)
+            cache = self.estimator.prepare(state, self.selection.view(anchor), context)
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
         self.state, self.anchor = state, anchor
@@ -179,6 +187,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         )
     saved_dtype = getattr(torch, header["dtype"])
     shape = None if header["input_shape"] is None else tuple(header["input_shape"])
+    selection = Selection.from_json(header.get("selection", {}))
     anchor = frozen_copy(model)
     try:
         estimator = create(header["estimator"], **header["options"])
@@ -187,18 +196,19 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         with torch.no_grad():
             for name, tensor in tensors_of(anchor).items():
                 tensor.copy_(weights[name])
-        require_signature(anchor, shape, header["signature"], saved_dtype)
+        require_signature(selection.view(anchor), shape, header["signature"], saved_dtype)
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error}") from error
     return Summary(
         estimator,
-        _follow(_under("state/", tensors), saved_dtype, anchor),
+        _follow(estimator, _under("state/", tensors), saved_dtype, anchor),
         anchor,
         Distance(**header["distance"]),
         header["seed"],
         header["count"],
         shape,
         header["calls"],
+        selection,
     )
 
 
@@ -206,14 +216,17 @@ def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): tensor for k, tensor in tensors.items() if k.startswith(prefix)}
 
 
-def _follow(state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:
+def _follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:
     """The state on the anchor's device. Tensors that had the anchor's dtype take its new one.
 
     Others keep theirs: an estimator chose those, to save bytes or to keep precision.
     """
     dtype, device = placement(anchor)
+    following = {old_dtype}
+    if estimator.wide_state and dtype != old_dtype:
+        dtype, following = wide(dtype), {old_dtype, wide(old_dtype)}
     with torch.inference_mode(False):
         return {
-            name: tensor.to(device, dtype if tensor.dtype == old_dtype else tensor.dtype, copy=True)
+            name: tensor.to(device, dtype if tensor.dtype in following else tensor.dtype, copy=True)
             for name, tensor in state.items()
         }

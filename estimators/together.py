@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.archive import checksum
 from fsdbench.estimators.errors import FsdError
-from fsdbench.estimators.gating import Gate
+from fsdbench.estimators.gating import join_gates
 from fsdbench.estimators.networks import evaluating, placement, tensors_of
+from fsdbench.estimators.passes import fits_at_once, row_size
 from fsdbench.estimators.sampled import Probe, SampledEstimator
 from fsdbench.estimators.summary import Summary
 
@@ -20,20 +21,28 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
         raise FsdError("estimate_together needs at least one summary.")
     values: dict[int, Tensor] = {}
     groups: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
+    sizes: dict[int, int] = {}
     with evaluating(model, placement(summaries[0].anchor)[1]):
         for index, summary in enumerate(summaries):
             estimator = summary.estimator
             plain = type(estimator).estimate is SampledEstimator.estimate
             if isinstance(estimator, SampledEstimator) and plain:
                 context = summary.context_for(model, None)
-                probe = estimator.probe(summary.state, summary.anchor, context)
+                anchor = summary.selection.view(summary.anchor)
+                probe = estimator.probe(summary.state, anchor, context)
+                sizes[index] = row_size(anchor, probe.inputs, context)
                 summary.calls += 1
-                groups[_form(probe)][index] = probe
+                groups[summary.selection, _form(probe)][index] = probe
             else:
                 values[index] = summary(model)
         for group in groups.values():
-            probes = list(group.values())
-            outputs = _join(probes).run(model).split([len(probe.inputs) for probe in probes])
+            first, probes = next(iter(group)), list(group.values())
+            view, size = summaries[first].selection.view(model), sizes[first]
+            rows = [len(probe.inputs) for probe in probes]
+            if fits_at_once(sum(rows), size):
+                outputs = list(_join(probes).run(view).split(rows))
+            else:
+                outputs = [probe.run_in_passes(view, size) for probe in probes]
             for (index, probe), own in zip(group.items(), outputs, strict=True):
                 values[index] = summaries[index].distance(probe.outputs, own)
     return torch.stack([values[index] for index in range(len(summaries))])
@@ -50,18 +59,14 @@ def total_nbytes(summaries: Iterable[Summary]) -> int:
 
 def _form(probe: Probe) -> Hashable:
     """Probes of one form can be joined."""
-    gates = tuple((gate.slope.shape[1:], gate.offset is None) for gate in probe.gates or ())
-    return probe.inputs.shape[1:], probe.inputs.dtype, gates
+    gates = tuple((g.slope.shape[1:], g.offset is None, g.axis) for g in probe.gates or ())
+    return probe.inputs.shape[1:], probe.inputs.dtype, gates, probe.gates_from
 
 
 def _join(probes: list[Probe]) -> Probe:
-    gates = []
-    for layer in zip(*(probe.gates or () for probe in probes), strict=True):
-        offsets = [gate.offset for gate in layer if gate.offset is not None]
-        slope = torch.cat([gate.slope for gate in layer])
-        gates.append(Gate(slope, torch.cat(offsets) if offsets else None))
     return Probe(
         torch.cat([probe.inputs for probe in probes]),
         torch.cat([probe.outputs for probe in probes]),
-        None if probes[0].gates is None else tuple(gates),
+        None if probes[0].gates is None else join_gates([probe.gates or () for probe in probes]),
+        probes[0].gates_from,
     )

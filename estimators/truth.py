@@ -15,8 +15,10 @@ from fsdbench.estimators.networks import (
     require_comparable,
     require_finite,
     require_module,
+    require_rowwise,
 )
 from fsdbench.estimators.randomness import private_randomness
+from fsdbench.estimators.selection import Key, Keys, Selection, require_key
 
 
 def true_fsd(
@@ -26,10 +28,14 @@ def true_fsd(
     *,
     distance: str = "euclidean",
     temperature: float = 1.0,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+    output_key: Key | None = None,
 ) -> float:
     """The mean distance between the two networks' outputs over all the data, in eval mode.
 
     The networks run in their own dtype; distances are taken and summed in float64.
+    The keys are those of `fit`.
     """
     rho = Distance(distance, temperature)
     require_module(anchor, "anchor")
@@ -37,6 +43,8 @@ def true_fsd(
     require_finite(anchor, "anchor")
     require_finite(model, "model")
     dtype, device = placement(anchor)
+    require_key(output_key, "output_key")
+    batches = Batches(data, dtype, device, input_key=input_key, label_key=label_key)
     total, count = 0.0, 0
     with (
         torch.no_grad(),
@@ -44,9 +52,12 @@ def true_fsd(
         evaluating(anchor, device),
         evaluating(model, device),
     ):
-        for inputs, _ in Batches(data, dtype, device):
-            z0 = checked_forward(anchor, inputs, "anchor").double()
-            z1 = checked_forward(model, inputs, "model").double()
+        for inputs, _ in batches:
+            old, new = map(Selection(batches.parts, output_key).view, (anchor, model))
+            z0 = checked_forward(old, inputs, "anchor").double()
+            z1 = checked_forward(new, inputs, "model").double()
+            if count == 0:
+                require_rowwise(old, inputs[:3], "anchor")
             total += float(rho(z0, z1)) * len(inputs)
             if not math.isfinite(total):
                 raise FsdError(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fsdbench.estimators.batches import Batches
 from fsdbench.estimators.interface import Context, Estimator, State
 from fsdbench.estimators.networks import displacement
+from fsdbench.estimators.precision import widened
 from fsdbench.estimators.registry import register
 
 
@@ -26,4 +27,4 @@ class Weights(Estimator):
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
         steps = displacement(anchor, model).values()
-        return torch.stack([step.square().sum() for step in steps]).sum() / 2
+        return torch.stack([widened(step).square().sum() for step in steps]).sum() / 2
