@@ -1,6 +1,7 @@
 """Data sets, as sequences of tasks."""
 
-from fsdbench.datasets.catalog import DATASETS, load_dataset
+from fsdbench.datasets.catalog import DATASETS, load_dataset, register_dataset
+from fsdbench.datasets.given import Task
 from fsdbench.datasets.tasks import Examples, TaskSequence
 
-__all__ = ["DATASETS", "Examples", "TaskSequence", "load_dataset"]
+__all__ = ["DATASETS", "Examples", "Task", "TaskSequence", "load_dataset", "register_dataset"]

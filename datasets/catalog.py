@@ -1,16 +1,22 @@
 """The data sets by name."""
 
+import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+from fsdbench.datasets.given import Task, given_tasks
 from fsdbench.datasets.mnist import OFFICIAL_FINGERPRINT, embedded_digits, full_digits
 from fsdbench.datasets.permuted import permuted
+from fsdbench.datasets.registry import Registry, explain, first_line, origin_of
 from fsdbench.datasets.split_cifar import split_cifar
-from fsdbench.datasets.tasks import TaskSequence
+from fsdbench.datasets.tasks import Loss, TaskSequence
 from fsdbench.datasets.turned import turned
 from fsdbench.estimators import FsdError
+
+Loader = TypeVar("Loader", bound=Callable[[Path], Task | Sequence[Task] | TaskSequence])
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,51 @@ class Entry:
     load: Callable[[str, str, Path], TaskSequence]
     """Takes the data set's name, its network's name and the data folder."""
     embedded: bool = False
+    origin: str = f"{__name__}:Entry"
+
+
+DATASETS: Registry[Entry] = Registry("data set", "fsdbench.datasets")
+
+
+def register_dataset(
+    name: str, *, network: str, loss: Loss | None = None, multi_head: bool = False
+) -> Callable[[Loader], Loader]:
+    """Decorator for a function that takes the data folder, and gives a `Task` or a list of them.
+
+    It may give a `TaskSequence` instead, which states its own loss and heads.
+    """
+    DATASETS.require_name(name)
+
+    def add(function: Loader) -> Loader:
+        def load(name: str, network: str, data_dir: Path) -> TaskSequence:
+            try:
+                found: object = function(data_dir)
+            except (Exception, SystemExit) as error:
+                raise FsdError(f"The data set {name} failed to load: {explain(error)}") from error
+            if isinstance(found, TaskSequence):
+                if loss not in (None, found.loss) or (multi_head and not found.multi_head):
+                    raise FsdError(f"Set the loss and heads of {name} on its TaskSequence.")
+                return dataclasses.replace(found, name=name, network=network)
+            tasks = [found] if isinstance(found, Task) else found
+            if not (isinstance(tasks, Sequence) and tasks and all(type(t) is Task for t in tasks)):
+                raise FsdError(
+                    f"The data set {name} must return Task(inputs, labels) or a list of such, "
+                    f"not this {type(found).__name__}."
+                )
+            return given_tasks(name, network, tasks, loss=loss, multi_head=multi_head)
+
+        DATASETS.add(name, Entry(first_line(function), network, load, origin=origin_of(function)))
+        return function
+
+    return add
+
+
+def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> TaskSequence:
+    """A data set from `data_dir`, by default `~/.cache/fsdbench`. Missing files are downloaded."""
+    entry = DATASETS.find(name)
+    if data_dir is None:
+        data_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fsdbench"
+    return entry.load(name, entry.network, Path(data_dir).expanduser())
 
 
 def _permuted_full(name: str, network: str, data_dir: Path) -> TaskSequence:
@@ -38,7 +89,7 @@ def _turned_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
     return turned(name, network, embedded_digits())
 
 
-DATASETS = {
+DATASETS |= {
     "permuted-mnist": Entry("All of MNIST, pixels permuted per task.", "mlp-2x100", _permuted_full),
     "permuted-mnist-wide": Entry("The same, with a wider network.", "mlp-2x512", _permuted_full),
     "permuted-mnist-5k": Entry(
@@ -54,13 +105,3 @@ DATASETS = {
         embedded=True,
     ),
 }
-
-
-def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> TaskSequence:
-    """A data set from `data_dir`, by default `~/.cache/fsdbench`. Missing files are downloaded."""
-    if name not in DATASETS:
-        raise FsdError.unknown("data set", name, DATASETS)
-    if data_dir is None:
-        data_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fsdbench"
-    entry = DATASETS[name]
-    return entry.load(name, entry.network, Path(data_dir).expanduser())

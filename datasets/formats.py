@@ -14,7 +14,7 @@ from fsdbench.datasets.tables import read_table
 from fsdbench.estimators import FsdError
 
 _NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
-_FOR_TABLES = ("drop", "keep", "header", "skip_rows", "delimiter", "decimal", "encoding")
+_FOR_TABLES = ("columns", "drop", "keep", "header", "skip_rows", "delimiter", "decimal", "encoding")
 _FOR_IMAGES = ("resize", "crop", "color", "exif")
 _UNREAD = {
     (b"\x89PNG", b"\xff\xd8\xff"): "one image. Name its folder",

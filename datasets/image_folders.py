@@ -35,6 +35,9 @@ def read_image_folder(folder: Path, options: ReadOptions) -> Stored:
     notes: list[str] = []
     others: list[Path] = []
     splits = [_list_split(root, others) for root in _split_folders(folder, notes)]
+    classes = [set(() if labels is None else labels.tolist()) for _, labels in splits]
+    if classes[0] and (unknown := sorted(classes[-1] - classes[0])):
+        raise FsdError(f"{folder} has test images of {listed(unknown)}, but no training images.")
     if others:
         names = listed([path.relative_to(folder) for path in others], 4)
         notes.append(f"Skipped {len(others)} files that are no images: {names}.")

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +85,11 @@ def plan_conversion(path: Path, stored: Stored, options: ReadOptions, embeds: bo
     if options.mean or options.std:
         notes.append("Normalized the inputs by --mean and --std.")
     final = shape if unfolds or not options.shape else tuple(options.shape)
+    if not {1, *accumulate(final, mul)} <= {1, *accumulate(shape, mul)}:
+        raise FsdError(
+            f"--shape {show(final)} would scramble examples of shape {show(shape)}: it can only "
+            "join axes. To keep the file's order of axes, pass --channels none."
+        )
     return Conversion(stored_shape, last, final, values == "tokens", divisor, mean, std, notes)
 
 
@@ -95,9 +102,10 @@ def _guess_values(path: Path, stored: Stored, shape: tuple[int, ...], embeds: bo
         return "pixels"
     array = stored.inputs
     low, high = array.min(), array.max()
-    whole = array.dtype.kind in "iu" or (stored.kind == "table" and not (array % 1).any())
-    if embeds and whole and low >= 0 and len(shape) == 1:
-        return "tokens"
+    if embeds and low >= 0 and len(shape) == 1:
+        is_table = stored.kind == "table"
+        if array.dtype.kind in "iu" or (is_table and (array == np.floor(array)).all()):
+            return "tokens"
     pictures = len(shape) > 1 or _is_flat_image(shape[0])
     if array.dtype == np.uint8:
         if pictures and high >= (_DIM if len(shape) > 1 else _BRIGHT):

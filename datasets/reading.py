@@ -28,6 +28,7 @@ class ReadOptions:
     target: str | None = None
     labels: str | None = None
     array: str | None = None
+    columns: Sequence[str] = ()
     drop: Sequence[str] = ()
     keep: Sequence[str] = ()
     header: bool | None = None

@@ -37,11 +37,11 @@ class Columns:
             )
         return self._find("--target", wanted)
 
-    def several(self, flag: str, lists: Sequence[str]) -> set[int]:
+    def several(self, flag: str, lists: Sequence[str]) -> list[int]:
         """Each item is a column, or several with commas between."""
         known = {self.plain_name(column) for column in range(self.width)}
         items = (part for i in lists for part in ([i] if _plain(i) in known else i.split(",")))
-        return {self._find(flag, item) for item in items}
+        return [self._find(flag, item) for item in items]
 
     def _find(self, flag: str, wanted: str) -> int:
         names = self.names or []

@@ -54,6 +54,8 @@ def find_layout(text: TableText, options: ReadOptions) -> Layout:
         words = listed([SPACE.join(row.cells).strip() for row in titles], 3)
         notes.append(f"Skipped the text above line {top.line}: {words}.")
     if header is None:
+        if len(body[0].cells) > max(width, body[0].filled):
+            notes.append("Did not count the empty cells at the end of each row as columns.")
         return Layout(None, max(width, body[0].filled), body, notes)
     names = [""] * _has_row_names(text, header, body, width) + header.cells
     if len(names) < width:

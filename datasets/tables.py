@@ -1,6 +1,7 @@
 """CSV, TSV and whitespace tables, as spreadsheets, pandas, NumPy and R save them."""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from fsdbench.estimators import FsdError
 _LABEL_NAMES = ("label", "labels", "target", "class")
 _ID_NAME = re.compile(r"(?i:id|idx|index|row|no\.?|nr\.?|.*[ _.-]id)|.*[a-z](Id|ID)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|mean:?|average:?", re.I)
+_WHOLE = re.compile(r"\d+([.,]0*)?")
 _LEAST_COUNTED_ROWS = 5
 
 
@@ -24,13 +26,18 @@ def read_table(path: Path, options: ReadOptions) -> Stored:
     text = TableText(path, options)
     layout = find_layout(text, options)
     columns = Columns(path, layout.names, layout.width)
-    target, kept = columns.target(options), columns.several("--keep", options.keep)
-    dropped = columns.several("--drop", options.drop)
-    if target in dropped:
-        raise FsdError("The target cannot be dropped as well.")
-    unnamed = set(range(layout.width)) - kept - dropped - {target}
-    empty, index = _unnamed_columns(columns, layout, unnamed)
-    inputs = [c for c in range(layout.width) if c not in {target, *dropped, *empty, *index}]
+    target, listed_inputs = columns.target(options), columns.several("--columns", options.columns)
+    kept = {*columns.several("--keep", options.keep), *listed_inputs}
+    dropped = set(columns.several("--drop", options.drop))
+    if twice := [c for c in kept | dropped if c == target or c in kept & dropped]:
+        raise FsdError(
+            f"{path}: {columns.title(min(twice))} can be only one of the target, an input "
+            "and dropped."
+        )
+    free = set() if listed_inputs else set(range(layout.width)) - kept - dropped - {target}
+    empty, index = _unnamed_columns(columns, layout, free)
+    left_out = {target, *dropped, *empty, *index}
+    inputs = listed_inputs or [column for column in range(layout.width) if column not in left_out]
     if not inputs:
         raise FsdError(f"{path} has no columns left for the inputs.")
     _require_inputs(columns, layout, [c for c in inputs if c not in kept], options)
@@ -101,7 +108,7 @@ def _unnamed_columns(
         if not any(cells):
             empty.append(column)
         elif leading:
-            if any(is_number(cell) and not cell.isdecimal() for cell in cells):
+            if any(is_number(cell) and not _WHOLE.fullmatch(cell) for cell in cells):
                 raise FsdError(
                     f"{columns.path}: {columns.title(column)} has no name, so it may be an index, "
                     f"but holds numbers like {cells[0]!r}. {_drop_or_keep(column)}"
@@ -120,6 +127,13 @@ def _require_inputs(
                 f"{columns.path}: {columns.title(column)} holds text, such as "
                 f"{next(filter(is_text, cells))[:40]!r}. Name it with --target or --drop, or "
                 "write it as the plain numbers that the network was trained on."
+            )
+        if re.fullmatch(r"unnamed:\d+", columns.plain_name(column)) or (
+            columns.names and not columns.names[column]
+        ):
+            raise FsdError(
+                f"{columns.path}: {columns.title(column)} has no name, so it may be an index. "
+                f"{_drop_or_keep(column)}"
             )
         if options.target is None and columns.plain_name(column) in _LABEL_NAMES:
             raise FsdError(
@@ -172,4 +186,14 @@ def _labels(columns: Columns, target: int, cells: list[tuple[int, str]], numbers
             f"{columns.path}, line {line}, {columns.title(target)}: {cell[:40]!r} is text, but "
             "most targets are numbers. Write all of them one way."
         )
-    return np.array([cell for _, cell in cells])
+    names = [unicodedata.normalize("NFKC", cell) for _, cell in cells]
+    spellings: dict[str, str] = {}
+    for (line, _), name in zip(cells, names, strict=True):
+        # Single letters are classes of their own in either case.
+        key = name if len(name) == 1 else SPACE.join(name.casefold().rstrip(".").split())
+        if spellings.setdefault(key, name) != name:
+            raise FsdError(
+                f"{columns.path}, line {line}: are {name[:40]!r} and {spellings[key][:40]!r} one "
+                "class? Spell them alike, or write class numbers if they are two."
+            )
+    return np.array(names)

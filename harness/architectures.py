@@ -1,15 +1,76 @@
-"""The papers' networks."""
+"""Networks by name: the papers', and those that plugins register."""
 
+import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self, TypeAlias, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdbench.datasets import TaskSequence
+from fsdbench.datasets.registry import Registry, first_line, module_of, origin_of
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.errors import describe
+from fsdbench.estimators.networks import checked_forward, evaluating, placement
 from fsdbench.estimators.randomness import derive_seed, private_randomness
+from fsdbench.harness.sources import modules_digest
 
 HIDDEN_WIDTHS = {"mlp-2x100": (100, 100), "mlp-2x512": (512, 512)}
+
+Build: TypeAlias = Callable[[TaskSequence], nn.Module]
+Builder = TypeVar("Builder", bound=Build)
+
+
+@dataclass(frozen=True)
+class Entry:
+    description: str
+    build: Build
+    origin: str
+
+
+NETWORKS: Registry[Entry] = Registry("network", "fsdbench.networks")
+
+
+def register_network(name: str) -> Callable[[Builder], Builder]:
+    """Decorator for a function that takes the `TaskSequence`, and gives a new network for it."""
+    NETWORKS.require_name(name)
+
+    def add(build: Builder) -> Builder:
+        NETWORKS.add(name, Entry(first_line(build), build, origin_of(build)))
+        return build
+
+    return add
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A way to make networks, as a job holds it."""
+
+    name: str
+    source: str
+    build: Build = dataclasses.field(compare=False)
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        entry = NETWORKS.find(name)
+        return cls(name, modules_digest(module_of(entry)), entry.build)
+
+    def new(self, data: TaskSequence, seed: int) -> nn.Module:
+        """The whole network, initialized from the seed."""
+        with private_randomness(derive_seed(seed, "initialization")):
+            try:
+                network: object = self.build(data)
+            except FsdError:
+                raise
+            except (Exception, SystemExit) as error:
+                raise FsdError(f"The network {self.name} failed: {describe(error)}") from error
+            if not isinstance(network, nn.Module):
+                kind = type(network).__name__
+                raise FsdError(f"The network {self.name} is a {kind}, not a torch.nn.Module.")
+            if any(map(nn.parameter.is_lazy, network.parameters())):
+                first_outputs(network, data.examples(1, "train").inputs)
+        return network
 
 
 class ConvNet(nn.Sequential):
@@ -17,21 +78,31 @@ class ConvNet(nn.Sequential):
 
 
 def new_network(data: TaskSequence, seed: int) -> nn.Module:
-    """The data set's whole network, with PyTorch's default initialization."""
-    with private_randomness(derive_seed(seed, "initialization")):
-        return NETWORKS[data.network](data)
+    """The network that goes with the data set."""
+    return Architecture(data.network, "", NETWORKS.find(data.network).build).new(data, seed)
 
 
+def first_outputs(network: nn.Module, inputs: Tensor) -> Tensor:
+    """On a few rows, in eval mode. This gives lazy layers their shapes."""
+    (dtype, device), rows = placement(network), inputs[:3]
+    with evaluating(network, device):
+        rows = rows.to(device, dtype if rows.is_floating_point() else rows.dtype)
+        return checked_forward(network, rows, "network").detach()
+
+
+@register_network("mlp-2x100")
 def mlp_2x100(data: TaskSequence) -> nn.Module:
     """Two hidden layers of 100 ReLUs."""
     return _mlp(data, HIDDEN_WIDTHS["mlp-2x100"])
 
 
+@register_network("mlp-2x512")
 def mlp_2x512(data: TaskSequence) -> nn.Module:
     """Two hidden layers of 512 ReLUs."""
     return _mlp(data, HIDDEN_WIDTHS["mlp-2x512"])
 
 
+@register_network("cifar-cnn")
 def cifar_cnn(data: TaskSequence) -> nn.Module:
     """FROMP's CNN: four convolutions, a dense layer of 512, and dropout."""
     channels, height, width = _image_shape(data, smallest=10)
@@ -43,6 +114,7 @@ def cifar_cnn(data: TaskSequence) -> nn.Module:
     )
 
 
+@register_network("small-cnn")
 def small_cnn(data: TaskSequence) -> nn.Module:
     """Two convolutions, a dense layer of 64, and dropout."""
     channels, height, width = _image_shape(data, smallest=7)
@@ -51,14 +123,6 @@ def small_cnn(data: TaskSequence) -> nn.Module:
         *_block(nn.Conv2d(channels, 8, 5, stride=2, padding=2), nn.Conv2d(8, 8, 3)),
         *_dense(8 * pooled[0] * pooled[1], 64, data.outputs),
     )
-
-
-NETWORKS: dict[str, Callable[[TaskSequence], nn.Module]] = {
-    "mlp-2x100": mlp_2x100,
-    "mlp-2x512": mlp_2x512,
-    "cifar-cnn": cifar_cnn,
-    "small-cnn": small_cnn,
-}
 
 
 def _mlp(data: TaskSequence, hidden: tuple[int, ...]) -> nn.Module:

@@ -33,6 +33,8 @@ class _Candidate:
     """Tensors in the same dict that lack the prefix."""
     faults: list[str]
     renamed: bool
+    identity: tuple[str, str]
+    """The same for readings that differ only in where a wrapper's name is cut off."""
 
 
 def load_checkpoint(
@@ -88,9 +90,10 @@ def _choose(model: nn.Module, content: object, file: Path, key: str | None) -> _
         fitting = [c.key for c in _candidates(model, tables) if not c.faults]
         raise FsdError(f"{file}: {FsdError.unknown('key', str(key), fitting or list(tables)[:8])}")
     candidates = list(_candidates(model, chosen))
-    fits = {candidate.key: candidate for candidate in reversed(candidates) if not candidate.faults}
+    ranked = sorted(candidates, key=lambda c: (len(c.outside), c.renamed), reverse=True)
+    fits = {c.identity: c for c in ranked if not c.faults}
     if len(fits) > 1:
-        keys = sorted(fits)
+        keys = sorted(candidate.key for candidate in fits.values())
         raise FsdError(
             f"{file} holds {len(keys)} sets of weights that fit the model: "
             f"{', '.join(map(repr, keys))}. Say which, as in {file}:{keys[0]} or --key {keys[0]}."
@@ -134,7 +137,7 @@ def _under(key: str | None, at: str, table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _candidates(model: nn.Module, tables: dict[str, dict[str, Any]]) -> Iterator[_Candidate]:
-    """Each table under each prefix that might be the model's; exact names before unwrapped ones."""
+    """Each table under each prefix that might be the model's, with and without wrappers."""
     expected = model.state_dict(keep_vars=True)
     plain = {_unwrapped(name): name for name in expected}
     for at, table in tables.items():
@@ -149,17 +152,18 @@ def _candidates(model: nn.Module, tables: dict[str, dict[str, Any]]) -> Iterator
             for stored in readings:
                 state, faults = _compare(expected, stored)
                 key = (at + prefix).removesuffix(".") or _TOP
-                yield _Candidate(key, state, outside, faults, stored is not inside)
+                renamed = stored is not inside
+                yield _Candidate(key, state, outside, faults, renamed, (at, _unwrapped(prefix)))
 
 
 def _prefixes(names: list[str], plain: Mapping[str, str]) -> list[str]:
-    """The longest beginnings after which enough of the model's names follow; else just ''."""
+    """The beginnings after which many of the model's names follow; else just ''."""
     counts: dict[str, int] = {}
     for name in names:
         parts = name.split(".")
         for cut in range(len(parts)):
             rest = ".".join(parts[cut:])
-            if parts[cut] not in _WRAPPERS and _unwrapped(rest) in plain:
+            if _unwrapped(rest) in plain:
                 prefix = name.removesuffix(rest)
                 counts[prefix] = counts.get(prefix, 0) + 1
     most = max(counts.values(), default=0)
@@ -215,13 +219,11 @@ def _same(first: Tensor, second: object) -> bool:
 
 def _averages(content: object, taken: str) -> list[str]:
     """Entries named like a moving average. In a form of their own they are no candidates."""
-    names = map(str, content) if isinstance(content, Mapping) else ()
     return [
-        name
-        for name in names
-        if {"ema", "swa"} & set(name.lower().split("_"))
-        and isinstance(content, Mapping)
-        and isinstance(content.get(name), Mapping | list)
+        str(name)
+        for name, value in (content.items() if isinstance(content, Mapping) else ())
+        if {"ema", "swa"} & set(str(name).lower().split("_"))
+        and isinstance(value, Mapping | list)
         and not f"{taken}.".startswith(f"{name}.")
     ]
 

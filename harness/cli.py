@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from fsdbench.estimators import FsdError
+from fsdbench.harness import data_flags as flags
 from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.measure_cli import measure
 from fsdbench.reports import ReportError
 from fsdbench.reports.text import printable
 
@@ -23,7 +25,9 @@ app = typer.Typer(
 
 PluginFiles = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", metavar="FILE", help="A file that registers estimators. Repeatable."),
+    typer.Option(
+        "--plugin", metavar="FILE", help="Registers estimators, data sets or networks. Repeatable."
+    ),
 ]
 
 # Each worker holds torch and a copy of the data, about a gigabyte.
@@ -51,6 +55,53 @@ def run(
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     plugin: PluginFiles = None,
+    network: Annotated[
+        str | None, typer.Option(help="A registered network in place of the data set's.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FACTORY", help="Your own network.")
+    ] = None,
+    float64: Annotated[bool, typer.Option("--float64", help="Run it in double precision.")] = False,
+    anchor: Annotated[
+        str | None, typer.Option(metavar="CKPT", help="Weights for task 1. Default: train them.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Where the weights are in the checkpoint. Or CKPT:KEY.")
+    ] = None,
+    unpickle: Annotated[
+        bool, typer.Option("--unpickle", help="Let the checkpoint run code. If you trust it.")
+    ] = False,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own task 1: .npz, .npy, a table, IDX or images."),
+    ] = None,
+    later: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Task 2, and so on. Repeatable. Default: derived."),
+    ] = None,
+    loss: Annotated[
+        str | None, typer.Option(help="cross-entropy, binary or squared. Default: by the shapes.")
+    ] = None,
+    target: flags.Target = None,
+    labels: flags.Labels = None,
+    array: flags.ArrayName = None,
+    columns: flags.Columns = None,
+    drop: flags.Drop = None,
+    keep: flags.Keep = None,
+    header: flags.Header = None,
+    skip_rows: flags.SkipRows = 0,
+    delimiter: flags.Delimiter = None,
+    decimal: flags.Decimal = None,
+    encoding: flags.Encoding = None,
+    values: flags.Values = None,
+    channels: flags.Channels = None,
+    shape: flags.Shape = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    color: flags.Color = None,
+    exif: flags.Exif = None,
 ) -> None:
     """Run experiments and write the report. Run it again to resume."""
     from fsdbench.harness.profiles import load_profile
@@ -62,31 +113,66 @@ def run(
 
     from joblib import cpu_count
 
-    from fsdbench.datasets import DATASETS, load_dataset
+    from fsdbench.datasets.reading import ReadOptions
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness import run as runner
     from fsdbench.harness import selection
+    from fsdbench.harness.requests import plan_requests
     from fsdbench.harness.results import claim
+    from fsdbench.harness.subjects import Choice
 
+    reading = ReadOptions(
+        target=target,
+        labels=labels,
+        array=array,
+        columns=tuple(columns or ()),
+        drop=tuple(drop or ()),
+        keep=tuple(keep or ()),
+        header=header,
+        skip_rows=skip_rows,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        values=values,
+        channels=channels,
+        shape=flags.parse_numbers("--shape", shape, int),
+        mean=flags.parse_numbers("--mean", mean, float),
+        std=flags.parse_numbers("--std", std, float),
+        resize=flags.parse_numbers("--resize", resize, int),
+        crop=flags.parse_numbers("--crop", crop, int),
+        color=color,
+        exif=exif,
+    )
+    choice = Choice(
+        dataset=dataset,
+        data_dir=data_dir,
+        data=data,
+        later=tuple(later or ()),
+        reading=reading,
+        loss=loss,
+        network=network,
+        model=model,
+        float64=float64,
+        anchor=anchor,
+        key=key,
+        unpickle=unpickle,
+    )
     plugins = selection.load_plugins(plugin or ())
     _warn(*plugins.warnings, *plugins.failures)
-    dataset = chosen.dataset if dataset is None else dataset
-    request = runner.Request(
-        experiments=[name for name in EXPERIMENTS if name in (experiments or EXPERIMENTS)],
-        profile=chosen.on(dataset),
+    requests = plan_requests(
+        [name for name in EXPERIMENTS if name in (experiments or EXPERIMENTS)],
+        chosen,
+        choice,
         methods=selection.choose_methods(estimators, plugins),
         seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
         distance=Distance(distance).name,
         device=selection.parse_device(device),
-        data=load_dataset(dataset, data_dir),
+        plugins=plugins.loaded,
+        say=_warn,
     )
-    if data_dir is not None and DATASETS[dataset].embedded:
-        _warn(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
-    if request.data.name != dataset:
-        _warn(f"The files are not the official ones, so results are named {request.data.name}.")
-    _warn(*request.data.notes)
+    processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:
-        pieces = runner.run(request, out, store, jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES))
+        pieces = [piece for each in requests for piece in runner.run(each, out, store, processes)]
         report(out)
     failed = sum(piece.outcome.status == "failed" for piece in pieces)
     if failed:
@@ -94,6 +180,9 @@ def run(
     if failed or plugins.failures:
         _warn(*plugins.failures)
         raise typer.Exit(1)
+
+
+app.command()(measure)
 
 
 @app.command()
@@ -107,7 +196,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command("list")
 def list_all(plugin: PluginFiles = None) -> None:
-    """Show the estimators with their options, the experiments, data sets and profiles."""
+    """Show the estimators with options, experiments, data sets, networks and profiles."""
     from fsdbench.harness.listing import print_listing
     from fsdbench.harness.selection import load_plugins
 

@@ -19,6 +19,7 @@ Target = Annotated[
 ]
 Labels = Annotated[str | None, _flag("FILE", "Labels in a .npy or IDX file of their own.")]
 ArrayName = Annotated[str | None, _flag("NAME", "The inputs' array in a .npz file.")]
+Columns = Annotated[list[str] | None, _flag("COLUMNS", "The inputs, in the network's order.")]
 Drop = Annotated[list[str] | None, _flag("COLUMNS", "Columns that are no inputs, such as id,date.")]
 Keep = Annotated[list[str] | None, _flag("COLUMNS", "Inputs, though they look like row numbers.")]
 Header = Annotated[

@@ -4,18 +4,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 from joblib import Parallel, delayed
 from joblib.externals.loky import get_reusable_executor
+from joblib.externals.loky.backend.reduction import dumps
 
 from fsdbench.harness.jobs import Job
+from fsdbench.harness.plugins import snapshot
 from fsdbench.harness.progress import progress_display
 from fsdbench.harness.store import JobStore
-from fsdbench.harness.worker import Outcome, run_job
+from fsdbench.harness.worker import Outcome, run_job, run_packed
 
 
-def execute(wanted: Sequence[Job], store: JobStore, processes: int) -> dict[str, Outcome]:
-    """The outcome of each wanted job, by key. A failure stops only the jobs that need it."""
+def execute(
+    wanted: Sequence[Job], store: JobStore, processes: int, plugins: Sequence[Path] = ()
+) -> dict[str, Outcome]:
+    """The outcome of each wanted job, by key. A failure stops only the jobs that need it.
+
+    Workers load the `plugins` before they unpack a job, which may refer to their code.
+    """
     outcomes: dict[str, Outcome] = {}
     missing: dict[str, Job] = {}
 
@@ -48,7 +56,7 @@ def execute(wanted: Sequence[Job], store: JobStore, processes: int) -> dict[str,
                     finish(job.key, Outcome(cause.status, message))
                 else:
                     ready.append(job)
-            for key, outcome in _run_wave(ready, store, processes):
+            for key, outcome in _run_wave(ready, store, processes, plugins):
                 finish(key, outcome)
     return outcomes
 
@@ -68,21 +76,23 @@ def _waves(jobs: dict[str, Job]) -> Iterator[list[Job]]:
         sorter.done(*(job.key for job in wave))
 
 
-def _run_wave(jobs: list[Job], store: JobStore, processes: int) -> Iterator[tuple[str, Outcome]]:
+def _run_wave(
+    jobs: list[Job], store: JobStore, processes: int, plugins: Sequence[Path]
+) -> Iterator[tuple[str, Outcome]]:
     """One process means this one, where a debugger works but a crash ends the run."""
     if processes == 1:
         yield from (run_job(job, store) for job in jobs)
         return
     unfinished = {job.key: job for job in jobs}
     try:
-        for key, outcome in _in_workers(jobs, store, processes):
+        for key, outcome in _in_workers(jobs, store, processes, plugins):
             del unfinished[key]
             yield key, outcome
     except BrokenExecutor:
         # A dead worker takes its whole pool along. Trying the rest singly finds the culprit.
         for key, job in unfinished.items():
             try:
-                yield from _in_workers([job], store, processes)
+                yield from _in_workers([job], store, processes, plugins)
             except BrokenExecutor:
                 yield key, Outcome("failed", "Its process crashed or ran out of memory.")
 
@@ -92,8 +102,13 @@ def _stop_workers() -> None:
     get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
 
-def _in_workers(jobs: list[Job], store: JobStore, processes: int) -> Iterable[tuple[str, Outcome]]:
+def _in_workers(
+    jobs: list[Job], store: JobStore, processes: int, plugins: Sequence[Path]
+) -> Iterable[tuple[str, Outcome]]:
     # No memory-mapped arguments: a killed run would leave their files behind.
     pool = Parallel(processes, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-    results: Iterable[tuple[str, Outcome]] = pool(delayed(run_job)(job, store) for job in jobs)
+    sources = snapshot(plugins)
+    results: Iterable[tuple[str, Outcome]] = pool(
+        delayed(run_packed)(job.key, bytes(dumps(job)), store, sources) for job in jobs
+    )
     return results

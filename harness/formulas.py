@@ -52,9 +52,11 @@ def paper_cost(summary: Summary, examples: Examples) -> Row:
         return {"paper_formula": "", "paper_nbytes": None}
     text, formula = FORMULAS[summary.name]
     layers = (module.parameters(recurse=False) for module in summary.anchor.modules())
+    # Only estimators that gate the network are sure to have got one that can be gated.
+    gates = record_gates(summary.anchor, examples.inputs[:1])[1] if "A" in text else ()
     sizes = Sizes(
         p=[sum(parameter.numel() for parameter in layer) for layer in layers],
-        A=sum(gate.slope.numel() for gate in record_gates(summary.anchor, examples.inputs[:1])[1]),
+        A=sum(gate.slope.numel() for gate in gates),
         d=examples.inputs[0].numel(),
         N=len(summary.state.get("inputs", summary.state.get("codes", ()))),
         C=len(examples.labels.unique()),

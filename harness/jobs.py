@@ -59,7 +59,14 @@ def _identity(value: object) -> object:
     if isinstance(value, Job):
         return value.key
     if isinstance(value, TaskSequence):
-        return [value.name, value.network, value.fingerprint]
+        return [
+            value.name,
+            value.network,
+            value.fingerprint,
+            value.source,
+            value.loss,
+            value.multi_head,
+        ]
     return _fields(value)
 
 

@@ -9,6 +9,7 @@ from rich.table import Table
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import Estimator, available
 from fsdbench.estimators.options import Option, format_options
+from fsdbench.harness.architectures import NETWORKS
 from fsdbench.harness.experiments import EXPERIMENTS
 from fsdbench.harness.profiles import profiles
 from fsdbench.reports.text import plain_console, printable
@@ -19,7 +20,9 @@ def print_listing() -> None:
     estimators = [(name, _purpose(kind), _defaults(kind)) for name, kind in available().items()]
     _print(console, "Estimators", estimators)
     _print(console, "Experiments", EXPERIMENTS.items())
-    _print(console, "Data sets", [(name, entry.description) for name, entry in DATASETS.items()])
+    data = [(name, printable(e.description), printable(e.network)) for name, e in DATASETS.items()]
+    _print(console, "Data sets", data)
+    _print(console, "Networks", [(name, printable(e.description)) for name, e in NETWORKS.items()])
     _print(
         console,
         "Profiles",

@@ -18,8 +18,9 @@ from fsdbench.datasets.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.errors import describe
-from fsdbench.estimators.networks import placement
+from fsdbench.estimators.networks import contents, placement
 from fsdbench.estimators.options import format_options
+from fsdbench.estimators.selection import Key, pick
 from fsdbench.harness.factories import ModelFactory
 from fsdbench.harness.measure_inputs import embeds, outputs_of, shape_for
 from fsdbench.harness.measure_pairs import Pairs
@@ -42,6 +43,7 @@ class Request:
     split: str
     methods: Sequence[Method]
     distance: Distance
+    output_key: Key | None
     samples: int
     seed: int
     device: str
@@ -110,6 +112,8 @@ def run_measurement(request: Request, say: Say) -> Measurement:
             "model_source": request.factory.source,
             "data_fingerprint": data.fingerprint,
             "reading": dataclasses.asdict(request.reading) | {"split": request.split},
+            "key": request.key,
+            "output_key": request.output_key,
             "dtype": str(dtype),
             "device": request.device,
             "versions": {name: version(name) for name in ("fsdbench", "torch", "numpy")},
@@ -128,9 +132,9 @@ def _split(request: Request, data: UserData) -> Examples:
 def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
     """The anchor's weights must give the same outputs in another build of the network."""
     inputs = torch.cat([inputs, inputs])  # Some networks squeeze a batch of one away.
-    first = _outputs(pairs.anchor, inputs, 0)
+    first = _outputs(pairs.anchor, inputs, request.output_key, 0)
     request.distance.require_outputs(first)
-    second = _outputs(pairs.other(request.anchor), inputs, 1)
+    second = _outputs(pairs.other(request.anchor), inputs, request.output_key, 1)
     # Kernels on a GPU may add in any order.
     slack = 100 * torch.finfo(first.dtype).eps * float(first.nan_to_num(0, 0, 0).abs().max())
     if not torch.allclose(first, second, 0, slack, equal_nan=True):
@@ -150,13 +154,18 @@ def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
         )
 
 
-def _outputs(network: nn.Module, inputs: Tensor, seed: int) -> Tensor:
+def _outputs(network: nn.Module, inputs: Tensor, key: Key | None, seed: int) -> Tensor:
     try:
         outputs = outputs_of(network, inputs, seed)
     except Exception as error:
         raise FsdError(f"The model fails on the data: {describe(error)}") from error
+    if key is not None:
+        outputs = pick(outputs, key, "--output-key", "the model's output")
     if not isinstance(outputs, Tensor):
-        raise FsdError(f"The model returns a {type(outputs).__name__}, not a tensor.")
+        raise FsdError(
+            f"The model's output is {contents(outputs)}. Choose the tensor to compare with "
+            "--output-key, by name or by position from 0."
+        )
     if not outputs.is_floating_point():
         raise FsdError(f"The model returns {outputs.dtype}. Have it return its raw outputs.")
     return outputs
@@ -166,7 +175,12 @@ def _truth(request: Request, pairs: Pairs, name: str, inputs: Tensor) -> float:
     model, distance = pairs.other(name), request.distance
     try:
         return true_fsd(
-            pairs.anchor, model, inputs, distance=distance.name, temperature=distance.temperature
+            pairs.anchor,
+            model,
+            inputs,
+            distance=distance.name,
+            temperature=distance.temperature,
+            output_key=request.output_key,
         )
     except Exception as error:
         raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
@@ -204,6 +218,7 @@ def _estimates(
             distance=request.distance.name,
             temperature=request.distance.temperature,
             seed=request.seed,
+            output_key=request.output_key,
         )
     except (Exception, SystemExit) as error:
         return [stopped(row, error) for row in rows]

@@ -42,6 +42,10 @@ def measure(
     ] = None,
     distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
     temperature: Annotated[float, typer.Option(help="For kl.")] = 1.0,
+    output_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
+    ] = None,
     samples: Annotated[int, typer.Option(min=1, help="Draws, for estimators that sample.")] = 4000,
     seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -55,6 +59,7 @@ def measure(
     split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
     labels: flags.Labels = None,
     array: flags.ArrayName = None,
+    columns: flags.Columns = None,
     drop: flags.Drop = None,
     keep: flags.Keep = None,
     header: flags.Header = None,
@@ -84,6 +89,7 @@ def measure(
         target=target,
         labels=labels,
         array=array,
+        columns=tuple(columns or ()),
         drop=tuple(drop or ()),
         keep=tuple(keep or ()),
         header=header,
@@ -119,6 +125,7 @@ def measure(
             data=data,
             reading=reading,
             split=split,
+            output_key=_parse_key(output_key),
             samples=samples,
             seed=seed,
             float64=float64,
@@ -142,10 +149,18 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def _parse_key(text: str | None) -> str | int | None:
+    return int(text) if text and text.removeprefix("-").isdecimal() else text
+
+
 def _expand(names: list[str]) -> list[str]:
     """Each name once. Patterns are expanded here for shells that leave them."""
-    found = ([] if Path(name).exists() else sorted(glob.glob(name)) for name in names)  # noqa: PTH207
-    return list(dict.fromkeys(n for name, f in zip(names, found, strict=True) for n in f or [name]))
+    expanded = []
+    for name in names:
+        # pathlib's `glob` takes no absolute pattern.
+        matches = [] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+        expanded += matches or [name]
+    return list(dict.fromkeys(expanded))
 
 
 def _require_writable(folder: Path) -> None:

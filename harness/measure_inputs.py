@@ -1,6 +1,8 @@
 """Making sure that the user's data and network suit each other."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +50,7 @@ def shape_for(
     )
 
 
-def outputs_of(network: nn.Module, inputs: Tensor, seed: int = 0) -> object:
+def outputs_of(network: nn.Module, inputs: Tensor, seed: int = 0) -> Any:
     dtype, device = placement(network)
     batch = inputs.to(device, dtype if inputs.is_floating_point() else inputs.dtype, copy=True)
     with torch.no_grad(), private_randomness(seed, device):
@@ -71,6 +73,9 @@ def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | 
             outputs = outputs_of(network, batch)
         except Exception as error:
             return describe(error)
-        if isinstance(outputs, Tensor) and outputs.shape[:1] != (rows,):
-            return f"it turns {rows} of them into outputs of shape {tuple(outputs.shape)}."
+        parts = outputs.values() if isinstance(outputs, Mapping) else outputs
+        parts = parts if isinstance(outputs, Mapping | tuple | list) else [outputs]
+        shapes = [tuple(part.shape) for part in parts if isinstance(part, Tensor)]
+        if shapes and all(own[:1] != (rows,) for own in shapes):
+            return f"it turns {rows} of them into outputs of shape {shapes[0]}."
     return None

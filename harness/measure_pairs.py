@@ -35,7 +35,7 @@ class Pairs:
         self.anchor, self._other = (_build(factory, seed, float64) for seed in (0, 1))
         remarks: dict[str, list[str]] = defaultdict(list)
         for name, network in [(anchor, self.anchor), *((name, self._other) for name in others)]:
-            for note in [*self._load(network, name), *self._buffer_notes(network)]:
+            for note in self._load(network, name):
                 remarks[note] += [name] * (name not in remarks[note])
         dtype = torch.promote_types(placement(self.anchor)[0], placement(self._other)[0])
         for network in (self.anchor, self._other):
@@ -71,20 +71,11 @@ class Pairs:
                 raise FsdError(f"{name} holds NaN or infinity in {key!r}. Did training diverge?")
         return notes
 
-    def _buffer_notes(self, network: nn.Module) -> list[str]:
-        saved, own = network.state_dict(), dict(self.anchor.named_buffers())
-        for key, buffer in network.named_buffers():
-            comparable = key in saved and buffer.is_floating_point()
-            if comparable and not torch.equal(buffer.double(), own[key].double()):
-                return [
-                    f"Buffers such as {key!r} differ from the anchor's. The true FSD includes "
-                    "that; an estimator that looks only at parameters cannot."
-                ]
-        return []
-
 
 def _build(factory: ModelFactory, seed: int, float64: bool) -> nn.Module:
     with private_randomness(seed):
         network = factory.build()
-    network.eval()
+    # Not `eval()`, which some layers override to merge weights that are not loaded yet.
+    for module in network.modules():
+        module.training = False
     return network.double() if float64 else network

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import Summary, available, create, fit, load_plugin
+from fsdbench.estimators import Summary, available, create, fit
 from fsdbench.estimators.options import Option, format_options, options_of, parse_spec
+from fsdbench.harness.plugins import restore, snapshot
 from fsdbench.harness.sources import source_digest
 
 
@@ -50,7 +51,6 @@ class Method:
             return self
         return dataclasses.replace(self, options={**self.options, "samples": samples})
 
-    def fit(self, anchor: nn.Module, data: Examples, distance: str, seed: int) -> Summary:
-        for plugin in self.plugins:
-            load_plugin(plugin)
+    def fit(self, anchor: nn.Module, data: Examples | Tensor, distance: str, seed: int) -> Summary:
+        restore(snapshot(self.plugins))
         return fit(create(self.name, **self.options), anchor, data, distance=distance, seed=seed)

@@ -23,6 +23,8 @@ class Profile:
     """For `anchor`, and for each experiment."""
     overrides: dict[str, Settings] = dataclasses.field(default_factory=dict)
     """By data set: the settings that differ there."""
+    datasets: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By experiment: the data set, where it is not `dataset`."""
 
     def on(self, dataset: str) -> Self:
         """The profile with that data set's overrides applied."""
@@ -32,13 +34,11 @@ class Profile:
 
 
 def profiles() -> dict[str, Profile]:
-    overrides = _read("overrides.toml")
-    return {
-        name: Profile(
-            name, table.pop("dataset"), table.pop("seeds"), table, overrides.get(name, {})
-        )
-        for name, table in _read("profiles.toml").items()
-    }
+    overrides, found = _read("overrides.toml"), {}
+    for name, table in _read("profiles.toml").items():
+        dataset, seeds, others = table.pop("dataset"), table.pop("seeds"), table.pop("datasets", {})
+        found[name] = Profile(name, dataset, seeds, table, overrides.get(name, {}), others)
+    return found
 
 
 def load_profile(name: str) -> Profile:

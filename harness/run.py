@@ -1,6 +1,6 @@
 """One run: plan the experiments' jobs, execute them, and add their rows to the result folder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -8,10 +8,12 @@ from typing import cast
 
 from fsdbench.datasets import TaskSequence
 from fsdbench.estimators.options import format_options
-from fsdbench.harness.anchors import Anchor
+from fsdbench.harness.anchors import Anchor, Weights
+from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.executor import execute
 from fsdbench.harness.experiments.planning import Entry, Experiment
-from fsdbench.harness.jobs import digest
+from fsdbench.harness.jobs import Row, digest
+from fsdbench.harness.losses import score_name
 from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import Profile
 from fsdbench.harness.provenance import provenance
@@ -30,6 +32,14 @@ class Request:
     seeds: Sequence[int]
     distance: str = "euclidean"
     device: str = "cpu"
+    architecture: Architecture | None = None
+    """None: the data set's own."""
+    weights: Weights | None = None
+    plugins: Sequence[Path] = ()
+
+    def anchor(self, seed: int) -> Anchor:
+        training = Training(**self.profile.settings["anchor"])
+        return Anchor(self.data, training, seed, self.device, self.architecture, self.weights)
 
 
 def run(request: Request, folder: Path, store: JobStore, processes: int) -> list[Piece]:
@@ -41,7 +51,8 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
         for entry in _plan(request, experiment, seed)
     ]
     record = _describe(request)
-    outcomes = execute([entry.job for _, _, entry in planned], store, processes)
+    outcomes = execute([entry.job for _, _, entry in planned], store, processes, request.plugins)
+    record["anchors"] = list(_anchors(request, store))
     pieces = []
     for experiment, seed, entry in planned:
         method, outcome = entry.method, outcomes[entry.job.key]
@@ -64,10 +75,15 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
 
 def _plan(request: Request, name: str, seed: int) -> list[Entry]:
     experiment = cast(Experiment, import_module(f"fsdbench.harness.experiments.{name}"))
-    settings = request.profile.settings
-    anchor = Anchor(request.data, Training(**settings["anchor"]), seed, request.device)
-    own = experiment.Settings(**settings[name])
-    return experiment.plan(own, anchor, request.distance, request.methods)
+    own = experiment.Settings(**request.profile.settings[name])
+    return experiment.plan(own, request.anchor(seed), request.distance, request.methods)
+
+
+def _anchors(request: Request, store: JobStore) -> Iterator[Row]:
+    """How well each seed's anchor does task 1."""
+    for anchor in map(request.anchor, request.seeds):
+        if store.has(anchor):
+            yield {"seed": anchor.seed, **store.read(anchor).rows[0]}
 
 
 def _describe(request: Request) -> dict[str, object]:
@@ -77,5 +93,7 @@ def _describe(request: Request) -> dict[str, object]:
         "settings": {name: settings[name] for name in ("anchor", *request.experiments)},
         "seeds": list(request.seeds),
         "data": {"name": data.name, "network": data.network, "fingerprint": data.fingerprint},
+        "score": score_name(data.loss),
+        "notes": list(data.notes),
         **provenance(request.device, THREADS),
     }

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from fsdbench.estimators import FsdError, available, load_plugin
-from fsdbench.estimators.discovery import broken_plugins
+from fsdbench.estimators import FsdError, available
 from fsdbench.estimators.options import split_specs
 from fsdbench.harness.methods import Method
+from fsdbench.harness.plugins import broken_plugins, load_plugin
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Plugins:
 
 def load_plugins(paths: Sequence[Path]) -> Plugins:
     """A file that fails to import is named and costs the others nothing."""
-    plugins = Plugins([], [], list(broken_plugins()))
+    plugins = Plugins([], [], broken_plugins())
     for path in paths:
         if not path.is_file():
             raise FsdError(f"There is no plugin file {path}.")

@@ -17,8 +17,13 @@ def source_digest(kind: type) -> str:
     Imports are followed within fsdbench, within the class's own package, and to loose files such
     as a plugin's neighbours. Other installed libraries are left out.
     """
-    own = {"fsdbench", kind.__module__.partition(".")[0]}
-    waiting = [base.__module__ for base in kind.__mro__]
+    return modules_digest(*(base.__module__ for base in kind.__mro__))
+
+
+def modules_digest(first: str, *others: str) -> str:
+    """`source_digest` by the modules' names. The first one's package is followed."""
+    own = {"fsdbench", first.partition(".")[0]}
+    waiting = [first, *others]
     seen, digests = set(), []
     while waiting:
         name = waiting.pop()

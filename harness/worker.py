@@ -1,5 +1,6 @@
 """Running one job, under the same conditions in any process."""
 
+import pickle
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.errors import describe
 from fsdbench.estimators.randomness import private_randomness
 from fsdbench.harness.jobs import Job
+from fsdbench.harness.plugins import Snapshot, restore
 from fsdbench.harness.store import JobStore
 
 THREADS = 1
@@ -37,6 +39,16 @@ def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
         details = "" if isinstance(error, FsdError) else traceback.format_exc()
         return job.key, Outcome("failed", describe(error), details)
     return job.key, Outcome("done")
+
+
+def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> tuple[str, Outcome]:
+    """`run_job` in a worker, for a job that the main process pickled."""
+    try:
+        restore(plugins)
+        job = pickle.loads(packed)
+    except (Exception, SystemExit) as error:
+        return key, Outcome("failed", f"A worker cannot load it: {describe(error)}")
+    return run_job(job, store)
 
 
 @contextmanager

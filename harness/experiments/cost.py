@@ -1,10 +1,11 @@
 """Cost: what an estimator stores, what it needs while it works, and how long it takes."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, SampledEstimator, Summary
 from fsdbench.estimators.randomness import derive_seed
@@ -59,27 +60,32 @@ class Costs(Job):
         # A moved model, since products with a Δθ of zero could be unusually fast.
         model = self.anchor.network(needed[0])
         generator = torch.Generator().manual_seed(derive_seed(self.anchor.seed, "cost"))
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         with torch.no_grad():
-            for parameter in model.parameters():
+            for parameter in trainable:
                 parameter.add_(0.01 * torch.randn(parameter.shape, generator=generator).to(device))
+        # The reference pass is in eval mode, as every estimate is.
+        evaluated, batch = copy.deepcopy(model).eval(), examples.inputs[: settings.samples].clone()
+        data = self.anchor.summarized(examples)
 
         def fit() -> Summary:
-            return self.method.fit(anchor, examples, self.distance, self.anchor.seed)
+            return self.method.fit(anchor, data, self.distance, self.anchor.seed)
 
-        def differentiate(value: Tensor) -> None:
+        def differentiate(value: Tensor, network: nn.Module) -> None:
             if not value.requires_grad:
                 raise FsdError("The estimate has no gradient to time.")
-            torch.autograd.grad(value, list(model.parameters()), allow_unused=True)
+            trained = [p for p in network.parameters() if p.requires_grad]
+            torch.autograd.grad(value, trained, allow_unused=True)
 
         def value() -> None:
             with torch.no_grad():
                 summary(model)
 
         def gradient() -> None:
-            differentiate(summary(model))
+            differentiate(summary(model), model)
 
         def plain() -> None:
-            differentiate(model(examples.inputs[: settings.samples]).square().sum())
+            differentiate(evaluated(batch).square().sum(), evaluated)
 
         # The metered passes come first, and are the warm-up for the timed ones.
         with Meter() as fitting:

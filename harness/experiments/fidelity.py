@@ -72,6 +72,8 @@ class Departure(Job):
             batch_size=self.batch_size,
             stops=self.steps,
             seed=derive_seed(self.anchor.seed, "departure", self.task, repr(self.lr)),
+            loss=self.anchor.data.loss,
+            keep_buffers=True,
         ):
             true_fsd = truth(model)
             if not math.isfinite(true_fsd):
@@ -103,7 +105,8 @@ class Estimates(Job):
 
     def run(self, *needed: Result) -> Result:
         anchor, examples = self.anchor.network(needed[0]), self.anchor.examples(1)
-        summary = self.method.fit(anchor, examples, self.distance, self.anchor.seed)
+        data = self.anchor.summarized(examples)
+        summary = self.method.fit(anchor, data, self.distance, self.anchor.seed)
         rows = []
         for run in needed[1:]:
             for pair in run.rows:

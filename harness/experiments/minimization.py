@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators import FsdError, Summary
+from fsdbench.estimators import FsdError, Summary, Unsupported
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.anchors import Anchor, Truth
 from fsdbench.harness.experiments.planning import Entry
 from fsdbench.harness.heads import task_view
 from fsdbench.harness.jobs import Job, Result, Row
+from fsdbench.harness.losses import score_name
 from fsdbench.harness.methods import Method
 from fsdbench.harness.training import Training, accuracy, train
 
@@ -35,6 +36,8 @@ class Settings(Training):
     validation_share: float
     margin: float
     """The target is this many points below the accuracy reached with no penalty."""
+    margin_share: float | None = None
+    """If set, the margin is at most this share of what training gains over the anchor."""
 
 
 def plan(
@@ -64,11 +67,21 @@ class Unpenalized(Job):
         return [self.anchor]
 
     def run(self, *needed: Result) -> Result:
-        rows = _SecondTask(self, needed[0]).learn(None, 0.0)
+        task = _SecondTask(self, needed[0])
+        rows = task.learn(None, 0.0)
         if rows[-1]["diverged"]:
             raise FsdError("Training diverged.")
+        reached, margin = rows[-1]["accuracy"], self.settings.margin
+        if self.settings.margin_share is not None:
+            start = task.anchors_accuracy()
+            if reached <= start:
+                raise Unsupported(
+                    f"Training on task 2 gains nothing: its {score_name(self.anchor.data.loss)} "
+                    f"goes from {start:.1f}% to {reached:.1f}%. So there is no trade-off to score."
+                )
+            margin = min(margin, self.settings.margin_share * (reached - start))
         # Rounded, so that an accuracy of exactly the target is not lost to the subtraction.
-        target = round(rows[-1]["accuracy"] - self.settings.margin, 9)
+        target = round(reached - margin, 9)
         return Result([{**row, "target_accuracy": target} for row in rows])
 
 
@@ -89,8 +102,8 @@ class Sweep(Job):
     def run(self, *needed: Result) -> Result:
         anchor, settings = self.free.anchor, self.free.settings
         task, target = _SecondTask(self.free, needed[0]), needed[1].rows[0]["target_accuracy"]
-        network = anchor.network(needed[0])
-        summary = self.method.fit(network, task.old, self.free.distance, anchor.seed)
+        network, data = anchor.network(needed[0]), anchor.summarized(task.old)
+        summary = self.method.fit(network, data, self.free.distance, anchor.seed)
         rows = [row for strength in settings.strengths for row in task.learn(summary, strength)]
         if all(row["diverged"] for row in rows):
             raise FsdError("Training diverged at every strength. Is the gradient finite?")
@@ -127,10 +140,15 @@ class _SecondTask:
         self._training = examples.select(order[held_out:])
         self._test = job.anchor.examples(2, "test")
 
+    def anchors_accuracy(self) -> float:
+        data = self._anchor.data
+        untrained = task_view(self._anchor.network(self._trained), data, 2)
+        return accuracy(untrained, self._validation, data.loss)
+
     def learn(self, summary: Summary | None, strength: float) -> list[Row]:
         """A row per checkpoint. Every run sees the same batches and starts from the same draw."""
         settings, model = self._settings, self._anchor.network(self._trained)
-        learner = task_view(model, self._anchor.data, 2)
+        learner, loss = task_view(model, self._anchor.data, 2), self._anchor.data.loss
         steps, count = settings.steps(self._training), settings.checkpoints
         rows: list[Row] = []
         for step in train(
@@ -141,16 +159,18 @@ class _SecondTask:
             stops={math.ceil(steps * k / count) for k in range(1, count + 1)},
             seed=derive_seed(self._anchor.seed, "task 2"),
             penalty=None if summary is None else _Penalty(summary, strength, model),
+            loss=loss,
+            keep_buffers=True,
         ):
-            true_fsd = self._truth(model)
             row: Row = {"strength": strength, "steps": step}
-            if not math.isfinite(true_fsd):
-                blank = dict.fromkeys(["true_fsd", "accuracy", "test_accuracy"])
-                return [*rows, {**row, **blank, "diverged": True}]
-            row["true_fsd"] = true_fsd
-            row["accuracy"] = accuracy(learner, self._validation)
-            row["test_accuracy"] = accuracy(learner, self._test)
-            rows.append({**row, "diverged": False})
+            measured = {
+                "true_fsd": self._truth(model),
+                "accuracy": accuracy(learner, self._validation, loss),
+                "test_accuracy": accuracy(learner, self._test, loss),
+            }
+            if not all(map(math.isfinite, measured.values())):
+                return [*rows, {**row, **dict.fromkeys(measured), "diverged": True}]
+            rows.append({**row, **measured, "diverged": False})
         return rows
 
 

@@ -15,6 +15,8 @@ class Entry:
 
     method: Method
     job: Job
+    table: str | None = None
+    """Where the rows go, if not to the table that is named after the experiment."""
 
 
 class Experiment(Protocol):

@@ -104,7 +104,8 @@ def test_costs_against_counts_by_hand(run, tmp_path):
     assert cost["nbytes"]["ewc"] == cost["paper_nbytes"]["ewc"] == 4 * 2 * p
     assert cost["nbytes"]["bgln-d-var"] - 4 == cost["paper_nbytes"]["bgln-d-var"]
     assert cost["paper_nbytes"]["bgln-d-var"] == 4 * (p + 200 + 2 * 784)
-    assert cost["paper_nbytes"]["ntk"] - cost["nbytes"]["ntk"] == 4 * p
+    assert cost["paper_nbytes"]["ntk"] == 4 * (2 * p + 200 * 784)
+    assert cost["nbytes"]["ntk"] == 4 * p + 200 * 784 + 4 * 256
     assert cost["value_flops"]["ewc"] == pytest.approx(4 * p, rel=1e-3)
     assert cost["value_flops"]["coreset"] == pytest.approx(2 * 128 * weights, rel=0.01)
     assert cost["gradient_flops"]["coreset"] == pytest.approx(

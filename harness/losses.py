@@ -1,0 +1,40 @@
+"""What training lowers and what is reported of it, for classes and for real targets."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from fsdbench.datasets.tasks import Loss
+from fsdbench.estimators import FsdError
+
+
+def loss_of(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Class scores lie on the last axis. `squared` has the Euclidean distance's scale."""
+    if loss == "cross-entropy":
+        return functional.cross_entropy(outputs.flatten(0, -2), labels.flatten())
+    outputs, labels = outputs.reshape(labels.shape), labels.to(outputs.dtype)
+    if loss == "binary":
+        return functional.binary_cross_entropy_with_logits(outputs, labels)
+    return (outputs - labels).square().sum() / (2 * len(labels))
+
+
+def score_name(loss: Loss) -> str:
+    return "R²" if loss == "squared" else "accuracy"
+
+
+def score_of(loss: Loss, outputs: Tensor, labels: Tensor) -> float:
+    """In percent: the labels that are right, or the share of the targets' variance explained."""
+    if loss == "squared":
+        labels = labels.double()
+        if (labels == labels[:1]).all():
+            raise FsdError(f"R² is not defined on a split of {len(labels)} equal targets.")
+        residual = (outputs.reshape(labels.shape).double() - labels).square().sum()
+        return 100 * float(1 - residual / (labels - labels.mean(0)).square().sum())
+    predicted = outputs.reshape(labels.shape) > 0 if loss == "binary" else outputs.argmax(-1)
+    return 100 * int((predicted == labels).sum()) / labels.numel()
+
+
+def constant_score(loss: Loss, labels: Tensor) -> float:
+    """The score of the best guess that ignores the inputs."""
+    if loss == "squared":
+        return 0.0
+    return 100 * int((labels == labels.cpu().mode(0).values.to(labels)).sum()) / labels.numel()
