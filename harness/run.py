@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from fsdbench.datasets import TaskSequence
 from fsdbench.estimators.options import format_options
 from fsdbench.harness.anchors import Anchor, Weights
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.executor import execute
+from fsdbench.harness.experiments import EXPERIMENTS
 from fsdbench.harness.experiments.planning import Entry, Experiment
 from fsdbench.harness.jobs import Row, digest
 from fsdbench.harness.losses import score_name
@@ -44,17 +45,22 @@ class Request:
 
 def run(request: Request, folder: Path, store: JobStore, processes: int) -> list[Piece]:
     """Bring the folder's tables and `run.json` up to date. The folder must be claimed."""
-    planned = [
-        (experiment, seed, entry)
-        for experiment in request.experiments
-        for seed in request.seeds
-        for entry in _plan(request, experiment, seed)
-    ]
-    record = _describe(request)
-    outcomes = execute([entry.job for _, _, entry in planned], store, processes, request.plugins)
+    planned: dict[tuple[str, int, str], Entry] = {}
+    settings = {"anchor": request.profile.settings["anchor"]}
+    for name in request.experiments:
+        own = _settings(request.profile, name)
+        for seed in request.seeds:
+            anchor = request.anchor(seed)
+            for entry in _experiment(name).plan(own, anchor, request.distance, request.methods):
+                table = entry.table or name
+                planned[table, seed, entry.method.label] = entry
+                governing = table if table in EXPERIMENTS else name
+                settings[table] = _written(request.profile, governing)
+    record = _describe(request, settings)
+    outcomes = execute([entry.job for entry in planned.values()], store, processes, request.plugins)
     record["anchors"] = list(_anchors(request, store))
     pieces = []
-    for experiment, seed, entry in planned:
+    for (table, seed, _), entry in planned.items():
         method, outcome = entry.method, outcomes[entry.job.key]
         columns = {
             "profile": request.profile.name,
@@ -68,15 +74,25 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
         }
         origin = {"source": method.source[:12], "keeps_examples": method.keeps_examples}
         rows = store.read(entry.job).rows if outcome.status == "done" else []
-        pieces.append(Piece(experiment, columns, origin, outcome, rows))
+        pieces.append(Piece(table, columns, origin, outcome, rows))
     add_pieces(folder, pieces, digest(record)[:12], record)
     return pieces
 
 
-def _plan(request: Request, name: str, seed: int) -> list[Entry]:
-    experiment = cast(Experiment, import_module(f"fsdbench.harness.experiments.{name}"))
-    own = experiment.Settings(**request.profile.settings[name])
-    return experiment.plan(own, request.anchor(seed), request.distance, request.methods)
+def _experiment(name: str) -> Experiment:
+    return cast(Experiment, import_module(f"fsdbench.harness.experiments.{name}"))
+
+
+def _settings(profile: Profile, name: str) -> Any:
+    experiment = _experiment(name)
+    used = {other: _settings(profile, other) for other in getattr(experiment, "USES", ())}
+    return experiment.Settings(**profile.settings[name], **used)
+
+
+def _written(profile: Profile, name: str) -> dict[str, Any]:
+    """The settings as the profile has them, for the record."""
+    used = getattr(_experiment(name), "USES", ())
+    return profile.settings[name] | {other: profile.settings[other] for other in used}
 
 
 def _anchors(request: Request, store: JobStore) -> Iterator[Row]:
@@ -86,11 +102,11 @@ def _anchors(request: Request, store: JobStore) -> Iterator[Row]:
             yield {"seed": anchor.seed, **store.read(anchor).rows[0]}
 
 
-def _describe(request: Request) -> dict[str, object]:
-    data, settings = request.data, request.profile.settings
+def _describe(request: Request, settings: dict[str, Any]) -> dict[str, object]:
+    data = request.data
     return {
         "profile": request.profile.name,
-        "settings": {name: settings[name] for name in ("anchor", *request.experiments)},
+        "settings": settings,
         "seeds": list(request.seeds),
         "data": {"name": data.name, "network": data.network, "fingerprint": data.fingerprint},
         "score": score_name(data.loss),

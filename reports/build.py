@@ -10,11 +10,14 @@ import pandas as pd
 from fsdbench.reports.advice import advise
 from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
 from fsdbench.reports.folder import read_manifest, table_path
-from fsdbench.reports.leaderboard import leaderboard
+from fsdbench.reports.frontier_figures import ablation_figure, frontier_figure
+from fsdbench.reports.leaderboard import has_leaderboard, leaderboard
+from fsdbench.reports.linearization_figures import figure_4, figure_4_scores, linearization_figure
 from fsdbench.reports.notes import notes_for
 from fsdbench.reports.page import Chapter, Section, render_page
 from fsdbench.reports.schema import MEASURED, STUDY
 from fsdbench.reports.studies import Study, read_studies
+from fsdbench.reports.subject import facts_for
 from fsdbench.reports.tables import leaderboard_table, score_table
 from fsdbench.reports.theme import themed
 
@@ -22,6 +25,10 @@ _FIGURES = {
     "fidelity": ("figure-3a", figure_3a),
     "minimization": ("figure-3b", figure_3b),
     "cost": ("cost", cost_figure),
+    "frontier": ("frontier", frontier_figure),
+    "ablation": ("ablation", ablation_figure),
+    "figure-4": ("figure-4", figure_4),
+    "linearization": ("linearization", linearization_figure),
 }
 _OUR_FIGURES = re.compile(rf"({'|'.join(s for s, _ in _FIGURES.values())})(--.+)?\.(png|pdf)")
 
@@ -36,26 +43,23 @@ def build_report(folder: Path) -> Report:
     """Write everything that follows from the raw tables. Those and `run.json` are only read."""
     manifest = read_manifest(folder)
     studies = read_studies(folder, manifest)
-    boards = {study.title: leaderboard(study) for study in studies if study.scores}
+    boards = {study.title: leaderboard(study) for study in studies if has_leaderboard(study)}
     for experiment in MEASURED:
         scores = [study.scores[experiment] for study in studies if experiment in study.scores]
         _write_table(table_path(folder, f"{experiment}_scores"), scores)
     _write_table(
         table_path(folder, "leaderboard"),
-        [_with_study(boards[study.title], study) for study in studies if study.scores],
+        [_with_study(boards[study.title], study) for study in studies if study.title in boards],
     )
-    chapters = []
+    chapters: list[Chapter] = []
     for study in studies:
-        board, suffix = boards.get(study.title), "" if study is studies[0] else _suffix(study)
-        sections = {
-            experiment: Section(
-                score_table(experiment, study.scores[experiment]),
-                _draw(study, experiment, folder / "figures", suffix),
-                study.scores[experiment],
-            )
-            for experiment in _FIGURES
-            if experiment in study.scores
-        }
+        board, sections = boards.get(study.title), {}
+        for name in _FIGURES:
+            own = figure_4_scores(study) if name == "figure-4" else study.scores.get(name)
+            if own is not None:
+                taken = any(name in chapter.sections for chapter in chapters)
+                figure = _draw(study, name, folder / "figures", _suffix(study) if taken else "")
+                sections[name] = Section(score_table(name, own), figure, own)
         chapters.append(
             Chapter(
                 study,
@@ -63,6 +67,7 @@ def build_report(folder: Path) -> Report:
                 None if board is None else leaderboard_table(study, board),
                 notes_for(study, manifest["runs"]),
                 sections,
+                facts_for(study, manifest["runs"]),
             )
         )
     drawn = {section.figure.stem for chapter in chapters for section in chapter.sections.values()}
@@ -86,7 +91,7 @@ def _with_study(board: pd.DataFrame, study: Study) -> pd.DataFrame:
 
 
 def _suffix(study: Study) -> str:
-    """For the file names of every study but the first."""
+    """For the file name of a figure that an earlier study has too."""
     words = f"{study.dataset}-{study.profile}-{study.distance}"
     plain = re.fullmatch(r"[a-z0-9-]{1,100}", words)
     return f"--{words if plain else hashlib.sha256(words.encode()).hexdigest()[:12]}"

@@ -1,4 +1,4 @@
-"""The figures. Each function takes a study and returns a figure, within `themed()`."""
+"""Figure 3 and the costs. Each function takes a study and returns a figure, within `themed()`."""
 
 import math
 
@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from fsdbench.reports import text
-from fsdbench.reports.leaderboard import REFERENCES
 from fsdbench.reports.minimization_scores import best_points, front
+from fsdbench.reports.schema import REFERENCES
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp
 
@@ -23,7 +23,7 @@ def figure_3a(study: Study) -> Figure:
     """Estimated against true FSD, a panel per method, on common axes."""
     table, scores = study.tables["fidelity"], _ranked(study.scores["fidelity"], "factor")
     figure, panels = _panels(len(scores), "True FSD", "Estimated FSD")
-    across, up = _log_limits(table["true_fsd"]), _log_limits(table[["true_fsd", "estimate"]])
+    across, up = log_limits(table["true_fsd"]), log_limits(table[["true_fsd", "estimate"]])
     for axes, (_, method) in zip(panels, scores.iterrows(), strict=True):
         pairs, style = table[table["name"] == method["name"]], look(method["estimator"])
         shown = pairs[(pairs["estimate"] > 0) & (pairs["true_fsd"] > 0)]
@@ -53,13 +53,13 @@ def figure_3b(study: Study) -> Figure:
     )
     figure, panels = _panels(
         len(methods),
-        "Task-2 validation accuracy, in points from the target "
+        f"Task-2 validation {study.score}, in points from the target "
         f"({text.percent(scores['target_accuracy'].mean())} on average)",
         "True FSD on task 1",
     )
     near = table[table["gain"] >= -_ACCURACY_WINDOW]
     across = (-_ACCURACY_WINDOW, max(table["gain"].max(), 0) + 0.5)
-    low, high = _log_limits(near["true_fsd"])
+    low, high = log_limits(near["true_fsd"])
     for axes, (_, method) in zip(panels, methods.iterrows(), strict=True):
         axes.set(yscale="log", xlim=across, ylim=(low, 4 * high))
         axes.yaxis.set(major_locator=LogLocator(numticks=5), minor_locator=NullLocator())
@@ -141,7 +141,7 @@ def _label(axes: Axes, name: str, remark: str) -> None:
     axes.text(0.05, 0.97, remark, transform=axes.transAxes, va="top", fontsize="small")
 
 
-def _log_limits(values: pd.Series | pd.DataFrame) -> tuple[float, float]:
+def log_limits(values: pd.Series | pd.DataFrame) -> tuple[float, float]:
     numbers = np.ravel(values)
     positive = numbers[numbers > 0]
     return (positive.min() / 2, positive.max() * 2) if len(positive) else (0.1, 10)

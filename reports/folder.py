@@ -28,6 +28,8 @@ _RUN_FIELDS: dict[str, type | tuple[type, ...]] = {
     "threads": int,
     "commit": (str, type(None)),
 }
+_OPTIONAL_FIELDS = {"anchors": list, "notes": list, "score": str}
+_ANCHOR_FIELDS = {"seed": int, "split": str, "score": (int, float), "constant_score": (int, float)}
 _KINDS = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
 
 
@@ -56,6 +58,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     _require_fields(path, manifest, {"pieces": list, "runs": dict})
     for run in manifest["runs"].values():
         _require_fields(path, run, _RUN_FIELDS)
+        _require_fields(path, run, {k: kind for k, kind in _OPTIONAL_FIELDS.items() if k in run})
+        for anchor in run.get("anchors", ()):
+            _require_fields(path, anchor, _ANCHOR_FIELDS)
+        for note in run.get("notes", ()):
+            _require_fields(path, {"notes": note}, {"notes": str})
     for piece in manifest["pieces"]:
         _require_fields(path, piece, _PIECE_FIELDS)
         if piece["run"] not in manifest["runs"]:

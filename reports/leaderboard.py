@@ -3,10 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from fsdbench.reports.schema import REFERENCES
 from fsdbench.reports.studies import Study
-
-REFERENCES = ("exact", "none")
-"""What estimators are held against: all the data, and no penalty."""
 
 _TAKEN = {
     "fidelity": {
@@ -24,9 +22,14 @@ _TAKEN = {
 }
 
 
+def has_leaderboard(study: Study) -> bool:
+    return bool(study.scores.keys() & _TAKEN.keys())
+
+
 def leaderboard(study: Study) -> pd.DataFrame:
     """Ranked by calibration factor, then by score as a penalty, then by bytes. References last."""
-    named = pd.concat([scores[["name", "estimator", "label"]] for scores in study.scores.values()])
+    ranked = [scores for experiment, scores in study.scores.items() if experiment in _TAKEN]
+    named = pd.concat([scores[["name", "estimator", "label"]] for scores in ranked])
     board = named.drop_duplicates("name").set_index("name")
     for experiment, columns in _TAKEN.items():
         scores = study.scores.get(experiment)

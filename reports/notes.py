@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pandas as pd
+
 from fsdbench.reports import text
 from fsdbench.reports.folder import piece_key
 from fsdbench.reports.studies import Study
+from fsdbench.reports.subject import weak_anchors
 
 # The most that the reference pass's time may vary between estimators without a note.
 _STEADY = 1.3
@@ -24,9 +27,11 @@ def notes_for(study: Study, runs: dict[str, Any]) -> list[Note]:
     cautions = [
         *_altered_tables(study),
         *_mixed_origins(study, runs),
+        *weak_anchors(study, runs),
         *_timings(study),
         *_uneven_seeds(study),
         *_sweeps(study),
+        *_frontier_sweeps(study),
     ]
     return [*_unfinished(study), *(Note("caution", caution) for caution in cautions)]
 
@@ -75,10 +80,10 @@ def _mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
 
 
 def _timings(study: Study) -> Iterator[str]:
-    if "cost" not in study.tables:
+    if not (timed := study.tables.keys() & {"cost", "frontier"}):
         return
-    reference = study.scores["cost"]["reference_seconds"]
-    if study.tables["cost"]["processor"].nunique() > 1:
+    reference = pd.concat([study.scores[name]["reference_seconds"] for name in timed])
+    if pd.concat([study.tables[name]["processor"] for name in timed]).nunique() > 1:
         yield "The timings come from different processors, and cannot be compared."
     elif reference.max() > _STEADY * reference.min():
         yield (
@@ -105,3 +110,17 @@ def _sweeps(study: Study) -> Iterator[str]:
     ):
         if flagged.any():
             yield f"{remark}, on at least one seed: {', '.join(scores['name'][flagged])}."
+
+
+def _frontier_sweeps(study: Study) -> Iterator[str]:
+    if "frontier" not in study.scores:
+        return
+    scores = study.scores["frontier"]
+    for flagged, remark in (
+        (scores["at_edge"], "the best strength lies at the edge of those tried"),
+        (scores["penalty_fsd"].isna(), "no strength reached the target accuracy"),
+        (scores["factor"].isna(), "the factor is infinite"),
+    ):
+        if flagged.any():
+            names = ", ".join(scores["name"][flagged])
+            yield f"In frontier, {remark}, on at least one seed: {names}."

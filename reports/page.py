@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Chapter:
     leaderboard: TextTable | None
     notes: list[Note]
     sections: dict[str, Section]
+    facts: list[str] = field(default_factory=list)
 
 
 def render_page(chapters: list[Chapter], manifest: dict[str, Any]) -> str:

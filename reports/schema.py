@@ -10,8 +10,22 @@ GROUP = [*STUDY, *METHOD]
 
 COMMON: dict[str, type] = {**dict.fromkeys(GROUP, str), "headline": bool, "seed": int}
 
+REFERENCES = ("exact", "none")
+"""What estimators are held against: all the data, and no penalty."""
+
+ABLATION_INPUTS = {
+    "real": "Real",
+    "mixture": "Mixture",
+    "gaussian": "Gaussian",
+    "diagonal": "Diagonal Gaussian",
+}
+ABLATION_GATES = {"real": "Both real networks", "anchor": "The anchor's", "bernoulli": "Bernoulli"}
+
+_PAIR = {"task": int, "lr": float, "steps": int, "true_fsd": float, "estimate": float}
+_MAY_BE_UNDEFINED = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")
+
 MEASURED: dict[str, dict[str, type]] = {
-    "fidelity": {"task": int, "lr": float, "steps": int, "true_fsd": float, "estimate": float},
+    "fidelity": _PAIR,
     "minimization": {
         "strength": float,
         "steps": int,
@@ -38,10 +52,30 @@ MEASURED: dict[str, dict[str, type]] = {
         "threads": int,
         "processor": str,
     },
+    "frontier": {
+        **dict.fromkeys(_MAY_BE_UNDEFINED, float),
+        "at_edge": bool,
+        "nbytes": int,
+        "anchor_nbytes": int,
+        "gradient_seconds": float,
+        "measuring_seconds": float,
+        "reference_seconds": float,
+        "processor": str,
+    },
+    "ablation": {"inputs": str, "gates": str, **_PAIR},
+    "linearization": {
+        "linearized": str,
+        "step": float,
+        "position": int,
+        "layer": str,
+        "change": float,
+        "error": float,
+    },
 }
 
 
 def may_be_blank(column: str, row: dict[str, str]) -> bool:
     diverged = row.get("diverged", "").lower() == "true"
     measured = column in ("true_fsd", "accuracy", "test_accuracy")
-    return column in ("options", "paper_formula", "paper_nbytes") or (diverged and measured)
+    optional = ("options", "paper_formula", "paper_nbytes", *_MAY_BE_UNDEFINED)
+    return column in optional or (diverged and measured)

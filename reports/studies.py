@@ -12,6 +12,8 @@ from fsdbench.reports import ReportError
 from fsdbench.reports.cost_scores import cost_scores
 from fsdbench.reports.fidelity_scores import fidelity_scores
 from fsdbench.reports.folder import PIECE, read_rows, table_path
+from fsdbench.reports.frontier_scores import ablation_scores, frontier_scores
+from fsdbench.reports.linearization_scores import linearization_scores
 from fsdbench.reports.minimization_scores import minimization_scores
 from fsdbench.reports.schema import MEASURED, STUDY
 
@@ -20,6 +22,9 @@ _SCORERS: dict[str, tuple[Callable[[pd.DataFrame], pd.DataFrame], list[str]]] = 
     "fidelity": (fidelity_scores, ["task", "lr", "steps"]),
     "minimization": (minimization_scores, ["strength", "steps"]),
     "cost": (cost_scores, []),
+    "frontier": (frontier_scores, []),
+    "ablation": (ablation_scores, ["task", "lr", "steps"]),
+    "linearization": (linearization_scores, ["step", "position"]),
 }
 _PROFILES = ["paper", "standard", "quick"]
 
@@ -38,6 +43,8 @@ class Study:
     scores: dict[str, pd.DataFrame]
     pieces: list[dict[str, Any]]
     """Their records in `run.json`."""
+    score: str = "accuracy"
+    """What the tables' `accuracy` columns hold."""
 
     @property
     def title(self) -> str:
@@ -58,7 +65,9 @@ def read_studies(folder: Path, manifest: dict[str, Any]) -> list[Study]:
         tables = {name: _frame(folder, name, own) for name, own in rows[key].items()}
         scores = {name: _SCORERS[name][0](table) for name, table in tables.items()}
         _name_methods([*tables.values(), *scores.values()])
-        studies.append(Study(key[0], key[1], key[2], tables, scores, pieces[key]))
+        runs = (manifest["runs"][piece["run"]] for piece in pieces[key])
+        score = next((run["score"] for run in runs if "score" in run), "accuracy")
+        studies.append(Study(key[0], key[1], key[2], tables, scores, pieces[key], score))
     return sorted(studies, key=_precedence)
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fsdbench.reports import text
-from fsdbench.reports.leaderboard import REFERENCES
+from fsdbench.reports.published import FIGURE_4
+from fsdbench.reports.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
 from fsdbench.reports.studies import Study
 
 _Cell = Callable[[pd.Series], str]
@@ -25,6 +26,7 @@ class Line:
 class TextTable:
     headings: list[str]
     lines: list[Line]
+    corner: str = "Estimator"
 
 
 def leaderboard_table(study: Study, board: pd.DataFrame) -> TextTable:
@@ -46,8 +48,32 @@ def leaderboard_table(study: Study, board: pd.DataFrame) -> TextTable:
 
 
 def score_table(experiment: str, scores: pd.DataFrame) -> TextTable:
+    if experiment == "ablation":
+        return _ablation_table(scores)
+    if experiment == "linearization":
+        return _linearization_table(scores)
     order, columns = _DETAILS[experiment]
     return _table(scores.sort_values([order, "name"]), columns)
+
+
+def _ablation_table(scores: pd.DataFrame) -> TextTable:
+    cell = _ranged("factor", text.factor)
+    cells = {(row["inputs"], row["gates"]): cell(row) for _, row in scores.iterrows()}
+    lines = [
+        Line(title, [cells.get((inputs, gates), text.BLANK) for gates in ABLATION_GATES], False)
+        for inputs, title in ABLATION_INPUTS.items()
+    ]
+    return TextTable(list(ABLATION_GATES.values()), lines, "Inputs, under the gates:")
+
+
+def _linearization_table(scores: pd.DataFrame) -> TextTable:
+    kinds, lines = sorted(set(scores["linearized"])), []
+    for (_, layer), rows in scores.groupby(["position", "layer"]):
+        own = rows.drop_duplicates("linearized").set_index("linearized").reindex(kinds)
+        cells = [text.significant(value) for value in own[["relative_error", "order"]].values.flat]
+        lines.append(Line(layer, cells, False))
+    headings = [f"{kind.capitalize()}: {what}" for kind in kinds for what in ("error", "order")]
+    return TextTable(headings, lines, "After layer")
 
 
 def _table(rows: pd.DataFrame, columns: dict[str, _Cell]) -> TextTable:
@@ -68,6 +94,15 @@ def _ranged(column: str, show: Callable[[float], str], ends: str = "low high") -
         return show(row[column]) + ("" if low == high else f"\n{low} to {high}")
 
     return cell
+
+
+def _published(score: str) -> _Cell:
+    return lambda row: text.correlation(FIGURE_4[row["estimator"]][score])
+
+
+def _starred(cell: _Cell, front: str) -> _Cell:
+    """With a star before a value on that Pareto front."""
+    return lambda row: "★ " * row[front] + cell(row)
 
 
 _DETAILS: dict[str, tuple[str, dict[str, _Cell]]] = {
@@ -108,6 +143,30 @@ _DETAILS: dict[str, tuple[str, dict[str, _Cell]]] = {
             "Fit": _plain("fit_seconds", text.seconds),
             "Value": _plain("value_seconds", text.seconds),
             "Value and gradient": _plain("gradient_seconds", text.seconds),
+        },
+    ),
+    "frontier": (
+        "state_nbytes",
+        {
+            "Beside anchor": _plain("state_nbytes", text.nbytes),
+            "Factor": _starred(_ranged("factor", text.factor, "min max"), "front_factor_bytes"),
+            "Kendall": _plain("kendall", text.correlation),
+            "Band Spearman": _plain("band_spearman", text.correlation),
+            "Gradient, measuring": _plain("measuring_seconds", text.seconds),
+            "Penalty FSD": _starred(
+                _ranged("penalty_fsd", text.significant, "min max"), "front_penalty_bytes"
+            ),
+            "Gradient, penalizing": _plain("gradient_seconds", text.seconds),
+        },
+    ),
+    "figure-4": (
+        "name",
+        {
+            "Spearman": _ranged("spearman", text.correlation),
+            "Paper's Spearman": _published("spearman"),
+            "Kendall": _ranged("kendall", text.correlation),
+            "Paper's Kendall": _published("kendall"),
+            "Factor": _ranged("factor", text.factor),
         },
     ),
 }

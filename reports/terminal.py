@@ -20,6 +20,9 @@ def print_report(report: Report) -> None:
         say(f"Leaderboard: {chapter.study.title}", "bold")
         if chapter.leaderboard is not None:
             console.print(_table(chapter.leaderboard))
+        else:
+            for section in chapter.sections.values():
+                console.print(_table(section.table))
         for advice in chapter.advice:
             close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
             say(f"{advice.question}: {advice.name}", "bold")
@@ -32,7 +35,7 @@ def print_report(report: Report) -> None:
 
 def _table(content: TextTable) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("Estimator", overflow="fold")
+    table.add_column(content.corner, overflow="fold")
     for heading in content.headings:
         table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
     for line in content.lines:

@@ -29,6 +29,7 @@ _LOOKS = {
     "kfac": Look("#E69F00", "D"),
     "ntk": Look("#CC79A7", "^"),
     "coreset": Look("#009E73", "o"),
+    "mixture": Look("#000000", "o"),
     "laftr": Look("#56B4E9", "v"),
     "bgln-s": Look("#0072B2", "o"),
     "bgln-s-var": Look("#0072B2", "v"),

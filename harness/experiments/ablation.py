@@ -1,0 +1,94 @@
+"""Where BGLN's error comes from: each kind of input under each kind of gate. Part of `frontier`.
+
+BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture` is (mixture, real).
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fsdbench.estimators import FsdError, Probe, SampledEstimator
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.gating import run_gated
+from fsdbench.estimators.networks import forward, freeze
+from fsdbench.estimators.operations import require_gateable
+from fsdbench.estimators.options import Option
+from fsdbench.harness.anchors import Anchor
+from fsdbench.harness.experiments import fidelity
+from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.jobs import Job, Result
+from fsdbench.harness.methods import Method
+
+INPUTS = {"real": "exact", "mixture": "mixture", "gaussian": "bgln-s", "diagonal": "bgln-s-var"}
+"""The estimator whose draws supply each kind."""
+GATES = ("real", "anchor", "bernoulli")
+
+
+def plan(settings: fidelity.Settings, anchor: Anchor, distance: str) -> list[Entry]:
+    sources = {
+        kind: Method.from_spec(name).with_samples(settings.samples) for kind, name in INPUTS.items()
+    }
+    pairs = fidelity.plan(settings, anchor, distance, [sources["real"]])[0].job
+    assert isinstance(pairs, fidelity.Estimates)
+    entries = []
+    for inputs, source in sources.items():
+        for gates in GATES:
+            cell = Cell(anchor, distance, pairs.runs, inputs, gates, source, sources["diagonal"])
+            choice: dict[str, Option] = {"inputs": inputs, "gates": gates}
+            options = choice | {"samples": settings.samples}
+            method = Method("ablation", options, source.source, choice)
+            entries.append(Entry(method, cell, "ablation"))
+    return entries
+
+
+@dataclass(frozen=True, eq=False)
+class Cell(Job):
+    anchor: Anchor
+    distance: str
+    runs: list[fidelity.Departure]
+    inputs: str
+    gates: str
+    input_source: Method
+    gate_source: Method
+
+    @property
+    def title(self) -> str:
+        return f"{self.inputs} inputs under {self.gates} gates, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor, *self.runs]
+
+    def run(self, *needed: Result) -> Result:
+        probe = self._probe(freeze(self.anchor.network(needed[0])))
+        rho, rows = Distance(self.distance), []
+        for run in needed[1:]:
+            for pair in run.rows:
+                model = freeze(self.anchor.network(run, f"{pair['steps']}/"))
+                with torch.no_grad():
+                    estimate = float(rho(probe.outputs, probe.run(model)))
+                if not math.isfinite(estimate):
+                    raise FsdError(f"The estimate is {estimate} for the pair {pair}.")
+                rows.append(
+                    {"inputs": self.inputs, "gates": self.gates, **pair, "estimate": estimate}
+                )
+        return Result(rows)
+
+    def _probe(self, anchor: nn.Module) -> Probe:
+        inputs = self._drawn(self.input_source, anchor, draw=0).inputs
+        if self.gates == "real":
+            return Probe(inputs, forward(anchor, inputs))
+        if self.gates == "anchor":
+            require_gateable(anchor, inputs[:3], relu_only=False)
+            return Probe(inputs, forward(anchor, inputs), gates_from=anchor)
+        # Another draw than the inputs', so that the gates are independent of them.
+        gates = self._drawn(self.gate_source, anchor, draw=1).select(slice(len(inputs))).gates
+        return Probe(inputs, run_gated(anchor, inputs, gates or ()), gates)
+
+    def _drawn(self, method: Method, anchor: nn.Module, draw: int) -> Probe:
+        data = self.anchor.summarized(self.anchor.examples(1))
+        summary = method.fit(anchor, data, self.distance, self.anchor.seed)
+        assert isinstance(summary.estimator, SampledEstimator)
+        context = summary.context_for(anchor, draw)
+        return summary.estimator.probe(summary.state, summary.anchor, context)

@@ -1,0 +1,147 @@
+"""Frontier: accuracy against memory and time, with each estimator's memory knob swept.
+
+A point joins one setting's fidelity, minimization and cost. Those are the very jobs of the three
+experiments, so whatever they have stored is not run again.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fsdbench.estimators.examples import pack
+from fsdbench.estimators.mixture_sizes import DEFAULT_EXAMPLES
+from fsdbench.harness.anchors import Anchor
+from fsdbench.harness.experiments import ablation, cost, fidelity, minimization
+from fsdbench.harness.experiments.planning import Entry
+from fsdbench.harness.jobs import Job, Result, Row
+from fsdbench.harness.meters import best_seconds
+from fsdbench.harness.methods import Method
+from fsdbench.reports.fidelity_scores import SCORES, score
+
+USES = ("fidelity", "minimization", "cost")
+
+
+@dataclass(frozen=True)
+class Settings:
+    budgets: list[float]
+    """Bytes beside the anchor, counted in float32 examples."""
+    fidelity: fidelity.Settings
+    minimization: minimization.Settings
+    cost: cost.Settings
+
+
+def plan(
+    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
+) -> list[Entry]:
+    swept = list({m.label: m for m in _sweep(methods, settings.budgets, anchor)}.values())
+    estimates = fidelity.plan(settings.fidelity, anchor, distance, swept)
+    costs = cost.plan(settings.cost, anchor, distance, swept)
+    # This one adds the references around the methods.
+    sweeps = minimization.plan(settings.minimization, anchor, distance, swept)[1 : len(swept) + 1]
+    entries = []
+    for method, measuring, sweep, spent in zip(swept, estimates, sweeps, costs, strict=True):
+        timing = spent.job
+        if measuring.method != spent.method:
+            assert isinstance(timing, cost.Costs)
+            timing = MeasuringTime(anchor, distance, measuring.method, timing.processor)
+        title = f"{method.label}, seed {anchor.seed}"
+        entries.append(Entry(method, Point(measuring.job, sweep.job, spent.job, timing, title)))
+    return entries + ablation.plan(settings.fidelity, anchor, distance)
+
+
+def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> Iterator[Method]:
+    """Each method, and its variants if it has a `budget` or a `size` that the user left unset."""
+    inputs = anchor.examples(1).inputs
+    values = inputs[0].numel()
+    # A coreset's table of levels is not held against it, so that it gets the whole budget.
+    example_nbytes = values * (1 if "codes" in pack(inputs[:1000]) else inputs.element_size())
+    for method in methods:
+        yield method
+        knob = next((name for name in ("budget", "size") if name in method.options), None)
+        if knob is None or knob in method.written:
+            continue
+        for examples in budgets:
+            nbytes = round(4 * values * examples)
+            value = nbytes if knob == "budget" else max(1, nbytes // example_nbytes)
+            is_default = method.name == "mixture" and examples == DEFAULT_EXAMPLES
+            if value != method.options[knob] and not is_default:
+                options, written = method.options | {knob: value}, method.written | {knob: value}
+                yield dataclasses.replace(method, options=options, written=written)
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuringTime(Job):
+    """A gradient's time with as many samples as the factor was measured with, once drawn."""
+
+    alone = True
+
+    anchor: Anchor
+    distance: str
+    method: Method
+    processor: str
+
+    @property
+    def title(self) -> str:
+        return f"time of {self.method.label} as a measure, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor]
+
+    def run(self, *needed: Result) -> Result:
+        model, data = self.anchor.network(needed[0]), self.anchor.examples(1)
+        summary = self.method.fit(
+            model, self.anchor.summarized(data), self.distance, self.anchor.seed
+        )
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        with torch.no_grad():
+            for parameter in trainable:
+                parameter.add_(0.01 * torch.randn_like(parameter))
+
+        def gradient() -> None:
+            torch.autograd.grad(summary(model, draw=0), trainable, allow_unused=True)
+
+        gradient()
+        return Result([{"gradient_seconds": best_seconds([gradient], 1, 5, self.anchor.device)[0]}])
+
+
+@dataclass(frozen=True, eq=False)
+class Point(Job):
+    estimates: Job
+    sweep: Job
+    costs: Job
+    measuring_time: Job
+    subject: str = dataclasses.field(compare=False)
+
+    @property
+    def title(self) -> str:
+        return f"frontier of {self.subject}"
+
+    def needs(self) -> list[Job]:
+        return [self.estimates, self.sweep, self.costs, self.measuring_time]
+
+    def run(self, *needed: Result) -> Result:
+        pairs, checkpoints, (costs,), (measuring,) = (result.rows for result in needed)
+        columns = (np.array([[pair[name] for pair in pairs]]) for name in ("true_fsd", "estimate"))
+        scores = dict(zip(SCORES, score(*columns)[0].tolist(), strict=True))
+        kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")
+        row = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+        row |= _penalty(checkpoints) | {name: costs[name] for name in kept}
+        return Result([row | {"measuring_seconds": measuring["gradient_seconds"]}])
+
+
+def _penalty(checkpoints: list[Row]) -> Row:
+    """The minimization score of one seed."""
+    sound = [row for row in checkpoints if not row["diverged"]]
+    reached = [row for row in sound if row["accuracy"] >= row["target_accuracy"]]
+    if not reached:
+        return {"penalty_fsd": None, "at_edge": False}
+    best, tried = (
+        min(reached, key=lambda row: row["true_fsd"]),
+        [r["strength"] for r in checkpoints],
+    )
+    at_edge = min(tried) < max(tried) and best["strength"] in (min(tried), max(tried))
+    return {"penalty_fsd": best["true_fsd"], "at_edge": at_edge}
