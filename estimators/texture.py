@@ -6,7 +6,7 @@ detail is multiplied by a smooth log-normal field of mean square 1, which moves 
 Then each channel's values are mapped onto the data's histogram. The state:
 
     texture/strength    ()                    σ of the field's logarithm
-    texture/knots       (2, channels, 33)     quantiles of the draws, and of the data
+    texture/knots       (2, channels, 65)     quantiles of the draws, and of the data
 """
 
 import math
@@ -19,7 +19,7 @@ from fsdbench.estimators.interface import Context, State
 
 _WINDOW = 5
 """Detail is a pixel less the mean of its window, and the field varies over the same distance."""
-_KNOTS = 33
+_KNOTS = 65
 # The σ that matches the moment leaves draws too even for a CNN. Twice that did best on CIFAR-10.
 _GAIN, _MOST_STRENGTH = 2.0, 1.2
 
@@ -80,5 +80,7 @@ def _unevenness(images: Tensor) -> float:
 
 
 def _quantiles(images: Tensor) -> Tensor:
+    """Dense in the tails, which hold much of the variance."""
     ordered = images.transpose(0, 1).flatten(1).sort(1).values
-    return ordered[:, torch.arange(_KNOTS) * (ordered.shape[1] - 1) // (_KNOTS - 1)]
+    levels = torch.special.ndtr(torch.linspace(-4, 4, _KNOTS, dtype=torch.float64))
+    return ordered[:, (levels * (ordered.shape[1] - 1)).round().long()]

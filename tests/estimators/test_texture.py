@@ -53,4 +53,4 @@ def test_a_blank_channel_stays_blank():
     real[:, 0] = 0.5
     _, drawn = draws(CNN, real)
     assert (drawn[:, 0] == 0.5).all()
-    assert drawn[:, 1].std() == pytest.approx(real[:, 1].std().item(), rel=0.2)
+    assert drawn[:, 1].std() == pytest.approx(real[:, 1].std().item(), rel=0.05)
