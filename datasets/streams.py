@@ -12,6 +12,8 @@ from fsdbench.estimators import FsdError
 
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 2**24
+# zipfile takes a damaged version number for a feature that it lacks.
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
 
 
 @contextmanager
@@ -20,7 +22,7 @@ def opened(path: Path) -> Iterator[BufferedIOBase]:
     try:
         with path.open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise FsdError(f"Cannot read {path}: it is truncated or damaged ({error}).") from error
     except OSError as error:
         raise FsdError(f"Cannot read {path}: {error.strerror or error}.") from error

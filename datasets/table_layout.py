@@ -1,8 +1,9 @@
 """Where a table's data begins, and which row above it names the columns."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from fsdbench.datasets.reading import ReadOptions, listed
 from fsdbench.datasets.table_numbers import is_missing, is_number, is_text
@@ -38,8 +39,11 @@ def find_layout(text: TableText, options: ReadOptions) -> Layout:
         header = _header_above(text, above, body, numeric, width, options)
         if header is None and (options.header or _names_by_number(text, body, numeric)):
             header = first_data
+    units = []
     if header is not None:
-        body = [row for row in rows if row.line > header.line]
+        between = (row for row in rows if header.line < row.line < first_data.line)
+        units = list(takewhile(lambda row: _is_worded(row, numeric), between))
+        body = [row for row in rows if row.line > max(row.line for row in (header, *units))]
     elif options.header is None:
         start = next(row for row in rows if row is first_data or _is_gappy(row, numeric, width))
         body = [row for row in rows if row.line >= start.line]
@@ -53,7 +57,9 @@ def find_layout(text: TableText, options: ReadOptions) -> Layout:
     if titles := [row for row in everything if row.line < top.line]:
         words = listed([SPACE.join(row.cells).strip() for row in titles], 3)
         notes.append(f"Skipped the text above line {top.line}: {words}.")
+    notes += [f"Skipped line {row.line}, below the header: {listed(row.cells)}." for row in units]
     if header is None:
+        _require_titles(text, [row for row in titles if not row.is_comment], body, width)
         if len(body[0].cells) > max(width, body[0].filled):
             notes.append("Did not count the empty cells at the end of each row as columns.")
         return Layout(None, max(width, body[0].filled), body, notes)
@@ -147,6 +153,31 @@ def _names_by_number(text: TableText, body: list[Row], numeric: list[int]) -> bo
             "Say which with --header or --no-header."
         )
     return False
+
+
+def _is_worded(row: Row, numeric: list[int]) -> bool:
+    """Such as a row of units."""
+    cells = _cells(row, numeric)
+    return 2 * sum(map(is_text, cells)) > len(numeric) and not any(map(is_number, cells))
+
+
+def _require_titles(text: TableText, titles: list[Row], body: list[Row], width: int) -> None:
+    """What lies above a table without a header must be neither data nor a header after all."""
+    for row in titles:
+        words = re.findall(r"[^\s,;|]+", SPACE.join(row.cells))
+        if len(words) > 1 and all(map(is_number, words)):
+            raise FsdError(
+                f"{text.path}, line {row.line} holds numbers, but not in the table's {width} "
+                f"columns: {listed(row.cells)}. Mend it, or pass --skip-rows {row.line}."
+            )
+    if titles and text.delimiter == "," and len(titles[-1].cells) < width <= 2 * titles[-1].filled:
+        cells = (cell for row in body for cell in row.cells if is_number(cell))
+        if not any("." in cell for cell in cells):
+            raise FsdError(
+                f"{text.path}, line {titles[-1].line}: is {listed(titles[-1].cells)} a header "
+                "above numbers with decimal commas? Then save the table with semicolons, and pass "
+                f"--delimiter ';'. If it is a title, pass --skip-rows {titles[-1].line}."
+            )
 
 
 def _is_gappy(row: Row, numeric: list[int], width: int) -> bool:

@@ -78,7 +78,9 @@ WITHOUT_NAMES = {
     "bare": BARE,
     "savetxt": savetxt(),
     "aligned": FRAME.to_string(index=False, header=False),
-    "tabs and spaces": BARE.replace(",", " ", 2).replace(",", "\t"),
+    "tabs and spaces": "".join(r.replace(",", " ", 2) for r in BARE.splitlines(True)).replace(
+        ",", "\t"
+    ),
     "title": "My measurements of May\n" + savetxt(),
     "trailing commas": BARE.replace("\n", ",\n"),
     "pandas' numbers": pd.DataFrame(FRAME.to_numpy()).to_csv(index=False),
@@ -146,6 +148,8 @@ SQUARES = [[9.5], [1.5], [0.5], [4.5], [16.5]]
         ("a,b\n1,\n2,4\n", "line 2, column 2 .*empty", {"drop": ["b"]}, [[1], [2]]),
         ("a,Label\n1,2\n", "looks like the labels", {"target": "none"}, [[1, 2]]),
         ("a\n1,5\n2,5\n", "decimal commas", {"delimiter": ";"}, [[1.5], [2.5]]),
+        ("a,b\n1,5,2,5\n", "decimal commas", {"skip_rows": 1}, [[1, 5, 2, 5]]),
+        ("4 3\n" + "7;5;2\n" * 4, "line 1 holds numbers", {"skip_rows": 1}, [[7, 5, 2]] * 4),
         ("a,b\n1,2\n".encode("utf-16-le"), "utf-16-le", {"encoding": "utf-16-le"}, [[1, 2]]),
     ],
 )
