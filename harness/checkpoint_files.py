@@ -2,12 +2,13 @@
 
 import argparse
 import pickle
+import pickletools
 import re
 import sys
 import types
 import warnings
 import zipfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -19,6 +20,11 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.errors import describe
 
 MOST_BYTES = 32 * 2**30
+
+# Before zip files, torch wrote five pickles and then the values. The first holds this number.
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_OLD_PICKLES = 5
+_ADVICE = "Save the weights with torch.save(model.state_dict(), ...) or as safetensors."
 
 
 def read_checkpoint(path: Path, unpickle: bool, home: str) -> object:
@@ -38,10 +44,9 @@ def read_checkpoint(path: Path, unpickle: bool, home: str) -> object:
         elif start.startswith(b"version https://git-lfs"):
             raise FsdError(f"{path} is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
         elif not start.startswith(b"\x80"):
-            raise FsdError(
-                f"{path} is {'not a checkpoint' if start else 'empty'}. Save the weights with "
-                "torch.save(model.state_dict(), ...) or as safetensors."
-            )
+            raise FsdError(f"{path} is {'not a checkpoint' if start else 'empty'}. {_ADVICE}")
+        else:
+            _require_whole_pickles(path, start)
         return _load(path, unpickle, home)
     except FsdError:
         raise
@@ -67,9 +72,20 @@ def _require_intact(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         _require_size(path, sum(member.file_size for member in members))
+        if not any(member.filename.endswith("/data.pkl") for member in members):
+            raise FsdError(f"{path} is a zip archive, but not a checkpoint. {_ADVICE}")
         # torch can be told to write no checksums, and then leaves them zero.
         if any(member.CRC for member in members) and (damaged := archive.testzip()):
             raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+
+
+def _require_whole_pickles(path: Path, start: bytes) -> None:
+    """Parsed without being run, so that a truncated file is not taken for one with code."""
+    with path.open("rb") as file:
+        for _ in range(_OLD_PICKLES if _OLD_MAGIC in start else 1):
+            deque(pickletools.genops(file), maxlen=0)
+    if _OLD_MAGIC not in start:
+        raise FsdError(f"{path} was written by pickle, not by torch. {_ADVICE}")
 
 
 def _load(path: Path, unpickle: bool, home: str) -> object:
