@@ -1,11 +1,17 @@
 """The flags that say how to read the user's data. `docs/files.md` explains them."""
 
+import functools
+import inspect
 import re
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from fsdbench.estimators import FsdError
+
+if TYPE_CHECKING:
+    from fsdbench.datasets.reading import ReadOptions
 
 Number = TypeVar("Number", int, float)
 
@@ -39,6 +45,70 @@ Resize = Annotated[str | None, _flag("SIZE", "Resize images: the shorter side, o
 Crop = Annotated[str | None, _flag("SIZE", "Then crop their centre: one side, or HEIGHT,WIDTH.")]
 Color = Annotated[str | None, _flag("MODE", "Convert images to gray or rgb.")]
 Exif = Annotated[str | None, _flag("WHAT", "apply or ignore the rotation that photos record.")]
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command these flags, in place of its keyword parameter `reading`."""
+    own, flags = inspect.signature(command), inspect.signature(_reading).parameters
+    parameters = [p for p in own.parameters.values() if p.name != "reading"] + [*flags.values()]
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        reading = _reading(**{name: given.pop(name) for name in flags})
+        command(**given, reading=reading)
+
+    vars(with_flags)["__signature__"] = own.replace(parameters=parameters)
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
+
+
+def _reading(
+    *,
+    target: Target = None,
+    labels: Labels = None,
+    array: ArrayName = None,
+    columns: Columns = None,
+    drop: Drop = None,
+    keep: Keep = None,
+    header: Header = None,
+    skip_rows: SkipRows = 0,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    values: Values = None,
+    channels: Channels = None,
+    shape: Shape = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    color: Color = None,
+    exif: Exif = None,
+) -> "ReadOptions":
+    from fsdbench.datasets.reading import ReadOptions
+
+    return ReadOptions(
+        target=target,
+        labels=labels,
+        array=array,
+        columns=tuple(columns or ()),
+        drop=tuple(drop or ()),
+        keep=tuple(keep or ()),
+        header=header,
+        skip_rows=skip_rows,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        values=values,
+        channels=channels,
+        shape=parse_numbers("--shape", shape, int),
+        mean=parse_numbers("--mean", mean, float),
+        std=parse_numbers("--std", std, float),
+        resize=parse_numbers("--resize", resize, int),
+        crop=parse_numbers("--crop", crop, int),
+        color=color,
+        exif=exif,
+    )
 
 
 def parse_numbers(flag: str, text: str | None, kind: type[Number]) -> tuple[Number, ...]:

@@ -6,15 +6,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness import data_flags as flags
+from fsdbench.harness.data_flags import with_reading_flags
 from fsdbench.reports.text import printable
 
+if TYPE_CHECKING:
+    from fsdbench.datasets.reading import ReadOptions
 
+
+@with_reading_flags
 def measure(
     model: Annotated[
         str, typer.Option(metavar="FILE.py:FACTORY", help="A class or function for the network.")
@@ -28,7 +32,6 @@ def measure(
     ],
     # An option takes one value, so the rest of `--other a b c` arrives as arguments.
     more: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
-    target: flags.Target = None,
     estimators: Annotated[
         str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
     ] = None,
@@ -57,56 +60,16 @@ def measure(
         bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
     ] = False,
     split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
-    labels: flags.Labels = None,
-    array: flags.ArrayName = None,
-    columns: flags.Columns = None,
-    drop: flags.Drop = None,
-    keep: flags.Keep = None,
-    header: flags.Header = None,
-    skip_rows: flags.SkipRows = 0,
-    delimiter: flags.Delimiter = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    values: flags.Values = None,
-    channels: flags.Channels = None,
-    shape: flags.Shape = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    color: flags.Color = None,
-    exif: flags.Exif = None,
+    *,
+    reading: "ReadOptions",
 ) -> None:
     """Hold every estimator against the true FSD between your own checkpoints."""
-    from fsdbench.datasets.reading import ReadOptions
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness import selection
     from fsdbench.harness.factories import ModelFactory
     from fsdbench.harness.measure import Request, run_measurement
     from fsdbench.reports import measurements
 
-    reading = ReadOptions(
-        target=target,
-        labels=labels,
-        array=array,
-        columns=tuple(columns or ()),
-        drop=tuple(drop or ()),
-        keep=tuple(keep or ()),
-        header=header,
-        skip_rows=skip_rows,
-        delimiter=delimiter,
-        decimal=decimal,
-        encoding=encoding,
-        values=values,
-        channels=channels,
-        shape=flags.parse_numbers("--shape", shape, int),
-        mean=flags.parse_numbers("--mean", mean, float),
-        std=flags.parse_numbers("--std", std, float),
-        resize=flags.parse_numbers("--resize", resize, int),
-        crop=flags.parse_numbers("--crop", crop, int),
-        color=color,
-        exif=exif,
-    )
     if split not in ("train", "test"):
         raise FsdError.unknown("split", split, ["train", "test"])
     if out is not None:
