@@ -74,7 +74,8 @@ UNGATEABLE = {
     "clamp": lambda s: s.clamp(min=0),
     "mul": lambda s: s * s,
     "gt": lambda s: torch.where(s > 0, s, 0),
-    "layer_norm": lambda s: functional.layer_norm(s, s.shape[1:]),
+    "gelu": functional.gelu,
+    "sin": torch.sin,
     "rdiv": lambda s: 1 / s,
     "to": lambda s: s.to(torch.int64).double(),
 }
@@ -90,7 +91,7 @@ def test_bgln_names_a_nonlinearity_that_is_not_relu(name, operation):
 
 def test_a_refusal_names_the_layer():
     with pytest.raises(Unsupported, match="prelu in layer '1'"):
-        fit("laftr", mlp(4, 6, 3, activation=nn.PReLU), labelled())
+        fit("bgln-s", mlp(4, 6, 3, activation=nn.PReLU), labelled())
 
 
 def residual(net, x):
@@ -147,7 +148,7 @@ def test_laftr_is_true_while_no_gate_flips(kind):
     assert fit("laftr", anchor, inputs)(model).item() == pytest.approx(expected, rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize("kind", sorted(ODD.keys() - {"residual", "unused layer"}))
+@pytest.mark.parametrize("kind", ["called twice", "tied"])
 def test_kfac_ignores_no_parameter_silently(kind):
     with pytest.raises(Unsupported, match=r"no factors for '\w\.weight'"):
         fit("kfac", ODD[kind](), labelled())

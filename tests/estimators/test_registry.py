@@ -44,7 +44,7 @@ def test_options_survive_their_notation(knobs):
         ("bgln_d", {}, "Did you mean 'bgln-d'"),
         ("EWC", {}, "Did you mean 'ewc'"),
         ("bgln-s[sample=3]", {}, "Did you mean 'samples'"),
-        ("ewc", {"size": 3}, "There are none"),
+        ("weights", {"size": 3}, "There are none"),
         ("bgln-s[samples=many]", {}, "whole number, not 'many'"),
         ("bgln-s[samples=none]", {}, "whole number"),
         ("bgln-s", {"samples": 2.5}, "whole number"),

@@ -45,13 +45,13 @@ def output_hessian(z0, **distance):
     return hessian(lambda z: rho(z0, z, **distance), z0).reshape(z0.numel(), z0.numel())
 
 
-def gauss_newton(anchor, inputs, **distance):
+def gauss_newton_diagonal(anchor, inputs, **distance):
     pairs = zip(jacobians(anchor, inputs), anchor(inputs.clone()), strict=True)
-    return sum(j.T @ output_hessian(z, **distance) @ j for j, z in pairs) / len(inputs)
+    return sum((j * (output_hessian(z, **distance) @ j)).sum(0) for j, z in pairs) / len(inputs)
 
 
 def ewc(anchor, model, inputs, **distance):
-    diagonal = gauss_newton(anchor, inputs, **distance).diagonal()
+    diagonal = gauss_newton_diagonal(anchor, inputs, **distance)
     return (diagonal * step(anchor, model) ** 2).sum() / 2
 
 
