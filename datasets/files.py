@@ -1,6 +1,7 @@
 """The user's own data, from a file or a folder of images."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ class UserData:
     """A hash of the tensors, so the same however the file was saved."""
     moved_channels: bool = False
     """Whether the file had the channels last."""
+    columns: Sequence[str] = ()
+    """The inputs' names, in lower case and without spaces, if a table has a header."""
+    classes: Sequence[str] = ()
+    """The name for each class number, if the labels were text."""
 
 
 def read_data(
@@ -39,19 +44,22 @@ def read_data(
     target: str | int | None = None,
     float64: bool = False,
     embeds: bool = False,
+    like: UserData | None = None,
     **options: Any,
 ) -> UserData:
     """Read `.npz`, `.npy`, a table, IDX or an image folder. What is ambiguous is an `FsdError`.
 
     `target` names the labels' column or array, and `options` are the other fields of
     `ReadOptions`. `embeds` says that the network has an embedding table: rows of whole numbers
-    are then token ids.
+    are then token ids. `like` is data for the same network, whose columns and classes this
+    file's must agree with.
     """
     file, dtype = Path(path).expanduser(), np.float64 if float64 else np.float32
     chosen = ReadOptions(target=None if target is None else str(target), **options)
     try:
         stored = read_stored(file, chosen)
         _require_examples(str(file), stored.inputs, stored.labels)
+        _require_same_order(file, stored.columns, like.columns if like else ())
         convert = plan_conversion(file, stored, chosen, embeds)
         inputs, test_inputs = convert(stored.inputs, dtype, str(file)), None
         if stored.test_inputs is not None:
@@ -63,9 +71,11 @@ def read_data(
         raise FsdError(f"{file} does not fit in memory. Use a part of the data.") from error
     notes = [*stored.notes, *convert.notes]
     labels = test_labels = None
+    classes: list[str] = []
     if stored.labels is not None:
         splits = [split for split in (stored.labels, stored.test_labels) if split is not None]
-        (labels, *rest), remarks = convert_labels(file, splits, dtype)
+        known = like.classes if like else ()
+        (labels, *rest), classes, remarks = convert_labels(file, splits, dtype, known)
         test_labels = rest[0] if rest else None
         notes += remarks
     arrays = (inputs, labels, test_inputs, test_labels)
@@ -77,6 +87,8 @@ def read_data(
         notes,
         fingerprint(*(np.empty(0) if array is None else array for array in arrays)),
         convert.channels_last,
+        stored.columns,
+        classes,
     )
 
 
@@ -90,6 +102,15 @@ def _require_examples(title: str, inputs: Array, labels: Array | None) -> None:
             f"There are {len(inputs)} examples in {title}, but the labels have shape "
             f"{labels.shape}. The first axis of both must count the examples."
         )
+
+
+def _require_same_order(file: Path, names: Sequence[str], earlier: Sequence[str]) -> None:
+    for place, (name, expected) in enumerate(zip(names, earlier, strict=False), 1):
+        if name != expected and name in earlier:
+            raise FsdError(
+                f"Input {place} is {name!r} in {file}, but {expected!r} in the first file. "
+                "Give both one order with --columns."
+            )
 
 
 def _require_alike(file: Path, train: Array, test: Array) -> None:

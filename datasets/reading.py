@@ -73,6 +73,8 @@ class Stored:
     test_inputs: Array | None = None
     test_labels: Array | None = None
     notes: list[str] = field(default_factory=list)
+    columns: Sequence[str] = ()
+    """The inputs' names, as they are compared, if a table has a header."""
 
 
 def listed(names: Sequence[object], most: int = 8) -> str:

@@ -72,11 +72,14 @@ def read_table(path: Path, options: ReadOptions) -> Stored:
         notes.append(f"Dropped {', '.join(map(columns.title, sorted(dropped)))}.")
     names = f": {listed([layout.names[column] for column in inputs])}" if layout.names else ""
     notes.append(f"Took {len(inputs)} columns as inputs{names}.")
+    stored = Stored("table", table, notes=notes)
+    stored.columns = [columns.plain_name(column) for column in inputs if layout.names]
     if target is None:
         notes += ["There are no labels (--target)."] * (options.labels is None)
-        return Stored("table", table, notes=notes)
-    notes.append(f"Took {columns.title(target)} of {layout.width} as the target.")
-    return Stored("table", table, _labels(columns, target, targets, numbers), notes=notes)
+    else:
+        notes.append(f"Took {columns.title(target)} of {layout.width} as the target.")
+        stored.labels = _labels(columns, target, targets, numbers)
+    return stored
 
 
 def _body(text: TableText, layout: Layout, empty: list[int]) -> Iterator[Row]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets import DATASETS, Task, TaskSequence, load_dataset
-from fsdbench.datasets.files import read_data
+from fsdbench.datasets.files import UserData, read_data
 from fsdbench.datasets.given import GivenTasks, given_tasks
 from fsdbench.datasets.reading import ReadOptions
 from fsdbench.datasets.registry import is_built_in, module_of
@@ -167,7 +167,17 @@ def _from_files(
 ) -> TaskSequence:
     """`sample` is the user's model. A registered network is made to fit the data instead."""
     paths = [first, *choice.later]
-    tasks = [_read_task(path, choice.reading, sample, notes) for path in paths]
+    like, tasks = None, []
+    for path in paths:
+        read = read_data(
+            path,
+            float64=sample is not None and placement(sample)[0] == torch.float64,
+            embeds=sample is not None and embeds(sample),
+            like=like,
+            **vars(choice.reading),
+        )
+        like = like or read
+        tasks.append(_task(path, read, choice.reading, sample, notes))
     inputs, labels = cast(tuple[Tensor, Tensor], tasks[0][:2])
     loss = cast(Loss | None, choice.loss)
     if loss is None and sample is not None:
@@ -183,15 +193,9 @@ def _from_files(
     return data
 
 
-def _read_task(
-    path: Path, reading: ReadOptions, sample: nn.Module | None, notes: list[str]
+def _task(
+    path: Path, read: UserData, reading: ReadOptions, sample: nn.Module | None, notes: list[str]
 ) -> Task:
-    read = read_data(
-        path,
-        float64=sample is not None and placement(sample)[0] == torch.float64,
-        embeds=sample is not None and embeds(sample),
-        **vars(reading),
-    )
     if read.labels is None:
         raise FsdError(
             f"The experiments train the network, but {path} was read without labels. "

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fsdbench.datasets.reading import ReadOptions
-from fsdbench.estimators import true_fsd
+from fsdbench.estimators import FsdError, true_fsd
 from fsdbench.harness import cli, profiles
 from fsdbench.harness.anchors import Anchor
 from fsdbench.harness.experiments import fidelity
@@ -152,6 +152,23 @@ def test_a_given_anchor_is_not_trained_and_the_truth_is_over_the_whole_file(own,
     pairs = departure.run(anchor.run())
     expected = true_fsd(given, anchor.network(pairs, "2/"), X)
     assert pairs.rows[0]["true_fsd"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_later_table_must_agree_with_the_first_in_columns_and_classes(own, tmp_path):
+    first = pd.DataFrame(X, columns=list("abcde")).assign(y=np.array(list("pqr"))[CLASSES])
+    first.to_csv("first.csv", index=False)
+
+    def later(frame, **options):
+        frame.to_csv("later.csv", index=False)
+        files = {"data": tmp_path / "first.csv", "later": (tmp_path / "later.csv",)}
+        choice = Choice(**files, model="m.py:mlp", reading=ReadOptions(target="y", **options))
+        return load_subject(choice, "").data.parts[1]["train"]
+
+    assert later(first.query("y != 'p'")).labels.tolist() == CLASSES[CLASSES > 0].tolist()
+    assert set(later(first.assign(y=np.where(CLASSES, "t", "s"))).labels) == {0, 1}
+    with pytest.raises(FsdError, match=r"Input 2 is 'c' in .*later\.csv, but 'b'.*--columns"):
+        later(first[list("yacbde")])
+    assert (later(first[list("yacbde")], columns=["a,b,c,d,e"]).inputs == X).all()
 
 
 def test_other_data_models_and_anchors_get_other_names_and_a_moved_file_does_not(own, tmp_path):
