@@ -94,7 +94,19 @@ class ModelFactory:
                     "Create all layers inside the factory."
                 )
         _handed_out.update({id(parameter): parameter for parameter in network.parameters()})
-        return network
+        return _unwrapped(network)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The same function without DataParallel and torch.compile, which estimators cannot enter."""
+    # By name, because the compiler is slow to import.
+    compiled = type(module).__name__ == "OptimizedModule"
+    if compiled or type(module) is nn.DataParallel:
+        return _unwrapped(module.get_submodule("_orig_mod" if compiled else "module"))
+    for name, child in list(module._modules.items()):
+        if child is not None and (inner := _unwrapped(child)) is not child:
+            setattr(module, name, inner)
+    return module
 
 
 def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:

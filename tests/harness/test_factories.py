@@ -91,6 +91,12 @@ def test_a_fault_is_named(parse, call, more, message):
         [factory.build() for factory in [parse(call, more)] * 2]
 
 
+def test_wrappers_for_speed_are_taken_off(parse):
+    inner = "nn.Sequential(torch.compile(Net(), backend='eager'))"
+    network = parse("fast", f"def fast(): return nn.DataParallel({inner})").build()
+    assert list(network.state_dict()) == ["0.weight", "0.bias"]
+
+
 def test_a_missing_file_is_named(parse):
     with pytest.raises(FsdError, match=r"no model file absent\.py"):
         ModelFactory.parse("absent.py:Net")
