@@ -106,7 +106,7 @@ class TableText:
 
     def _binary(self) -> FsdError:
         return FsdError(
-            f"{self.path} is not .npz, .npy, IDX or a table of text. Save it as one of those. "
+            f"{self.path} is not .npz, .npy or IDX, and it has NUL bytes, which text does not. "
             "For UTF-16 without a byte-order mark, pass --encoding utf-16-le."
         )
 

@@ -208,7 +208,7 @@ def _estimates(
             shown.add(describe(error))
             say(traceback.format_exc().rstrip())
         status = "skipped" if isinstance(error, Unsupported) else "failed"
-        return dataclasses.replace(row, status=status, message=describe(error))
+        return dataclasses.replace(row, status=status, message=" ".join(describe(error).split()))
 
     try:
         summary = fit(

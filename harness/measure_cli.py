@@ -31,7 +31,7 @@ def measure(
         Path, typer.Option(metavar="FILE", help=".npz, .npy, a table, IDX or an image folder.")
     ],
     # An option takes one value, so the rest of `--other a b c` arrives as arguments.
-    more: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="CKPT", hidden=True)] = None,
     estimators: Annotated[
         str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
     ] = None,

@@ -1,6 +1,7 @@
 import gzip
 import io
 import struct
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -224,3 +225,24 @@ def test_damage_at_any_byte_is_refused_or_harmless(read, content):
         except FsdError:
             continue
         assert data.fingerprint == expected
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [saved, lambda x: gzip.compress(idx(x)), lambda x: zipped("x.npy", saved(x))],
+    ids=["npy", "idx.gz", "npz"],
+)
+@pytest.mark.parametrize("message", ["the limit is 1,000,000", "this machine has 1,000,000"])
+def test_too_much_is_refused_before_it_is_allocated(tmp_path, monkeypatch, pack, message):
+    (path := tmp_path / "large").write_bytes(pack(np.zeros((4000, 1000), np.uint8)))
+    if "limit" in message:
+        monkeypatch.setattr("fsdbench.datasets.limits.MOST_VALUES", 10**6)
+    else:
+        monkeypatch.setattr("os.sysconf", lambda name: 1000, raising=False)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FsdError, match=message):
+            read_data(path)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
