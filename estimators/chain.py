@@ -25,8 +25,10 @@ def read_chain(anchor: nn.Module, inputs: Tensor) -> list[Link]:
     traced = trace(anchor, inputs)
     links: list[Link] = []
     current, relus = traced.inputs, 0
+    needed = set(map(id, traced.leading_to_outputs()))
     for call in traced.calls:
-        if not call.live and call.name != "relu":
+        relus += call.name == "relu"
+        if id(call) not in needed or not (call.live or call.name == "relu"):
             continue
         if len(call.live) != 1 or call.live[0] is not current:
             raise _no_chain(f"the network branches at {call.where}")
@@ -34,12 +36,11 @@ def read_chain(anchor: nn.Module, inputs: Tensor) -> list[Link]:
             weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
             if id(weight) not in names or (bias is not None and id(bias) not in names):
                 raise _no_chain(f"the weights of {call.where} are not plain parameters")
-            if weight.ndim != 2 or current.numel() != len(inputs) * weight.shape[1]:
+            if weight.ndim != 2 or current.numel() != len(traced.inputs) * weight.shape[1]:
                 raise _no_chain(f"{call.where} gets several rows per example")
             links.append(Link(names[id(weight)], names.get(id(bias))))
         elif call.name == "relu" and links and links[-1].relu is None:
-            links[-1] = dataclasses.replace(links[-1], relu=relus)
-            relus += 1
+            links[-1] = dataclasses.replace(links[-1], relu=relus - 1)
         elif not (is_idle_dropout(call) or call.name in RESHAPES):
             raise _no_chain(f"the network calls {call.where}")
         current = call.result

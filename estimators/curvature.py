@@ -20,6 +20,7 @@ from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.footprint import tensors_in
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.layers import Layer, find_layers
+from fsdbench.estimators.networks import two_or_more
 from fsdbench.estimators.operations import CONVOLUTIONS
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.precision import widened
@@ -69,13 +70,14 @@ class Curvature:
         traced = trace(anchor, sample)
         self.layers = [
             layer
-            for layer in find_layers(anchor, traced, batch_axes(anchor, sample, traced))
+            for layer in find_layers(anchor, traced, batch_axes(anchor, traced))
             if layer.batch_first or not (by_example or layer.kind == "normalization")
         ]
+        connected = differentiable(anchor, traced.sample)
         covered = {name for layer in self.layers for name in (layer.weight, layer.bias)}
-        self.others = [name for name in differentiable(anchor, sample) if name not in covered]
+        self.others = [name for name in connected if name not in covered]
         """The parameters that affect the outputs, and belong to none of the layers."""
-        self.detached = detached(anchor, traced, sample)
+        self.detached = detached(anchor, traced)
         self._uses = Counter(id(tensor) for call in traced.calls for tensor in call.given)
         self._where = {id(tensor): call.where for call in traced.calls for tensor in call.given}
         self.outputs = traced.outputs[0].numel()
@@ -83,6 +85,8 @@ class Curvature:
         """None: exact."""
         self.size = _row_size(traced)
         """Numbers held for one example and one column."""
+        self.count = 0
+        """The rows that `pieces` has given."""
         # Between dense layers, many columns share a backward pass. Convolutions gain nothing by it.
         self._chunk = _BATCHED_COLUMNS if all(layer.dense for layer in self.layers) else 1
 
@@ -90,10 +94,20 @@ class Curvature:
         return self._where.get(id(self.parameters[parameter]), "its forward")
 
     def pieces(self, data: Batches) -> Iterator[Tensor]:
-        """The inputs, as many at a time as the budget allows."""
+        """The inputs, as many at a time as the budget allows, and never one alone."""
         columns = min(self._chunk, self.probes or self.outputs)
-        for inputs, _ in data:
-            yield from inputs.split(max(1, BUDGET // (self.size * columns)))
+        rows, held = max(2, BUDGET // (self.size * columns)), None
+        for piece in (piece for inputs, _ in data for piece in inputs.split(rows)):
+            if held is not None and len(piece) == 1:
+                piece = torch.cat([held, piece])
+            elif held is not None:
+                self.count += len(held)
+                yield held
+            held = piece
+        if held is not None:
+            held = two_or_more(held)
+            self.count += len(held)
+            yield held
 
     def columns(self, outputs: Tensor, chunk: int = _BATCHED_COLUMNS) -> Iterator[Tensor]:
         distance = self._context.distance

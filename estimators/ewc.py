@@ -31,7 +31,7 @@ class Ewc(CurvatureEstimator):
                         diagonal.add_layer(layer, a, g)
                 diagonal.add_others(inputs, outputs)
         dtype = wide(context.dtype)
-        means = {name: (total / data.count()).to(dtype) for name, total in diagonal.sums.items()}
+        means = {name: (total / curvature.count).to(dtype) for name, total in diagonal.sums.items()}
         return means | mark(curvature.detached)
 
     def estimate(

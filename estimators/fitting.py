@@ -23,6 +23,7 @@ from fsdbench.estimators.networks import (
 )
 from fsdbench.estimators.options import build, options_of
 from fsdbench.estimators.randomness import derive_seed, private_randomness
+from fsdbench.estimators.recomputation import require_no_checkpoints
 from fsdbench.estimators.registry import name_of
 from fsdbench.estimators.selection import Key, Keys, Selection, require_key
 from fsdbench.estimators.summary import Summary
@@ -89,6 +90,7 @@ def fit_batches(
         view = selection.view(anchor)
         distance.require_outputs(checked_forward(view, sample, "anchor"))
         require_rowwise(view, sample, "anchor")
+        require_no_checkpoints(view, sample)
         context = Context(distance, dtype, device, seed, "summarize")
         state = _own(estimator.summarize(view, batches, context), name_of(estimator), device)
         count = batches.count()

@@ -58,9 +58,9 @@ class Kfac(CurvatureEstimator):
                         else:
                             diagonal.add_layer(layer, a, g)
                 diagonal.add_others(inputs, outputs)
-        state = {f"D/{name}": total / data.count() for name, total in diagonal.sums.items()}
+        state = {f"D/{name}": total / curvature.count for name, total in diagonal.sums.items()}
         for own in factors.values():
-            state |= own.finish(data.count())
+            state |= own.finish(curvature.count)
         dtype = wide(context.dtype)
         return {key: value.to(dtype) for key, value in state.items()} | mark(curvature.detached)
 

@@ -47,7 +47,7 @@ def gather(
             count, d = len(groups.keys() | members.keys()), inputs[0].numel()
             what = f"{count} × {d} × {d} input covariances"
             require_room(count * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
-        masks = [gate.slope for gate in record_gates(anchor, inputs)[1]]
+        masks = [gate.slope for gate in record_gates(anchor, inputs, relu_only=True)[1]]
         for label, rows in members.items():
             if label not in groups:
                 groups[label] = _Sums(inputs[rows][0], masks, spread)

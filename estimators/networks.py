@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.estimators.buffers import absorb_buffers
 from fsdbench.estimators.errors import FsdError, Unsupported, describe
+from fsdbench.estimators.footprint import tensors_in
 
 Network: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -42,7 +43,8 @@ def tensors_of(network: nn.Module) -> dict[str, Tensor]:
 
 def freeze(network: nn.Module) -> nn.Module:
     """Put a network of our own in eval mode, without gradients."""
-    network.requires_grad_(False).zero_grad()
+    for parameter in network.parameters():
+        parameter.requires_grad_(False).grad = None
     for module in network.modules():
         module.training = False
     return network
@@ -51,8 +53,11 @@ def freeze(network: nn.Module) -> nn.Module:
 def frozen_copy(network: nn.Module) -> nn.Module:
     require_module(network, "anchor")
     try:
-        with torch.inference_mode(False):
-            return freeze(copy.deepcopy(network))
+        with torch.inference_mode(False), torch.no_grad():
+            # `deepcopy` refuses results that a module has kept, such as a pruned weight.
+            kept = tensors_in([vars(module) for module in network.modules()])
+            copies = {id(tensor): tensor.clone() for tensor in kept if not tensor.is_leaf}
+            return freeze(copy.deepcopy(network, copies))
     except Exception as error:
         raise FsdError(f"The network cannot be copied: {describe(error)}") from error
 
@@ -98,11 +103,18 @@ def _is_batch_norm(module: nn.Module) -> bool:
 def chunk_rows(inputs: Tensor) -> int:
     if inputs.ndim < 4:
         return CHUNK_ROWS
-    return max(1, min(CHUNK_ROWS, _CHUNK_PIXEL_VALUES // math.prod(inputs.shape[1:])))
+    return max(2, min(CHUNK_ROWS, _CHUNK_PIXEL_VALUES // math.prod(inputs.shape[1:])))
+
+
+def two_or_more(inputs: Tensor) -> Tensor:
+    """A lone row twice. Networks get no batch of one, whose axis a `squeeze()` would drop."""
+    return inputs[[0, 0]] if len(inputs) == 1 else inputs
 
 
 def forward(network: Network, inputs: Tensor) -> Tensor:
     """The network's outputs. It gets a copy of the inputs, since it may work in place."""
+    if len(inputs) == 1:
+        return forward(network, two_or_more(inputs))[:1]
     if len(inputs) > (rows := chunk_rows(inputs)):
         return torch.cat([forward(network, chunk) for chunk in inputs.split(rows)])
     outputs: Tensor = network(inputs.clone())
@@ -111,6 +123,8 @@ def forward(network: Network, inputs: Tensor) -> Tensor:
 
 def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
     """`forward`, for a network and inputs that have not yet been seen to suit each other."""
+    if len(inputs) == 1:
+        return checked_forward(network, two_or_more(inputs), role)[:1]
     if len(inputs) > (rows := chunk_rows(inputs)):
         return torch.cat([checked_forward(network, chunk, role) for chunk in inputs.split(rows)])
     try:

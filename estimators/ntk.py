@@ -11,7 +11,7 @@ from fsdbench.estimators.detached import detached, require_unmoved
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
-from fsdbench.estimators.networks import displacement, evaluating, plain_attention
+from fsdbench.estimators.networks import displacement, evaluating, plain_attention, two_or_more
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.precision import widened
@@ -38,18 +38,24 @@ class Ntk(Estimator):
         return pack(choose_coreset(data, self.size, context))
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        """Also refuses a network without forward derivatives early."""
+        """Refuses a network whose forward derivatives are missing, or have no gradient."""
         inputs = unpack(state)
         traced = trace(anchor, inputs[:3])
         with warnings.catch_warnings(), entered_layers(anchor) as layers:
             # torch's forward mode sets itself up on first use, with a deprecated call of its own.
             warnings.filterwarnings("ignore", ".*torch.jit.script")
+            steps = {
+                k: v.detach().requires_grad_() for k, v in displacement(anchor, anchor).items()
+            }
             try:
-                _linearize(anchor, inputs[:3], displacement(anchor, anchor))
+                with torch.enable_grad():
+                    change = _linearize(anchor, inputs[:3], steps)[1].sum()
+                if change.requires_grad:
+                    change.backward()
             except (NotImplementedError, RuntimeError) as error:
                 part = f"layer {layers[-1]!r}" if layers[-1] else "the network"
                 raise Unsupported(f"ntk cannot linearize {part}: {error}") from error
-        return {"inputs": inputs, "detached": detached(anchor, traced, inputs[:3])}
+        return {"inputs": inputs, "detached": detached(anchor, traced)}
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
@@ -75,11 +81,13 @@ class Ntk(Estimator):
 
 def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """z₀ and JΔθ, in one forward-mode pass that never forms J."""
+
+    def run(parameters: dict[str, Tensor]) -> Tensor:
+        batch = two_or_more(inputs).clone()
+        outputs: Tensor = torch.func.functional_call(anchor, parameters, batch)
+        return outputs[:1] if len(inputs) == 1 else outputs
+
     with plain_attention():
-        outputs, change = torch.func.jvp(
-            lambda parameters: torch.func.functional_call(anchor, parameters, inputs.clone()),
-            (dict(anchor.named_parameters()),),
-            (step,),
-        )[:2]
+        outputs, change = torch.func.jvp(run, (dict(anchor.named_parameters()),), (step,))[:2]
     # In 16 bits, a small change would be lost when it is added to the outputs.
     return widened(outputs.detach()), widened(change)

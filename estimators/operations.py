@@ -15,6 +15,13 @@ ACTIVATIONS = name_set(
 )
 """Pointwise. Only `prelu` has a parameter."""
 
+POINTWISE = name_set(
+    "abs asinh atan clamp clamp_max clamp_min clip cos cosh div erf erfc exp expm1 idiv imul ipow "
+    "itruediv log log1p max maximum min minimum mul pow rdiv reciprocal rmul rpow rsqrt rtruediv "
+    "sin sinh special_erf special_expit special_ndtr sqrt square truediv"
+)
+"""Parts of activations that are written out, such as s·σ(s). They have other uses as well."""
+
 DROPOUTS = name_set("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout")
 RESHAPES = name_set(
     "bfloat16 clone contiguous double flatten float half reshape reshape_as squeeze to type "
@@ -58,27 +65,51 @@ def is_idle_dropout(call: Call) -> bool:
     return call.name in DROPOUTS and not (training or call.kwargs.get("train"))
 
 
+def nonlinear_operands(call: Call) -> list[int]:
+    """The arguments in which a `POINTWISE` call must be linearized, by position, keywords last.
+
+    There are none where it is linear, is the same in both networks, or takes a weight.
+    """
+    if call.name not in POINTWISE or not isinstance(call.result, Tensor):
+        return []
+    live, learned = set(map(id, call.live)), set(map(id, call.learned))
+    if not learned <= live or _is_linear(call, call.learned):
+        return []
+    if any(tensor.shape != call.result.shape for tensor in call.learned):
+        return []
+    return [
+        i for i, value in enumerate((*call.args, *call.kwargs.values())) if id(value) in learned
+    ]
+
+
 def require_gateable(anchor: nn.Module, inputs: Tensor, relu_only: bool) -> None:
     """Refuse a network with a nonlinearity that gates would miss.
 
     Pooling and normalization act on each network separately. So does attention, unless `relu_only`.
     """
     traced = trace(anchor, inputs)
-    for call, axis in zip(traced.calls, batch_axes(anchor, inputs, traced), strict=True):
-        if call.name in ACTIVATIONS:
+    needed = set(map(id, traced.leading_to_outputs()))
+    for call, axis in zip(traced.calls, batch_axes(anchor, traced), strict=True):
+        if call.name in ACTIVATIONS or (not relu_only and nonlinear_operands(call)):
             if not call.live:
                 raise Unsupported(f"The network applies {call.where} to a weight, not to data.")
+            if call.custom:
+                raise Unsupported(
+                    f"The network calls {call.where} within an autograd.Function, whose backward "
+                    "pass would ignore the gate."
+                )
             if relu_only and call.name != "relu":
                 raise Unsupported(
                     f"Bernoulli gates stand for ReLUs only, but the network calls {call.where}. "
                     "laftr linearizes other activations."
                 )
-            if axis is None or (relu_only and axis != 0):
+            if call.name in ACTIVATIONS and (axis is None or (relu_only and axis != 0)):
                 raise Unsupported(
-                    f"{call.where} gets shape {tuple(call.live[0].shape)} from {len(inputs)} "
-                    f"examples. Gates need the batch on {'the first' if relu_only else 'one'} axis."
+                    f"{call.where} gets shape {tuple(call.live[0].shape)} from "
+                    f"{len(traced.inputs)} examples. "
+                    f"Gates need the batch on {'the first' if relu_only else 'one'} axis."
                 )
-        elif call.live and not _needs_no_gate(call, relu_only):
+        elif call.live and id(call) in needed and not _needs_no_gate(call, relu_only):
             raise Unsupported(
                 f"The network calls {call.where}, which is neither linear nor an activation "
                 "that can be gated."
@@ -99,7 +130,7 @@ def _needs_no_gate(call: Call, relu_only: bool) -> bool:
         return isinstance(call.argument(1, "dim"), int)
     if call.name in _SEPARATE or _is_linear(call, operands):
         return True
-    # A product of equal shapes may be an activation written out, such as s·σ(s).
+    # As in squeeze-and-excitation. A product of equal shapes is part of an activation.
     scales = call.name in _PRODUCTS and len({tensor.shape for tensor in operands}) == 2
     return not relu_only and (call.name in _ATTENTION | _MATRIX_PRODUCTS or scales)
 

@@ -92,7 +92,10 @@ class Selection:
 
     def view(self, network: nn.Module) -> nn.Module:
         """The network as a function from one tensor to one tensor."""
-        return network if self.parts is None and self.output_key is None else View(network, self)
+        plain = self.parts is None and self.output_key is None
+        return (
+            network if plain and not isinstance(network, nn.DataParallel) else View(network, self)
+        )
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -107,6 +110,7 @@ class View(nn.Module):
     """Shares a network's layers, parameters and buffers, under their own names."""
 
     _network: nn.Module
+    _runner: nn.Module
 
     def __init__(self, network: nn.Module, selection: Selection) -> None:
         super().__init__()
@@ -114,6 +118,8 @@ class View(nn.Module):
         # Assigned the usual way, the network would become a child, and prefix every name.
         vars(self).update(
             _network=network,
+            # Its replicas would run in other threads, where no call can be watched.
+            _runner=network.module if isinstance(network, nn.DataParallel) else network,
             _modules=network._modules,
             _parameters=network._parameters,
             _buffers=network._buffers,
@@ -124,7 +130,7 @@ class View(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         parts, key = self._selection.parts, self._selection.output_key
-        outputs = self._network(inputs) if parts is None else self._call(inputs, parts)
+        outputs = self._runner(inputs) if parts is None else self._call(inputs, parts)
         return outputs if key is None else pick(outputs, key, "output_key", "the network's output")
 
     def _call(self, rows: Tensor, parts: Sequence[Part]) -> Any:
@@ -133,12 +139,12 @@ class View(nn.Module):
         named = {p.name: v for p, v in zip(parts, values, strict=True) if p.name is not None}
         args = () if named else values
         try:
-            signature = inspect.signature(self._network.forward)
+            signature = inspect.signature(self._runner.forward)
         except ValueError:  # Traced modules have none.
-            return self._network(*args, **named)
+            return self._runner(*args, **named)
         try:
             signature.bind(*args, **named)
         except TypeError:
             if len(signature.parameters) == 1:
-                return self._network(named or values)
-        return self._network(*args, **named)
+                return self._runner(named or values)
+        return self._runner(*args, **named)

@@ -59,7 +59,7 @@ def total_nbytes(summaries: Iterable[Summary]) -> int:
 
 def _form(probe: Probe) -> Hashable:
     """Probes of one form can be joined."""
-    gates = tuple((g.slope.shape[1:], g.offset is None, g.axis) for g in probe.gates or ())
+    gates = tuple((g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ())
     return probe.inputs.shape[1:], probe.inputs.dtype, gates, probe.gates_from
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.footprint import tensors_in
+from fsdbench.estimators.networks import two_or_more
 
 
 def name_set(text: str) -> frozenset[str]:
@@ -43,6 +44,10 @@ class Call:
     """The floating-point arguments that are, or depend on, its parameters."""
     layer: str
     """The name of the innermost module that made the call."""
+    recorded: bool
+    """Whether autograd was on."""
+    custom: bool
+    """Whether it was made by an `autograd.Function`, which has a backward pass of its own."""
 
     @property
     def name(self) -> str:
@@ -67,9 +72,20 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
+    sample: Tensor
+    """The inputs as they were before the network, which may work in place, got them."""
     inputs: Tensor
     calls: list[Call]
     outputs: Tensor
+
+    def leading_to_outputs(self) -> list[Call]:
+        """The calls that the outputs may depend on. What leaves as Python numbers may return."""
+        needed, calls = {id(self.outputs)}, []
+        for call in reversed(self.calls):
+            if not call.changed or any(id(tensor) in needed for tensor in call.changed):
+                needed.update(map(id, call.given))
+                calls.append(call)
+        return calls[::-1]
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyword: str) -> Any:
@@ -96,12 +112,13 @@ def trace(anchor: nn.Module, inputs: Tensor) -> Trace:
         if isinstance(module, torch.jit.ScriptModule):
             part = f"Layer {name!r}" if name else "The network"
             raise Unsupported(f"{part} is TorchScript, whose calls cannot be watched.")
-    inputs = inputs.clone()
+    sample = two_or_more(inputs)
+    inputs = sample.clone()
     with entered_layers(anchor) as layers:
         recorder = _Recorder(inputs, anchor, layers)
-        with torch.no_grad(), recorder:
+        with torch.enable_grad(), recorder:
             outputs = anchor(inputs)
-    return Trace(inputs, recorder.calls, outputs)
+    return Trace(sample, inputs, recorder.calls, outputs)
 
 
 @contextmanager
@@ -117,6 +134,8 @@ def entered_layers(anchor: nn.Module) -> Iterator[list[str]]:
 
     try:
         for name, module in anchor.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # It takes no hooks.
             hooks.append(module.register_forward_pre_hook(partial(enter, name)))
             hooks.append(module.register_forward_hook(leave))
         yield layers
@@ -125,8 +144,9 @@ def entered_layers(anchor: nn.Module) -> Iterator[list[str]]:
             hook.remove()
 
 
-def batch_axes(anchor: nn.Module, inputs: Tensor, traced: Trace) -> list[int | None]:
-    """For each call in the trace of `inputs`, the batch's axis in its first argument, if any."""
+def batch_axes(anchor: nn.Module, traced: Trace) -> list[int | None]:
+    """For each call in the trace, the batch's axis in its first argument, if any."""
+    inputs = traced.sample
     other = trace(anchor, other_batch(inputs))
     if [call.name for call in traced.calls] != [call.name for call in other.calls]:
         return [None] * len(traced.calls)
@@ -166,7 +186,10 @@ class _Recorder(TorchFunctionMode):
             given = values_read(func, args, kwargs)
             live = [tensor for tensor in given if id(tensor) in self._live]
             learned = [tensor for tensor in given if id(tensor) in self._learned]
-            call = Call(func, args, kwargs, result, given, live, learned, self._layers[-1])
+            recorded = torch.is_grad_enabled()
+            custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+            layer = self._layers[-1]
+            call = Call(func, args, kwargs, result, given, live, learned, layer, recorded, custom)
             self.calls.append(call)
             if live:
                 self._live.update(map(id, call.changed))

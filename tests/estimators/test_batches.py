@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from expectations import expected, fit_small
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import NAMES, labelled, mlp, moved
+from problems import NAMES, assert_same, labelled, mlp, moved
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from fsdbench.estimators import Batches, FsdError, Unsupported, fit, true_fsd
@@ -40,6 +41,42 @@ def test_every_form_of_data_gives_the_same_summary(form):
     assert summary.count == 600
     assert summary(model).item() == pytest.approx(fit("bgln-d-cw", anchor, data)(model).item())
     assert truth == pytest.approx(true_fsd(anchor, model, data))
+
+
+LOADERS = {
+    "1": {"batch_size": 1},
+    "7, shuffled": {"batch_size": 7, "shuffle": True},
+    "50, drop_last": {"batch_size": 50, "drop_last": True},
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loader_gives_the_plain_value_for_the_rows_it_yields(name, loader):
+    anchor, (inputs, labels) = mlp(4, 5, 2), labelled(53)
+    model, rows = moved(anchor), 50 if "drop_last" in loader else 53
+    data = DataLoader(TensorDataset(inputs, labels, torch.arange(53)), **LOADERS[loader])
+    summary = fit_small(name, anchor, data)
+    assert summary.count == rows
+    plain = expected(summary, anchor, model, (inputs[:rows], labels[:rows]))
+    assert_same(summary(model), plain, model)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_constant_column_few_rows_and_a_class_of_one(name):
+    anchor, data = mlp(9, 5, 3), (labelled(5, 9)[0], torch.tensor([9, 3, 7, 3, 9]))
+    model, summary = moved(anchor), fit_small(name, anchor, data)
+    assert_same(summary(model), expected(summary, anchor, model, data), model)
+
+
+@pytest.mark.parametrize("name", ["bgln-s", "bgln-s-cw"])
+def test_a_shuffled_loader_that_drops_other_rows_on_each_pass(name):
+    """Shares and sums must come from one pass."""
+    inputs, labels = torch.ones(53, 4), torch.arange(53)
+    loader = DataLoader(TensorDataset(inputs, labels), 10, shuffle=True, drop_last=True)
+    state = fit(name, mlp(4, 5, 3), loader).state
+    assert state["share"].sum().item() == pytest.approx(1)
+    assert (state["mean"] == 1).all()
 
 
 def test_rows_are_counted_as_seen():

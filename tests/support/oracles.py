@@ -57,7 +57,8 @@ def ewc(anchor, model, inputs, **distance):
 
 def ntk(anchor, model, inputs, **distance):
     z0 = anchor(inputs).detach()
-    return mean_rho(z0, z0 + jacobians(anchor, inputs) @ step(anchor, model), **distance)
+    change = jacobians(anchor, inputs) @ step(anchor, model)
+    return mean_rho(z0, z0 + change.reshape(z0.shape), **distance)
 
 
 def kfac(anchor, model, inputs, **distance):
