@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,24 +40,20 @@ class Ntk(Estimator):
         return pack(choose_coreset(data, self.size, context))
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        """Refuses a network whose forward derivatives are missing, or have no gradient."""
+        """Also refuses a network without forward derivatives early."""
         inputs = unpack(state)
         traced = trace(anchor, inputs[:3])
-        with warnings.catch_warnings(), entered_layers(anchor) as layers:
+        steps = {name: zero.requires_grad_() for name, zero in displacement(anchor, anchor).items()}
+        with warnings.catch_warnings(), entered_layers(anchor) as layers, torch.enable_grad():
             # torch's forward mode sets itself up on first use, with a deprecated call of its own.
             warnings.filterwarnings("ignore", ".*torch.jit.script")
-            steps = {
-                k: v.detach().requires_grad_() for k, v in displacement(anchor, anchor).items()
-            }
             try:
-                with torch.enable_grad():
-                    change = _linearize(anchor, inputs[:3], steps)[1].sum()
-                if change.requires_grad:
-                    change.backward()
+                total = _linearize(anchor, inputs[:3], steps)[1].sum()
             except (NotImplementedError, RuntimeError) as error:
                 part = f"layer {layers[-1]!r}" if layers[-1] else "the network"
                 raise Unsupported(f"ntk cannot linearize {part}: {error}") from error
-        return {"inputs": inputs, "detached": detached(anchor, traced)}
+        linearize = _linearize if _has_gradient(total) else _linearize_with_own_gradient
+        return {"inputs": inputs, "detached": detached(anchor, traced), "linearize": linearize}
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
@@ -66,28 +64,69 @@ class Ntk(Estimator):
         steps = displacement(anchor, model)
         require_unmoved(steps, context.cache["detached"])
         size = row_size(anchor, inputs, context)
+        linearize = context.cache["linearize"]
         if fits_at_once(len(inputs), size):
-            outputs, change = _linearize(anchor, inputs, steps)
+            outputs, change = linearize(anchor, inputs, steps)
         else:
 
             def run(rows: slice) -> Tensor:
                 with evaluating(anchor, context.device):
-                    return torch.stack(_linearize(anchor, inputs[rows], steps), 1)
+                    return torch.stack(linearize(anchor, inputs[rows], steps), 1)
 
             both = in_passes(run, len(inputs), size)
             outputs, change = both[:, 0].detach(), both[:, 1]
         return context.distance(outputs, outputs + change)
 
 
+def _outputs(anchor: nn.Module, inputs: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+    outputs: Tensor = torch.func.functional_call(anchor, parameters, two_or_more(inputs).clone())
+    return outputs[:1] if len(inputs) == 1 else outputs
+
+
 def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """z₀ and JΔθ, in one forward-mode pass that never forms J."""
-
-    def run(parameters: dict[str, Tensor]) -> Tensor:
-        batch = two_or_more(inputs).clone()
-        outputs: Tensor = torch.func.functional_call(anchor, parameters, batch)
-        return outputs[:1] if len(inputs) == 1 else outputs
-
+    run, origin = partial(_outputs, anchor, inputs), dict(anchor.named_parameters())
     with plain_attention():
-        outputs, change = torch.func.jvp(run, (dict(anchor.named_parameters()),), (step,))[:2]
+        outputs, change = torch.func.jvp(run, (origin,), (step,))[:2]
     # In 16 bits, a small change would be lost when it is added to the outputs.
     return widened(outputs.detach()), widened(change)
+
+
+def _has_gradient(value: Tensor) -> bool:
+    try:
+        value.backward()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _linearize_with_own_gradient(
+    anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """For forward derivatives that torch cannot differentiate, as of `hardsigmoid` and `glu`."""
+    outputs, change = _Product.apply(anchor, inputs, *step.values())
+    return outputs.detach(), change
+
+
+class _Product(torch.autograd.Function):
+    """JΔθ, whose gradient Jᵀv takes one more pass through the anchor."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(anchor: nn.Module, inputs: Tensor, *steps: Tensor) -> tuple[Tensor, Tensor]:
+        names = [name for name, _ in anchor.named_parameters()]
+        return _linearize(anchor, inputs, dict(zip(names, steps, strict=True)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.anchor = inputs[0]
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        anchor, (inputs,) = ctx.anchor, ctx.saved_tensors
+        run, origin = partial(_outputs, anchor, inputs), dict(anchor.named_parameters())
+        with evaluating(anchor, inputs.device), plain_attention():
+            outputs, pull_back = torch.func.vjp(run, origin)[:2]
+            return None, None, *pull_back(cotangents[1].to(outputs.dtype))[0].values()

@@ -58,6 +58,21 @@ def test_laftr_linearizes_it_and_bgln_refuses_it(kind):
             fit(name, anchor, data)
 
 
+# torch has no forward derivative for RReLU in place.
+@pytest.mark.parametrize("kind", [kind for kind in ACTIVATIONS if kind != "RReLU, in place"])
+def test_ntk_has_a_gradient_with_it(kind):
+    anchor = mlp(4, 5, 2, activation=ACTIVATIONS[kind]).eval()
+    assert_plain("ntk", anchor, moved(anchor), labelled(4))
+
+
+@pytest.mark.parametrize("limit", [10, 10**6])
+def test_ntk_where_torch_cannot_differentiate_its_forward_mode(limit, monkeypatch):
+    for name in ("WHOLE_LIMIT", "PASS_LIMIT"):
+        monkeypatch.setattr(f"fsdbench.estimators.passes.{name}", limit)
+    anchor = nn.Sequential(mlp(4, 6), nn.GLU(), nn.Hardsigmoid(), mlp(3, 2))
+    assert_plain("ntk", anchor, moved(anchor), labelled(5), distance="kl")
+
+
 def written_network():
     """Pointwise calls that need no gate stand before and between those that do."""
     data = labelled_noise(5, 2, 4)

@@ -60,9 +60,3 @@ def test_checkpointing_is_refused_unless_it_is_for_training_only(reentrant):
     model = moved(anchor)
     found = fit("laftr", anchor, inputs)(model)
     assert_same(found, PLAIN["laftr"](anchor.eval(), model.eval(), inputs), model)
-
-
-def test_ntk_refuses_a_linearization_that_has_no_gradient():
-    anchor = nn.Sequential(nn.Linear(4, 6), nn.GLU(), nn.Linear(3, 2)).double()
-    with pytest.raises(Unsupported, match="glu"):
-        fit("ntk", anchor, labelled())
