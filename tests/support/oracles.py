@@ -45,19 +45,20 @@ def output_hessian(z0, **distance):
     return hessian(lambda z: rho(z0, z, **distance), z0).reshape(z0.numel(), z0.numel())
 
 
-def gauss_newton(anchor, inputs, **distance):
+def gauss_newton_diagonal(anchor, inputs, **distance):
     pairs = zip(jacobians(anchor, inputs), anchor(inputs.clone()), strict=True)
-    return sum(j.T @ output_hessian(z, **distance) @ j for j, z in pairs) / len(inputs)
+    return sum((j * (output_hessian(z, **distance) @ j)).sum(0) for j, z in pairs) / len(inputs)
 
 
 def ewc(anchor, model, inputs, **distance):
-    diagonal = gauss_newton(anchor, inputs, **distance).diagonal()
+    diagonal = gauss_newton_diagonal(anchor, inputs, **distance)
     return (diagonal * step(anchor, model) ** 2).sum() / 2
 
 
 def ntk(anchor, model, inputs, **distance):
     z0 = anchor(inputs).detach()
-    return mean_rho(z0, z0 + jacobians(anchor, inputs) @ step(anchor, model), **distance)
+    change = jacobians(anchor, inputs) @ step(anchor, model)
+    return mean_rho(z0, z0 + change.reshape(z0.shape), **distance)
 
 
 def kfac(anchor, model, inputs, **distance):
