@@ -12,6 +12,8 @@ from fsdbench.estimators.errors import FsdError
 from fsdbench.estimators.selection import Key, Keys, Part, join, pick, require_key
 
 BATCH_ROWS = 512
+# A loader holds up to three copies of its batch, which counts where images are large.
+_LOADER_ROWS = 64
 
 Array: TypeAlias = Tensor | np.ndarray[Any, Any]
 Data: TypeAlias = Array | tuple[Any, ...] | Mapping[str, Any] | Dataset[Any] | DataLoader[Any]
@@ -71,7 +73,7 @@ class Batches:
 
     def sample(self) -> Tensor:
         """A few inputs, enough to see how a network treats them."""
-        return next(iter(self))[0][:3]
+        return next(iter(self))[0][:3].clone()  # A view would keep the whole batch alive.
 
     def _read(self) -> Iterator[Batch]:
         """The source's own batches, for as long as their rows look like the first."""
@@ -118,7 +120,7 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
     if isinstance(data, DataLoader):
         return data
     if isinstance(data, Dataset):
-        return DataLoader(data, batch_size=BATCH_ROWS)
+        return DataLoader(data, batch_size=_LOADER_ROWS)
     if isinstance(data, Tensor | np.ndarray | Mapping):
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):

@@ -66,7 +66,7 @@ class Mixture(SampledEstimator):
             raise FsdError(f"The option 'rank' must be at least 0, not {self.rank}.")
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        sample = data.sample().clone()
+        sample = data.sample()
         if not sample.is_floating_point():
             raise Unsupported(
                 f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use coreset."

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeAlias
@@ -94,6 +95,14 @@ def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
 def plain_attention() -> AbstractContextManager[None]:
     """Attention from elementary operations. The fused kernels lack forward derivatives."""
     return sdpa_kernel(SDPBackend.MATH)
+
+
+@contextmanager
+def forward_mode_setup() -> Iterator[None]:
+    """torch's forward mode sets itself up on first use, with a deprecated call of its own."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
+        yield
 
 
 def _is_batch_norm(module: nn.Module) -> bool:

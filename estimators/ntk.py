@@ -1,6 +1,5 @@
 """NTK: the network linearized in its parameters, ρ(z₀, z₀ + JΔθ)."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +12,13 @@ from fsdbench.estimators.detached import detached, require_unmoved
 from fsdbench.estimators.errors import Unsupported
 from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.interface import Cache, Context, Estimator, State
-from fsdbench.estimators.networks import displacement, evaluating, plain_attention, two_or_more
+from fsdbench.estimators.networks import (
+    displacement,
+    evaluating,
+    forward_mode_setup,
+    plain_attention,
+    two_or_more,
+)
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.precision import widened
@@ -44,9 +49,7 @@ class Ntk(Estimator):
         inputs = unpack(state)
         traced = trace(anchor, inputs[:3])
         steps = {name: zero.requires_grad_() for name, zero in displacement(anchor, anchor).items()}
-        with warnings.catch_warnings(), entered_layers(anchor) as layers, torch.enable_grad():
-            # torch's forward mode sets itself up on first use, with a deprecated call of its own.
-            warnings.filterwarnings("ignore", ".*torch.jit.script")
+        with forward_mode_setup(), entered_layers(anchor) as layers, torch.enable_grad():
             try:
                 total = _linearize(anchor, inputs[:3], steps)[1].sum()
             except (NotImplementedError, RuntimeError) as error:

@@ -4,16 +4,19 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness import data_flags as flags
+from fsdbench.harness.data_flags import with_reading_flags
 from fsdbench.harness.experiments import EXPERIMENTS
 from fsdbench.harness.measure_cli import measure
 from fsdbench.reports import ReportError
 from fsdbench.reports.text import printable
+
+if TYPE_CHECKING:
+    from fsdbench.datasets.reading import ReadOptions
 
 app = typer.Typer(
     help="Compare estimators of function space distance (FSD) with the truth.",
@@ -35,6 +38,7 @@ _MOST_DEFAULT_PROCESSES = 8
 
 
 @app.command()
+@with_reading_flags
 def run(
     experiments: Annotated[
         list[str] | None, typer.Argument(help=f"Any of {', '.join(EXPERIMENTS)}. Default: all.")
@@ -82,26 +86,8 @@ def run(
     loss: Annotated[
         str | None, typer.Option(help="cross-entropy, binary or squared. Default: by the shapes.")
     ] = None,
-    target: flags.Target = None,
-    labels: flags.Labels = None,
-    array: flags.ArrayName = None,
-    columns: flags.Columns = None,
-    drop: flags.Drop = None,
-    keep: flags.Keep = None,
-    header: flags.Header = None,
-    skip_rows: flags.SkipRows = 0,
-    delimiter: flags.Delimiter = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    values: flags.Values = None,
-    channels: flags.Channels = None,
-    shape: flags.Shape = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    color: flags.Color = None,
-    exif: flags.Exif = None,
+    *,
+    reading: "ReadOptions",
 ) -> None:
     """Run experiments and write the report. Run it again to resume."""
     from fsdbench.harness.profiles import load_profile
@@ -113,7 +99,6 @@ def run(
 
     from joblib import cpu_count
 
-    from fsdbench.datasets.reading import ReadOptions
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness import run as runner
     from fsdbench.harness import selection
@@ -121,28 +106,6 @@ def run(
     from fsdbench.harness.results import claim
     from fsdbench.harness.subjects import Choice
 
-    reading = ReadOptions(
-        target=target,
-        labels=labels,
-        array=array,
-        columns=tuple(columns or ()),
-        drop=tuple(drop or ()),
-        keep=tuple(keep or ()),
-        header=header,
-        skip_rows=skip_rows,
-        delimiter=delimiter,
-        decimal=decimal,
-        encoding=encoding,
-        values=values,
-        channels=channels,
-        shape=flags.parse_numbers("--shape", shape, int),
-        mean=flags.parse_numbers("--mean", mean, float),
-        std=flags.parse_numbers("--std", std, float),
-        resize=flags.parse_numbers("--resize", resize, int),
-        crop=flags.parse_numbers("--crop", crop, int),
-        color=color,
-        exif=exif,
-    )
     choice = Choice(
         dataset=dataset,
         data_dir=data_dir,

@@ -11,7 +11,12 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.gating import record_gates, run_gated
-from fsdbench.estimators.networks import displacement, evaluating, plain_attention
+from fsdbench.estimators.networks import (
+    displacement,
+    evaluating,
+    forward_mode_setup,
+    plain_attention,
+)
 from fsdbench.estimators.operations import require_gateable
 
 Linearized: TypeAlias = Literal["activations", "parameters"]
@@ -61,7 +66,7 @@ def _to_first_order(anchor: nn.Module, model: nn.Module, inputs: Tensor) -> list
 
     origin, step = dict(anchor.named_parameters()), displacement(anchor, model)
     try:
-        with plain_attention():
+        with forward_mode_setup(), plain_attention():
             old, changes = torch.func.jvp(values, (origin,), (step,))[:2]
     except NotImplementedError as error:
         raise Unsupported(f"The network has no forward derivatives: {error}") from error

@@ -56,7 +56,7 @@ def build_report(folder: Path) -> Report:
         board, sections = boards.get(study.title), {}
         for name in _FIGURES:
             own = figure_4_scores(study) if name == "figure-4" else study.scores.get(name)
-            if own is not None:
+            if own is not None and (name != "fidelity" or board is not None):
                 taken = any(name in chapter.sections for chapter in chapters)
                 figure = _draw(study, name, folder / "figures", _suffix(study) if taken else "")
                 sections[name] = Section(score_table(name, own), figure, own)

@@ -107,7 +107,7 @@ def cost_figure(study: Study) -> Figure:
     for axes in panels:
         low, high = axes.get_xlim()
         axes.set_xlim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
-        axes.xaxis.set(major_locator=LogLocator(numticks=5), major_formatter="{x:g}")
+        axes.xaxis.set_major_locator(LogLocator(numticks=5))
         axes.xaxis.set_minor_locator(NullLocator())
     panels[0].set_yticks(scores.index, [literal(name, 32) for name in scores["name"]])
     panels[0].set_ylim(len(scores) - 0.4, -0.6)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -31,22 +32,26 @@ def frontier_figure(study: Study) -> Figure:
     panels = figure.subplots(2, 2, sharey="row")
     for axes, (front, (across, up)) in zip(panels.flat, FRONTS.items(), strict=True):
         _axes(axes, across, scores[across] if rivals.empty else rivals[across])
+        # By hand, as matplotlib would leave out a name that starts with an underscore.
+        legend: dict[str, Artist] = {}
         for estimator, own in rivals.groupby("estimator"):
-            line = {"lw": 0.8 * (across == "state_nbytes"), "ms": 4, "mew": 0}
-            (drawn,) = axes.plot(own[across], own[up], label=literal(estimator, 22))
+            line = {"lw": 0.8 * (across == "state_nbytes"), "ms": 4.5, "mew": 0}
+            (drawn,) = axes.plot(own[across], own[up])
             drawn.set(**line, **look(estimator)._asdict())
+            legend[estimator] = drawn
         best = scores[scores[front]].sort_values(across)
         axes.step(best[across], best[up], where="post", color="0.85", lw=3, zorder=1)
-        axes.scatter(best[across], best[up], 60, fc="none", ec="0.2", lw=0.5, label="Pareto front")
+        rings = axes.scatter(best[across], best[up], 60, fc="none", ec="0.2", lw=0.5)
+        legend["on the Pareto front"] = rings
         if up == "penalty_fsd":
             for level in scores[up][scores["label"] == "exact"].dropna():
-                axes.axhline(level, color="0", lw=0.6, ls="--", label="exact")
+                legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
     panels[0, 0].set_ylabel("Calibration factor")
     panels[0, 0].yaxis.set_major_formatter(FuncFormatter(lambda excess, _: f"{1 + excess:g}"))
     panels[1, 0].set_ylabel("Minimization score (true FSD)")
     panels[1, 0].yaxis.set_major_formatter("{x:g}")
-    legend = panels[1, 0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
+    names = [literal(name, 22) for name in legend]
+    figure.legend(legend.values(), names, loc="outside lower center", ncols=6, frameon=False)
     stamp(figure, study, study.tables["frontier"])
     return figure
 
@@ -58,11 +63,14 @@ def _axes(axes: Axes, across: str, values: pd.Series) -> None:
         # Linear near zero, where `weights` lies.
         least = 10 ** np.floor(np.log10(min(values[values > 0], default=1000)))
         axes.set_xscale("symlog", linthresh=least, linscale=0.5)
-        axes.set_xlim(-0.3 * least, 2 * max(values.max(), least))
+        most = 2 * max(values.max(), least)
+        axes.set_xticks([0, *10 ** np.arange(np.log10(least), np.log10(most))])
+        axes.set_xlim(-0.3 * least, most)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _short(text.nbytes(x))))
     else:
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        narrow = values.max() < 100 * values.min()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{1e3 * x:g} ms"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_minor_locator(NullLocator())

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from fsdbench.reports.published import FIGURE_4
 from fsdbench.reports.schema import REFERENCES
 from fsdbench.reports.studies import Study
 
@@ -23,7 +24,11 @@ _TAKEN = {
 
 
 def has_leaderboard(study: Study) -> bool:
-    return bool(study.scores.keys() & _TAKEN.keys())
+    """Not where the only contest is the one of Figure 4, whose winner would be poor advice."""
+    ranked = study.scores.keys() & _TAKEN.keys()
+    if ranked == {"fidelity"} and "linearization" in study.scores:
+        return not set(study.scores["fidelity"]["name"]) <= FIGURE_4.keys()
+    return bool(ranked)
 
 
 def leaderboard(study: Study) -> pd.DataFrame:

@@ -17,7 +17,8 @@ def print_report(report: Report) -> None:
     # The main study comes last, where the terminal leaves it in view.
     for chapter in reversed(report.chapters):
         say()
-        say(f"Leaderboard: {chapter.study.title}", "bold")
+        heading = "Results" if chapter.leaderboard is None else "Leaderboard"
+        say(f"{heading}: {chapter.study.title}", "bold")
         if chapter.leaderboard is not None:
             console.print(_table(chapter.leaderboard))
         else:

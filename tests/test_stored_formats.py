@@ -2,12 +2,16 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from digits import ROOT
 from problems import mlp
 
 from fsdbench.estimators import load
+from fsdbench.reports.build import build_report
 
 SUMMARIES = Path(__file__).parent / "fixtures" / "summaries-v1"
 VALUES = json.loads((SUMMARIES / "values.json").read_text())
@@ -21,5 +25,25 @@ def test_a_version_1_summary_gives_its_value(name):
         parameter.data += 0.1
     assert (summary.name, summary.count) == (name, 20)
     # Sampled values are from 20,000 draws, which another torch may make differently.
-    tolerance = 0.05 if name.startswith("bgln-s") else 1e-9
+    tolerance = 0.05 if name.startswith(("bgln-s", "mixture")) else 1e-9
     assert summary(model).item() == pytest.approx(VALUES[name], rel=tolerance)
+
+
+def test_a_version_1_result_folder_opens_whole(tmp_path):
+    folder = shutil.copytree(SUMMARIES.parent / "results-v1", tmp_path / "results")
+    (chapter,) = build_report(folder).chapters
+    assert set(chapter.sections) == {"fidelity", "minimization", "cost"}
+    for name, table in chapter.study.tables.items():
+        assert len(table) == len(pd.read_csv(folder / f"tables/{name}.csv")) > 0
+    assert not [note for note in chapter.notes if "run.json" in note.text]
+
+
+def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
+    published = ROOT / "docs" / "results"
+    folder = shutil.copytree(published, tmp_path / "results")
+    build_report(folder)
+    derived = [path.name for path in (folder / "tables").glob("*_scores.csv")]
+    assert len(derived) == 6
+    for name in [*derived, "leaderboard.csv"]:
+        found, expected = (pd.read_csv(at / "tables" / name) for at in (folder, published))
+        pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)

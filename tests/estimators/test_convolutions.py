@@ -119,7 +119,7 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
 @pytest.fixture(scope="module")
 def resnet():
     torch.manual_seed(0)
-    data = labelled_noise(2, 3, 8, 8)
+    data = labelled_noise(3, 3, 8, 8)
     anchor = settled(resnet18(num_classes=1), data[0])
     return anchor, moved(anchor, 0.002), data
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fsdbench.estimators import FsdError, Unsupported, fit, mixture_fit, true_fsd
 from fsdbench.estimators.clusters import LEAST_MEMBERS, cluster
+from fsdbench.harness.meters import Meter
 
 
 def draws(summary, draw=0):
@@ -182,3 +183,11 @@ def test_components_from_a_share_of_the_rows_still_fit(monkeypatch):
     thinned = fit("mixture", anchor, data[0], components=5000).state["share"]
     assert len(thinned) == pytest.approx(len(whole), rel=0.2)
     assert summary(model).item() == pytest.approx(true_fsd(anchor, model, data), rel=0.06)
+
+
+def test_wide_inputs_take_memory_in_proportion_to_their_width():
+    d = 3 * 100 * 100
+    rows = TensorDataset(torch.rand(40, d).repeat(40, 1))
+    with Meter() as meter:
+        fit("mixture", nn.Linear(d, 2), rows, basis=8)
+    assert meter.peak_nbytes < 4 * (512 * d * 4) < d * d * 4 / 10

@@ -96,12 +96,14 @@ def test_the_callers_modes_leave_no_trace(anchor, name, mode):
 def test_to_moves_state_and_caches_and_keeps_the_draws(anchor, name):
     model, summary = moved(anchor), fit(name, anchor, labelled())
     expected, before = summary(model, draw=0).item(), summary.nbytes
+    kept = [*summary.state.values(), *anchor.parameters()]
+    doubles = sum(tensor.nbytes for tensor in kept if tensor.dtype == torch.float64)
     with pytest.raises(FsdError, match=r"summary\.to"):
         summary(model.float())
     assert summary.to(torch.float32) is summary
     assert summary(model, draw=0).dtype == torch.float32
     assert summary(model, draw=0).item() == pytest.approx(expected, rel=1e-3)
-    assert summary.nbytes == before // 2
+    assert summary.nbytes == before - doubles // 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,8 +1,13 @@
 import pandas as pd
 import pytest
+from matplotlib.text import Text
+from plugins import write_plugin
 
 from fsdbench.reports.build import build_report
+from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
+from fsdbench.reports.frontier_figures import frontier_figure
 from fsdbench.reports.frontier_scores import pareto_front
+from fsdbench.reports.theme import themed
 
 
 def test_points_and_ablation_agree_with_the_experiments(run, tiny, tmp_path):
@@ -42,3 +47,17 @@ def test_the_front_keeps_ties_and_drops_what_is_beaten_or_blank():
         [(1, 9), (2, 5), (2, 5), (2, 6), (3, 5), (4, 1), (0, None)], columns=["cost", "score"]
     )
     assert list(pareto_front(points).index) == [0, 1, 2, 5]
+
+
+def test_a_plugin_joins_every_comparison_from_worker_processes(run, tiny, tmp_path):
+    tiny["minimization"] |= {"refinements": 0, "margin": 50}
+    plugin = write_plugin(tmp_path / "plugin.py", name="_mine $x$")
+    experiments = ["fidelity", "minimization", "cost", "frontier"]
+    assert run(*experiments, "--plugin", plugin, "--estimators", "_mine $x$", jobs=2).status == 0
+    (chapter,) = build_report(tmp_path / "out").chapters
+    draws = [figure_3a, figure_3b, cost_figure, frontier_figure]
+    for experiment, draw in zip(experiments, draws, strict=True):
+        assert "_mine $x$" in [line.name for line in chapter.sections[experiment].table.lines]
+        with themed():
+            words = [text.get_text() for text in draw(chapter.study).findobj(Text)]
+        assert r"_mine \$x\$" in words

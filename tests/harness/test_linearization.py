@@ -27,7 +27,6 @@ def test_linear_layers_add_no_error_to_linearized_activations(activation):
     torch.testing.assert_close(errors["5"], errors["3"].flatten(1) @ model[5].weight.T)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_linear_layers_do_add_error_to_linearized_parameters():
     model = moved(anchor := mlp(4, 5, 3, activation=nn.Identity))
     inputs = torch.randn(9, 4).double()
@@ -55,6 +54,7 @@ def test_the_quick_profile_draws_both_figures_on_a_small_cnn(command, tmp_path):
     finished = command("run", "linearization", "--out", tmp_path, "--jobs", 1)
     assert finished.status == 0
     assert "turned-mnist-5k" in finished.out
+    assert "To measure FSD" not in finished.out
     assert {"figure-4.pdf", "linearization.pdf"} <= {p.name for p in tmp_path.glob("figures/*")}
     page = (tmp_path / "index.html").read_text("utf-8")
     assert all(published in page for published in ("0.9636", "0.7919", "0.8642", "0.7171"))

@@ -17,6 +17,7 @@ from fsdbench.reports.studies import read_studies
 from fsdbench.reports.terminal import print_report
 
 CURVE = [(1, 95, 9), (10, 91, 2), (100, 80, 1)]
+ANCHOR = {"seed": 1, "split": "test", "score": 62.5, "constant_score": 60}
 
 
 class Page(HTMLParser):
@@ -90,6 +91,12 @@ def test_users_text_stays_text_and_the_page_stands_alone(tmp_path, capsys):
     assert set(scores["estimator"]) == {name, "NA"}
 
 
+def test_the_page_says_how_the_data_was_read_and_how_good_the_anchor_is(tmp_path):
+    folders.write(tmp_path, fidelity("a", 2), anchors=[ANCHOR], score="R²", notes=["<b>x.csv"])
+    page = Page(build_report(tmp_path).page)
+    assert "<b>x.csv The anchor's R² on task 1 is 62.5% (test set)." in page.text
+
+
 def test_figure_3a_shows_the_tables_pairs_and_says_what_it_cannot(tmp_path):
     folders.write(tmp_path, fidelity("a", 2), fidelity("zero", 0))
     figure = figure_3a(study_of(tmp_path))
@@ -140,6 +147,8 @@ def test_one_label_with_two_sets_of_options_gets_two_names(tmp_path):
         ([cost("b", 2000, processor="other")], {}, "different processors"),
         ([cost("b", 2000, reference=0.002)], {}, "from 1.0 ms to 2.0 ms"),
         ([folders.failed(fidelity("a", 2), "Broke.")], {}, "from an earlier run"),
+        ([fidelity("a", 2)], {"anchors": [ANCHOR | {"score": 95}]}, None),
+        ([fidelity("a", 2)], {"anchors": [ANCHOR]}, "hardly learned task 1"),
         ([minimization("a", CURVE[:2])], {}, "edge"),
         ([minimization("a", CURVE[2:])], {}, "No strength reached"),
         ([minimization("a", [*CURVE, (1e3, None, None)])], {}, "diverged"),
