@@ -48,10 +48,8 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
     planned: dict[tuple[str, int, str], Entry] = {}
     settings = {"anchor": request.profile.settings["anchor"]}
     for name in request.experiments:
-        own = _settings(request.profile, name)
         for seed in request.seeds:
-            anchor = request.anchor(seed)
-            for entry in _experiment(name).plan(own, anchor, request.distance, request.methods):
+            for entry in _plan(request, name, seed):
                 table = entry.table or name
                 planned[table, seed, entry.method.label] = entry
                 governing = table if table in EXPERIMENTS else name
@@ -77,6 +75,11 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
         pieces.append(Piece(table, columns, origin, outcome, rows))
     add_pieces(folder, pieces, digest(record)[:12], record)
     return pieces
+
+
+def _plan(request: Request, name: str, seed: int) -> list[Entry]:
+    own = _settings(request.profile, name)
+    return _experiment(name).plan(own, request.anchor(seed), request.distance, request.methods)
 
 
 def _experiment(name: str) -> Experiment:

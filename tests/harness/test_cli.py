@@ -68,7 +68,9 @@ def test_check_exits_1_for_a_broken_plugin(command, tmp_path):
 def test_a_run_ends_with_the_leaderboard_and_the_page(command, tiny, tmp_path):
     plugin = write_plugin(tmp_path / "p.py", summarize="raise ValueError('[bold]oops')")
     chosen = ["--estimators", "ntk[size=9],first-rows", "--plugin", plugin]
-    done = command("run", *chosen, "--out", tmp_path / "out", "--jobs", 1)
+    done = command(
+        "run", "fidelity", "minimization", "cost", *chosen, "--out", tmp_path / "out", "--jobs", 1
+    )
     assert done.status == 1
     assert "Leaderboard: permuted-mnist-5k, quick profile" in done.out
     assert "To measure FSD: ntk[size=9]" in done.out

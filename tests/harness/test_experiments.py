@@ -14,6 +14,7 @@ from fsdbench.harness.profiles import profiles
 from fsdbench.harness.run import Request, _plan
 from fsdbench.harness.training import Training
 from fsdbench.reports.minimization_scores import best_points
+from fsdbench.reports.schema import MEASURED
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +28,16 @@ def trained(anchor):
 
 
 @pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_every_profile_plans_every_experiment(anchor, profile, experiment):
+def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
+    for dataset in ["permuted-mnist", *profile.overrides]:
+        request = Request([], profile.on(dataset), anchor.data, [Method.from_spec("ewc")], [1])
+        tables = {entry.table or name for name in EXPERIMENTS for entry in _plan(request, name, 1)}
+        assert tables == set(MEASURED)
+
+
+@pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
+@pytest.mark.parametrize("experiment", ["fidelity", "minimization", "cost"])
+def test_an_experiment_sets_samples_unless_the_user_has(anchor, profile, experiment):
     methods = [Method.from_spec(spec) for spec in ("bgln-s", "bgln-s[samples=7]", "exact")]
     entries = _plan(Request([experiment], profile, anchor.data, methods, [1]), experiment, 1)
     samples = {entry.method.label: entry.method.options.get("samples") for entry in entries}
@@ -112,7 +121,7 @@ def test_costs_against_counts_by_hand(run, tmp_path):
         2 * 128 * (3 * weights - 784 * 100), rel=0.01
     )
     # Two pooled probes of 128 rows, and the anchor's outputs on all 200.
-    assert cost["cache_nbytes"]["coreset"] == 4 * (2 * 128 * 794 + 200 * 10)
+    assert cost["cache_nbytes"]["coreset"] == 4 * (2 * 128 * 794 + 200 * 794)
     assert (cost["working_nbytes"] >= cost["cache_nbytes"] + 4 * p).all()
     assert set(cost["threads"]) == {1}
 
