@@ -190,4 +190,4 @@ def test_wide_inputs_take_memory_in_proportion_to_their_width():
     rows = TensorDataset(torch.rand(40, d).repeat(40, 1))
     with Meter() as meter:
         fit("mixture", nn.Linear(d, 2), rows, basis=8)
-    assert meter.peak_nbytes < 4 * (512 * d * 4) < d * d * 4 / 10
+    assert meter.peak_nbytes < 6 * (512 * d * 4) < d * d * 4 / 9

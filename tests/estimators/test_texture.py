@@ -1,56 +1,83 @@
+"""What the mixture does for images under a CNN."""
+
 import pytest
 import torch
-from scipy.stats import kurtosis, wasserstein_distance
+from problems import moved
 from torch import nn
+from torch.nn import functional
 
-from fsdbench.estimators import Context, fit, texture
+from fsdbench.estimators import Context, fit, load, mixture, true_fsd
 from fsdbench.estimators.distances import Distance
-
-CONTEXT = Context(Distance(), torch.float32, torch.device("cpu"), 0, "test")
-CNN = nn.Sequential(nn.Conv2d(2, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(2 * 14 * 14, 3))
+from fsdbench.estimators.texture import apply_texture
 
 
-def draws(anchor, images):
-    summary = fit("mixture", anchor, images, samples=len(images))
-    context = summary.context_for(anchor, 0)
-    return summary, summary.estimator.probe(summary.state, summary.anchor, context).inputs
+@pytest.fixture(scope="module")
+def problem():
+    """Noise that is strong in a few places of each image, and a CNN that responds to those."""
+    torch.manual_seed(0)
+    where = (torch.rand(600, 1, 3, 3) < 0.15).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    images = torch.randn(600, 2, 12, 12) * (0.1 + where)
+    images[:, 1] = 0.5
+    layers = [nn.Conv2d(2, 6, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(600, 3)]
+    layers[0].weight.data[:, 1] = 0
+    layers[0].bias.data.fill_(-0.3)
+    anchor = nn.Sequential(*layers)
+    return anchor, images, fit("mixture", anchor, images, samples=2000)
 
 
-def patchy(rows=600):
-    """Noise that is strong in a few places of each image, in channels of different scales."""
-    where = (torch.rand(rows, 1, 4, 4) < 0.15).repeat_interleave(4, 2).repeat_interleave(4, 3)
-    return torch.randn(rows, 2, 16, 16) * (0.1 + where) * torch.tensor([1, 9.0])[:, None, None]
+def draws(summary):
+    context = summary.context_for(summary.anchor, 0)
+    return summary.estimator.probe(summary.state, summary.anchor, context).inputs
 
 
-def test_the_field_moves_detail_around_and_keeps_its_energy():
+def test_the_field_has_the_stated_spread_and_mean_square():
     noise = torch.randn(3000, 1, 16, 16)
-    detail = noise - texture._blur(noise)
-    field = (texture._modulate(noise, torch.tensor(0.5), CONTEXT) - noise) / detail + 1
-    field = field[detail.abs() > 0.1]
+    state = {
+        "texture/field": torch.tensor([0.5, 0.2]),
+        "texture/range": torch.tensor([[-1e9], [1e9]]),
+    }
+    context = Context(Distance(), torch.float32, torch.device("cpu"), 0, "test")
+    textured = apply_texture(state, noise, context)[..., 2:-2, 2:-2]
+    blurred = functional.conv2d(noise, torch.full((1, 1, 5, 5), 1 / 25))
+    detail = noise[..., 2:-2, 2:-2] - blurred
+    field = ((textured - blurred) / detail)[detail.abs() > 0.1]
     assert field.log().std() == pytest.approx(0.5, rel=0.02)
-    assert field.square().mean() == pytest.approx(1, rel=0.03)
+    assert field.square().mean().log() / 2 == pytest.approx(0.2, abs=0.02)
 
 
-def test_only_uneven_images_get_a_field():
-    even, _ = draws(CNN, torch.randn(600, 2, 16, 16))
-    uneven, _ = draws(CNN, patchy())
-    assert even.state["texture/strength"] < 0.2 < 0.8 < uneven.state["texture/strength"]
+def test_tuning_brings_the_response_and_the_estimate_nearer(problem, monkeypatch):
+    anchor, images, tuned = problem
+    monkeypatch.setattr(mixture, "wants_texture", lambda *_: False)
+    plain = fit("mixture", anchor, images, samples=2000)
+    models = [moved(anchor, 0.01, only=["3.weight"]) for _ in range(5)]
+    truths = torch.tensor([true_fsd(anchor, model, images) for model in models])
+
+    def errors(summary):
+        response = anchor[:2](draws(summary)).mean() / anchor[:2](images).mean()
+        ratios = torch.tensor([summary(model).item() for model in models]) / truths
+        return torch.stack([response.log().abs(), ratios.log().abs().mean()])
+
+    assert (errors(tuned) < errors(plain) / 3).all()
 
 
-def test_a_cnn_gets_each_channels_histogram_and_an_mlp_a_gaussian():
-    real = patchy()
-    summary, textured = draws(CNN, real)
-    assert summary.nbytes - summary.anchor_nbytes <= 200 * real[0].nbytes
-    _, plain = draws(nn.Sequential(nn.Flatten(), nn.Linear(512, 3)), real)
-    for channel in range(2):
-        own, near, far = (images[:, channel].flatten() for images in (real, textured, plain))
-        assert wasserstein_distance(own, near) < wasserstein_distance(own, far) / 4
-        assert kurtosis(far) < 2 < 8 < kurtosis(near)
+def test_draws_stay_in_each_channels_range(problem):
+    _, images, summary = problem
+    drawn = draws(summary)
+    assert (drawn[:, 1] == 0.5).all()
+    assert images[:, 0].min() <= drawn[:, 0].min() < -2 < 2 < drawn[:, 0].max() <= images.max()
 
 
-def test_a_blank_channel_stays_blank():
-    real = patchy()
-    real[:, 0] = 0.5
-    _, drawn = draws(CNN, real)
-    assert (drawn[:, 0] == 0.5).all()
-    assert drawn[:, 1].std() == pytest.approx(real[:, 1].std().item(), rel=0.05)
+def test_the_texture_is_counted_and_saved(problem, tmp_path):
+    anchor, images, summary = problem
+    summary.save(tmp_path / "summary")
+    torch.testing.assert_close(draws(load(tmp_path / "summary", anchor)), draws(summary))
+    least = 6 * 288 + 4 + (2 + 2 * 2) * 4 + (288 + 4) + (2 * 5 + 8)
+    small = fit("mixture", anchor, images[:50], budget=least)
+    assert small.nbytes - small.anchor_nbytes == least
+
+
+def test_an_mlp_gets_the_same_draws_for_images_as_for_rows(problem):
+    _, images, _ = problem
+    anchor = nn.Sequential(nn.Flatten(), nn.Linear(288, 3))
+    shaped, flat = (draws(fit("mixture", anchor, x)) for x in (images, images.flatten(1)))
+    torch.testing.assert_close(shaped.flatten(1), flat)
