@@ -46,6 +46,8 @@ def frontier_figure(study: Study) -> Figure:
         if up == "penalty_fsd":
             for level in scores[up][scores["label"] == "exact"].dropna():
                 legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
+    for axes in panels[:, 0]:
+        axes.set_ylim(_at_least_a_decade(*axes.get_ylim()))
     panels[0, 0].set_ylabel("Calibration factor")
     panels[0, 0].yaxis.set_major_formatter(FuncFormatter(lambda excess, _: f"{1 + excess:g}"))
     panels[1, 0].set_ylabel("Minimization score (true FSD)")
@@ -68,13 +70,19 @@ def _axes(axes: Axes, across: str, values: pd.Series) -> None:
         axes.set_xlim(-0.3 * least, most)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _short(text.nbytes(x))))
     else:
-        axes.set_xscale("log")
+        axes.set(xscale="log", xlim=_at_least_a_decade(values.min() / 1.3, values.max() * 1.3))
         narrow = values.max() < 100 * values.min()
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{1e3 * x:g} ms"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_minor_locator(NullLocator())
     axes.grid()
+
+
+def _at_least_a_decade(low: float, high: float) -> tuple[float, float]:
+    """A narrower axis would make a trifle look like a lead."""
+    stretch = max(1, 20 * low / high) ** 0.5
+    return low / stretch, high * stretch
 
 
 def _short(size: str) -> str:

@@ -163,9 +163,9 @@ _DETAILS: dict[str, tuple[str, dict[str, _Cell]]] = {
         "name",
         {
             "Spearman": _ranged("spearman", text.correlation),
-            "Paper's Spearman": _published("spearman"),
+            "Paper's CIFAR Spearman": _published("spearman"),
             "Kendall": _ranged("kendall", text.correlation),
-            "Paper's Kendall": _published("kendall"),
+            "Paper's CIFAR Kendall": _published("kendall"),
             "Factor": _ranged("factor", text.factor),
         },
     ),
