@@ -88,6 +88,10 @@ def _outputs(anchor: nn.Module, inputs: Tensor, parameters: dict[str, Tensor]) -
 
 def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """z₀ and JΔθ, in one forward-mode pass that never forms J."""
+    if torch.is_inference_mode_enabled():
+        # There, torch 2.11 drops the tangents without a word.
+        with torch.inference_mode(False), torch.no_grad():
+            return _linearize(anchor, inputs, {name: own.clone() for name, own in step.items()})
     run, origin = partial(_outputs, anchor, inputs), dict(anchor.named_parameters())
     with plain_attention():
         outputs, change = torch.func.jvp(run, (origin,), (step,))[:2]
