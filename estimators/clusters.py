@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 LEAST_MEMBERS = 10
@@ -46,7 +47,8 @@ def _k_means(points: Tensor, count: int, seed: int) -> Tensor:
         return points.new_zeros(len(points), dtype=torch.int64)
     from sklearn.cluster import KMeans  # Slow to import, and loading a summary does not need it.
 
-    with warnings.catch_warnings():
+    # On several threads the sums come in any order, and a seed would not give one result.
+    with warnings.catch_warnings(), threadpool_limits(1):
         warnings.filterwarnings("ignore", "Number of distinct clusters")
         means = KMeans(count, n_init=1, max_iter=30, random_state=seed % 2**32)
         return torch.from_numpy(means.fit_predict(points.cpu().numpy())).to(points.device).long()
