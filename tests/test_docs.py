@@ -1,0 +1,40 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+from digits import ROOT
+
+from fsdbench.estimators import create, load_plugin, true_fsd
+from fsdbench.estimators.conformance import check
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
+
+
+def test_the_readmes_penalty_holds_the_fsd_down(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reached = []
+    for code in (example("README.md"), example("README.md").replace("+ 10 *", "+ 0 *")):
+        exec(code, names := {})
+        reached.append(true_fsd(names["anchor"], names["model"], names["data"]))
+    assert 0 < reached[0] < reached[1] / 3
+
+
+def test_the_example_plugin_conforms(tmp_path):
+    (tmp_path / "first_rows.py").write_text(example("docs/adding-an-estimator.md"))
+    load_plugin(tmp_path / "first_rows.py")
+    assert {finding.status for finding in check(create("first-rows"))} == {"passed"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
