@@ -66,6 +66,6 @@ def _price(row: pd.Series) -> str:
         return "Run the cost experiment for its memory and time."
     return (
         f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beside the anchor, "
-        f"{text.seconds(row['gradient_seconds'])} a gradient, "
+        f"{text.seconds(row['gradient_seconds'])} a gradient as a penalty, "
         f"{text.seconds(row['fit_seconds'])} to fit."
     )

@@ -23,7 +23,7 @@ def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
     for key, group in table.groupby(GROUP):
         seeds = [pairs.sort_values(["task", "lr", "steps"]) for _, pairs in group.groupby("seed")]
         each = [score(*(p[[c]].to_numpy().T for c in ("true_fsd", "estimate")))[0] for p in seeds]
-        low, high = _interval(seeds)
+        low, high = _interval(seeds, np.mean(each, axis=0))
         row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
         for name, *values in zip(SCORES, np.mean(each, axis=0), low, high, strict=True):
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
@@ -74,7 +74,7 @@ def _kendall(x: Values, y: Values) -> Values:
     return np.asarray(agreement / np.sqrt(untied_x * untied_y))
 
 
-def _interval(seeds: list[pd.DataFrame]) -> tuple[Values, Values]:
+def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values]:
     """Percentile bootstrap: resample the seeds, then whole training runs within each.
 
     Pairs along one run are not independent, and a seed's runs share an anchor and a summary.
@@ -88,8 +88,12 @@ def _interval(seeds: list[pd.DataFrame]) -> tuple[Values, Values]:
     bounds = np.full((2, len(SCORES)), np.nan)
     for index, values in enumerate(by_seed[which, resample].mean(axis=1).T):
         defined = values[~np.isnan(values)]
-        if len(defined) >= RESAMPLES / 2:
-            bounds[:, index] = np.percentile(defined, [2.5, 97.5], method="nearest")
+        if len(defined) < RESAMPLES / 2:
+            continue
+        if SCORES[index] == "band_spearman":
+            # A repeated pair agrees with itself, which lifts the correlation within a narrow band.
+            defined = (defined - np.median(defined) + scores[index]).clip(-1, 1)
+        bounds[:, index] = np.percentile(defined, [2.5, 97.5], method="nearest")
     return bounds[0], bounds[1]
 
 

@@ -20,7 +20,7 @@ class Look(NamedTuple):
     marker: str
 
 
-# Okabe and Ito's colour-blind safe palette, a colour to a family. Markers tell its members apart.
+# Colour-blind safe (Okabe and Ito's, and Tol's indigo): a colour to a family, a marker to a member.
 _LOOKS = {
     "exact": Look("#000000", "*"),
     "none": Look("#777777", "X"),
@@ -29,7 +29,7 @@ _LOOKS = {
     "kfac": Look("#E69F00", "D"),
     "ntk": Look("#CC79A7", "^"),
     "coreset": Look("#009E73", "o"),
-    "mixture": Look("#000000", "o"),
+    "mixture": Look("#332288", "o"),
     "laftr": Look("#56B4E9", "v"),
     "bgln-s": Look("#0072B2", "o"),
     "bgln-s-var": Look("#0072B2", "v"),
@@ -39,7 +39,7 @@ _LOOKS = {
     "bgln-d-var": Look("#D55E00", "v"),
     "bgln-d-cw": Look("#D55E00", "D"),
 }
-_PLUGIN_COLORS = ("#332288", "#882255", "#117733", "#999933", "#AA4499")
+_PLUGIN_COLORS = ("#44AA99", "#882255", "#117733", "#999933", "#AA4499")
 _PLUGIN_MARKERS = "hp<>d"
 
 

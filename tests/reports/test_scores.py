@@ -2,6 +2,7 @@ import folders
 import numpy as np
 import pandas as pd
 import pytest
+from digits import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -92,3 +93,10 @@ def test_the_front_holds_the_unbeaten_points(points):
         p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)
     }
     assert list(map(tuple, front(rows)[["accuracy", "true_fsd"]].values)) == sorted(unbeaten)
+
+
+def test_every_interval_holds_its_score_on_real_pairs():
+    table = pd.read_csv(ROOT / "docs/results/tables/fidelity.csv", keep_default_na=False)
+    row = fidelity_scores(table.query("label == 'ewc' and dataset == 'permuted-mnist'")).iloc[0]
+    for name in SCORES:
+        assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
