@@ -4,14 +4,14 @@ As in Permuted MNIST, a task's arrangement is fixed, and does not depend on a ru
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fsdbench.datasets.reading import Array
 from fsdbench.estimators import FsdError
 
-Array: TypeAlias = NDArray[Any]
 Rearrangement: TypeAlias = Callable[[Array], Array]
 
 # Fewer columns have too few orders to tell the tasks apart.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import derived
-from fsdbench.datasets.derived import Array
+from fsdbench.datasets.reading import Array
 from fsdbench.datasets.tasks import Examples, Loss, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
 

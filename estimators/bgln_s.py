@@ -18,7 +18,6 @@ from fsdbench.estimators.interface import Cache, Context, State
 from fsdbench.estimators.moments import Spread, gate_rates, gather
 from fsdbench.estimators.operations import require_gateable
 from fsdbench.estimators.options import require_positive
-from fsdbench.estimators.precision import wide
 from fsdbench.estimators.registry import register
 from fsdbench.estimators.sampled import Probe, SampledEstimator
 from fsdbench.estimators.strata import stratified
@@ -54,10 +53,7 @@ class BglnS(SampledEstimator):
         """One input for each entry of `groups`, which is sorted."""
         means = state["mean"][groups]
         inputs = means.reshape(len(groups), -1)
-        # Drawn in float32 whatever the dtype, so that a summary keeps its draws when it is cast.
-        noise = torch.randn(
-            inputs.shape, generator=context.generator, dtype=torch.float32, device=context.device
-        ).to(wide(context.dtype))
+        noise = context.normal(*inputs.shape)
         if "variance" in state:
             return (inputs + noise * state["variance"][groups].sqrt()).reshape(means.shape)
         counts = groups.bincount(minlength=len(state["share"])).tolist()

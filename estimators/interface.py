@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.batches import Batches
 from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.precision import wide
 from fsdbench.estimators.randomness import derive_seed
 
 State: TypeAlias = dict[str, Tensor]
@@ -37,6 +38,16 @@ class Context:
         """Random numbers on `device` that depend on the seed and the call's number alone."""
         seed = derive_seed(self.seed, self.stream, self.draw)
         return torch.Generator(self.device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal numbers from `generator`, in float32 or float64.
+
+        They are drawn in float32 either way, so that a summary keeps its draws when it is cast.
+        """
+        drawn = torch.randn(
+            shape, generator=self.generator, dtype=torch.float32, device=self.device
+        )
+        return drawn.to(wide(self.dtype))
 
 
 @dataclass(frozen=True)

@@ -35,21 +35,16 @@ def draw_inputs(
     """
     basis, components = expanded["basis"], expanded["components"]
     groups = stratified(expanded["share"], -(-samples // 2), context)
-
-    def noise(*shape: int) -> Tensor:
-        # In float32 whatever the dtype, so that a summary keeps its draws when it is cast.
-        return torch.randn(
-            shape, generator=context.generator, dtype=torch.float32, device=context.device
-        ).to(basis.dtype)
-
     rows = max(1, _PIECE // components[0].numel())
-    weights = noise(len(groups), 1, components.shape[1] - 2).split(rows)
+    weights = context.normal(len(groups), 1, components.shape[1] - 2).split(rows)
     factored = [w @ components[own, 2:] for w, own in zip(weights, groups.split(rows), strict=True)]
-    within = torch.cat(factored)[:, 0] + components[groups, 1] * noise(len(groups), len(basis))
+    within = torch.cat(factored)[:, 0] + components[groups, 1] * context.normal(
+        len(groups), len(basis)
+    )
     centres = components[groups, 0]
     if gains is not None:
         centres, within = centres * gains[0], within * gains[1]
-    offsets = noise(len(groups), basis.shape[1]).mul_(expanded["residual"])
+    offsets = context.normal(len(groups), basis.shape[1]).mul_(expanded["residual"])
     offsets = offsets * expanded["roughness"][groups, None] + within @ basis
     means = centres @ basis + expanded["origin"].flatten()
     inputs = torch.stack([means + offsets, means - offsets], 1).flatten(0, 1)

@@ -84,7 +84,7 @@ def _with_basis(
         count = components
         if count is None:
             balanced = round(_COMPONENTS_PER_ROOT_OF_ROWS * math.sqrt(max(0, room / row)))
-            count = min(max(balanced, shape.classes), components_of(min(1, basis)))
+            count = min(max(balanced, shape.classes), components_of(1))
         rank = (room // count - _COMPONENT_NBYTES) // row - 2
         rank = max(0, min(rank, shape.examples // count // 2))
     rank = min(rank, basis)

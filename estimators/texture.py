@@ -32,10 +32,7 @@ def texture_nbytes(channels: int, itemsize: int) -> int:
 
 def apply_texture(state: State, images: Tensor, context: Context) -> Tensor:
     rows, _, height, width = images.shape
-    shape = (rows, 1, height + 2 * _WINDOW - 2, width + 2 * _WINDOW - 2)
-    noise = torch.randn(
-        shape, generator=context.generator, dtype=torch.float32, device=context.device
-    ).to(images.dtype)
+    noise = context.normal(rows, 1, height + 2 * _WINDOW - 2, width + 2 * _WINDOW - 2)
     field = functional.avg_pool2d(functional.avg_pool2d(noise, _WINDOW, 1), _WINDOW, 1)
     # Two box filters make a triangular one. Along one axis, this is the sum of its squares.
     field = field / ((2 * _WINDOW**2 + 1) / (3 * _WINDOW**3))

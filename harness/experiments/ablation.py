@@ -3,13 +3,11 @@
 BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture` is (mixture, real).
 """
 
-import math
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
-from fsdbench.estimators import FsdError, Probe, SampledEstimator
+from fsdbench.estimators import Probe, SampledEstimator
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.gating import run_gated
 from fsdbench.estimators.networks import forward, freeze
@@ -30,12 +28,11 @@ def plan(settings: fidelity.Settings, anchor: Anchor, distance: str) -> list[Ent
     sources = {
         kind: Method.from_spec(name).with_samples(settings.samples) for kind, name in INPUTS.items()
     }
-    pairs = fidelity.plan(settings, anchor, distance, [sources["real"]])[0].job
-    assert isinstance(pairs, fidelity.Estimates)
+    runs = fidelity.departures(settings, anchor, distance)
     entries = []
     for inputs, source in sources.items():
         for gates in GATES:
-            cell = Cell(anchor, distance, pairs.runs, inputs, gates, source, sources["diagonal"])
+            cell = Cell(anchor, distance, runs, inputs, gates, source, sources["diagonal"])
             choice: dict[str, Option] = {"inputs": inputs, "gates": gates}
             options = choice | {"samples": settings.samples}
             method = Method("ablation", options, source.source, choice)
@@ -62,18 +59,11 @@ class Cell(Job):
 
     def run(self, *needed: Result) -> Result:
         probe = self._probe(freeze(self.anchor.network(needed[0])))
-        rho, rows = Distance(self.distance), []
-        for run in needed[1:]:
-            for pair in run.rows:
-                model = freeze(self.anchor.network(run, f"{pair['steps']}/"))
-                with torch.no_grad():
-                    estimate = float(rho(probe.outputs, probe.run(model)))
-                if not math.isfinite(estimate):
-                    raise FsdError(f"The estimate is {estimate} for the pair {pair}.")
-                rows.append(
-                    {"inputs": self.inputs, "gates": self.gates, **pair, "estimate": estimate}
-                )
-        return Result(rows)
+        rho = Distance(self.distance)
+        pairs = fidelity.estimate_pairs(
+            self.anchor, needed[1:], lambda model: rho(probe.outputs, probe.run(freeze(model)))
+        )
+        return Result([{"inputs": self.inputs, "gates": self.gates, **pair} for pair in pairs])
 
     def _probe(self, anchor: nn.Module) -> Probe:
         inputs = self._drawn(self.input_source, anchor, draw=0).inputs

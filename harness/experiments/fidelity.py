@@ -1,17 +1,18 @@
 """Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.anchors import Anchor, Truth
 from fsdbench.harness.experiments.planning import Entry
 from fsdbench.harness.heads import task_view
-from fsdbench.harness.jobs import Job, Result
+from fsdbench.harness.jobs import Job, Result, Row
 from fsdbench.harness.methods import Method
 from fsdbench.harness.training import train
 
@@ -29,18 +30,22 @@ class Settings:
 def plan(
     settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
 ) -> list[Entry]:
-    runs = [
-        Departure(anchor, distance, task, lr, settings.steps, settings.batch_size)
-        for task in settings.tasks
-        if task <= anchor.data.tasks
-        for lr in settings.lrs
-    ]
+    runs = departures(settings, anchor, distance)
     # `samples=None` already means every stored example.
     methods = [
         method if method.options.get("samples") is None else method.with_samples(settings.samples)
         for method in methods
     ]
     return [Entry(method, Estimates(anchor, distance, runs, method)) for method in methods]
+
+
+def departures(settings: Settings, anchor: Anchor, distance: str) -> list["Departure"]:
+    return [
+        Departure(anchor, distance, task, lr, settings.steps, settings.batch_size)
+        for task in settings.tasks
+        if task <= anchor.data.tasks
+        for lr in settings.lrs
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,14 +112,21 @@ class Estimates(Job):
         anchor, examples = self.anchor.network(needed[0]), self.anchor.examples(1)
         data = self.anchor.summarized(examples)
         summary = self.method.fit(anchor, data, self.distance, self.anchor.seed)
-        rows = []
-        for run in needed[1:]:
-            for pair in run.rows:
-                model = self.anchor.network(run, f"{pair['steps']}/")
-                # All pairs share one draw, as they share one coreset.
-                with torch.no_grad():
-                    estimate = float(summary(model, draw=0))
-                if not math.isfinite(estimate):
-                    raise FsdError(f"The estimate is {estimate} for the pair {pair}.")
-                rows.append({**pair, "estimate": estimate})
-        return Result(rows)
+        # All pairs share one draw, as they share one coreset.
+        return Result(estimate_pairs(self.anchor, needed[1:], lambda model: summary(model, draw=0)))
+
+
+def estimate_pairs(
+    anchor: Anchor, runs: Sequence[Result], estimator: Callable[[nn.Module], Tensor]
+) -> list[Row]:
+    """The departures' rows, each with the estimate for its model."""
+    rows = []
+    for run in runs:
+        for pair in run.rows:
+            model = anchor.network(run, f"{pair['steps']}/")
+            with torch.no_grad():
+                estimate = float(estimator(model))
+            if not math.isfinite(estimate):
+                raise FsdError(f"The estimate is {estimate} for the pair {pair}.")
+            rows.append({**pair, "estimate": estimate})
+    return rows

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 
 from fsdbench.estimators.examples import pack
@@ -21,6 +22,8 @@ from fsdbench.harness.jobs import Job, Result, Row
 from fsdbench.harness.meters import best_seconds
 from fsdbench.harness.methods import Method
 from fsdbench.reports.fidelity_scores import SCORES, score
+from fsdbench.reports.minimization_scores import minimization_scores
+from fsdbench.reports.schema import GROUP
 
 USES = ("fidelity", "minimization", "cost")
 
@@ -135,13 +138,7 @@ class Point(Job):
 
 def _penalty(checkpoints: list[Row]) -> Row:
     """The minimization score of one seed."""
-    sound = [row for row in checkpoints if not row["diverged"]]
-    reached = [row for row in sound if row["accuracy"] >= row["target_accuracy"]]
-    if not reached:
-        return {"penalty_fsd": None, "at_edge": False}
-    best, tried = (
-        min(reached, key=lambda row: row["true_fsd"]),
-        [r["strength"] for r in checkpoints],
-    )
-    at_edge = min(tried) < max(tried) and best["strength"] in (min(tried), max(tried))
-    return {"penalty_fsd": best["true_fsd"], "at_edge": at_edge}
+    table = pd.DataFrame(checkpoints).assign(seed=0, **dict.fromkeys(GROUP, ""))
+    scores = minimization_scores(table).iloc[0]
+    penalty_fsd = float(scores["true_fsd"]) if scores["seeds_reached"] else None
+    return {"penalty_fsd": penalty_fsd, "at_edge": bool(scores["at_edge"])}

@@ -42,10 +42,9 @@ def plan(
     """It is about these two estimators, whichever others were asked for."""
     pair = [Method.from_spec(name) for name in _ESTIMATORS.values()]
     figure_4 = fidelity.plan(settings.fidelity, anchor, distance, pair)
-    estimates = figure_4[0].job
-    assert isinstance(estimates, fidelity.Estimates)
+    runs = fidelity.departures(settings.fidelity, anchor, distance)
     lrs = sorted(settings.fidelity.lrs)
-    run = next(run for run in estimates.runs if run.lr == lrs[len(lrs) // 2])
+    run = next(run for run in runs if run.lr == lrs[len(lrs) // 2])
     entries = [
         Entry(method, LayerErrors(run, linearized, settings.steps, settings.examples))
         for linearized, method in zip(_ESTIMATORS, pair, strict=True)

@@ -2,9 +2,6 @@ import hashlib
 import pickle
 import shutil
 import tarfile
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -18,18 +15,12 @@ from fsdbench.estimators import FsdError
 
 
 @pytest.fixture(autouse=True)
-def mirror(tmp_path, monkeypatch):
+def mirror(local_site, monkeypatch):
     """The folder behind a local server, which stands in for the official site."""
-    served = tmp_path / "mirror"
-    served.mkdir()
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    served, url = local_site
     for kind in (CIFAR10, CIFAR100):
-        monkeypatch.setattr(kind, "url", f"http://127.0.0.1:{server.server_port}/{kind.filename}")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield served
-    server.shutdown()
-    server.server_close()
+        monkeypatch.setattr(kind, "url", url + kind.filename)
+    return served
 
 
 @pytest.fixture

@@ -1,8 +1,5 @@
 import gzip
 import hashlib
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -16,17 +13,11 @@ from fsdbench.estimators import FsdError
 
 
 @pytest.fixture(autouse=True)
-def mirror(tmp_path, monkeypatch):
+def mirror(local_site, monkeypatch):
     """The folder behind a local server, which stands in for torchvision's mirrors."""
-    served = tmp_path / "mirror"
-    served.mkdir()
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"])
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield served
-    server.shutdown()
-    server.server_close()
+    served, url = local_site
+    monkeypatch.setattr(MNIST, "mirrors", [url])
+    return served
 
 
 def compress(folder):
