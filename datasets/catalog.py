@@ -4,15 +4,25 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from fsdbench.datasets.given import Task, given_tasks
-from fsdbench.datasets.mnist import OFFICIAL_FINGERPRINT, embedded_digits, full_digits
+from fsdbench.datasets.mnist import (
+    FASHION_FINGERPRINT,
+    OFFICIAL_FINGERPRINT,
+    Digits,
+    embedded_digits,
+    full_digits,
+    full_fashion,
+)
+from fsdbench.datasets.paired import paired
 from fsdbench.datasets.permuted import permuted
 from fsdbench.datasets.registry import Registry, explain, first_line, origin_of
 from fsdbench.datasets.split_cifar import split_cifar
 from fsdbench.datasets.tasks import Loss, TaskSequence
+from fsdbench.datasets.toys import toy_curve, toy_plane
 from fsdbench.datasets.turned import turned
 from fsdbench.estimators import FsdError
 
@@ -75,10 +85,26 @@ def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> T
 
 def _permuted_full(name: str, network: str, data_dir: Path) -> TaskSequence:
     digits = full_digits(data_dir)
-    if digits.fingerprint != OFFICIAL_FINGERPRINT:
-        # Fashion-MNIST has the same file names. Results on other data must not pass for MNIST's.
-        name = f"{name}-unofficial-{digits.fingerprint[:8]}"
-    return permuted(name, network, digits)
+    return permuted(_true_name(name, digits, OFFICIAL_FINGERPRINT), network, digits)
+
+
+def _split_full(name: str, network: str, data_dir: Path, multi_head: bool) -> TaskSequence:
+    digits = full_digits(data_dir)
+    return paired(_true_name(name, digits, OFFICIAL_FINGERPRINT), network, digits, multi_head)
+
+
+def _split_fashion(name: str, network: str, data_dir: Path) -> TaskSequence:
+    clothes = full_fashion(data_dir)
+    return paired(_true_name(name, clothes, FASHION_FINGERPRINT), network, clothes, True)
+
+
+def _split_embedded(name: str, network: str, data_dir: Path, multi_head: bool) -> TaskSequence:
+    return paired(name, network, embedded_digits(), multi_head)
+
+
+def _true_name(name: str, digits: Digits, official: str) -> str:
+    """MNIST and Fashion-MNIST share file names. Results on one must not pass for the other's."""
+    return name if digits.fingerprint == official else f"{name}-unofficial-{digits.fingerprint[:8]}"
 
 
 def _permuted_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
@@ -95,6 +121,31 @@ DATASETS |= {
     "permuted-mnist-5k": Entry(
         "A stand-in from 5,000 embedded digits.", "mlp-2x100", _permuted_embedded, embedded=True
     ),
+    "split-mnist": Entry(
+        "MNIST in five pairs of digits; multi-head.",
+        "mlp-2x256",
+        partial(_split_full, multi_head=True),
+    ),
+    "split-mnist-5k": Entry(
+        "A stand-in from the embedded digits.",
+        "mlp-2x100",
+        partial(_split_embedded, multi_head=True),
+        embedded=True,
+    ),
+    "split-mnist-single-head": Entry(
+        "The same pairs, with one head of ten classes.",
+        "mlp-2x256",
+        partial(_split_full, multi_head=False),
+    ),
+    "split-mnist-single-head-5k": Entry(
+        "A stand-in from the embedded digits.",
+        "mlp-2x100",
+        partial(_split_embedded, multi_head=False),
+        embedded=True,
+    ),
+    "split-fashion": Entry(
+        "Fashion-MNIST in five pairs of classes; multi-head.", "mlp-2x256", _split_fashion
+    ),
     "split-cifar": Entry(
         "CIFAR-10, then 50 classes of CIFAR-100 in tens; multi-head.", "cifar-cnn", split_cifar
     ),
@@ -103,5 +154,11 @@ DATASETS |= {
         "small-cnn",
         _turned_embedded,
         embedded=True,
+    ),
+    "toy-curve": Entry(
+        "Two stretches of one curve, for regression.", "mlp-2x100", toy_curve, embedded=True
+    ),
+    "toy-plane": Entry(
+        "Five pairs of clusters in the plane; one head.", "mlp-2x100", toy_plane, embedded=True
     ),
 }

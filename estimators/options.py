@@ -7,12 +7,13 @@ import re
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from fsdbench.estimators.errors import FsdError
 from fsdbench.estimators.interface import Estimator
 
 Option: TypeAlias = bool | int | float | str | None
+Built = TypeVar("Built")
 
 _WORDS: dict[type, str] = {
     type(None): "none",
@@ -53,7 +54,7 @@ def format_options(options: Mapping[str, Option]) -> str:
     )
 
 
-def options_of(estimator: Estimator) -> dict[str, Option]:
+def options_of(estimator: Any) -> dict[str, Option]:
     return {field.name: getattr(estimator, field.name) for field in dataclasses.fields(estimator)}
 
 
@@ -70,10 +71,10 @@ def require_plain_options(kind: type[Estimator]) -> None:
             raise FsdError(f"{where} must be a bool, int, float, str or Literal, or None.")
 
 
-def build(name: str, kind: type[Estimator], given: Mapping[str, object]) -> Estimator:
-    """An estimator with checked options. Text is read as the option's type."""
+def build(name: str, kind: type[Built], given: Mapping[str, object]) -> Built:
+    """An estimator, or another dataclass, with checked options. Text is read as their types."""
     hints = typing.get_type_hints(kind)
-    known = [field.name for field in dataclasses.fields(kind)]
+    known = [field.name for field in dataclasses.fields(typing.cast(Any, kind))]
     values = {}
     for key, value in given.items():
         if key not in known:
@@ -85,7 +86,7 @@ def build(name: str, kind: type[Estimator], given: Mapping[str, object]) -> Esti
         raise FsdError(f"Bad options for {name}: {error}") from error
 
 
-def require_positive(estimator: Estimator, *names: str) -> None:
+def require_positive(estimator: object, *names: str) -> None:
     for name in names:
         value = getattr(estimator, name)
         if value is not None and value < 1:

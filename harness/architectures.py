@@ -16,7 +16,10 @@ from fsdbench.estimators.networks import checked_forward, evaluating, placement
 from fsdbench.estimators.randomness import derive_seed, private_randomness
 from fsdbench.harness.sources import modules_digest
 
-HIDDEN_WIDTHS = {"mlp-2x100": (100, 100), "mlp-2x512": (512, 512)}
+HIDDEN_WIDTHS = {
+    f"mlp-{depth}x{width}": (width,) * depth
+    for depth, width in [(2, 100), (2, 256), (2, 512), (1, 400), (2, 300), (2, 500), (4, 200)]
+}
 
 Build: TypeAlias = Callable[[TaskSequence], nn.Module]
 Builder = TypeVar("Builder", bound=Build)
@@ -100,6 +103,20 @@ def mlp_2x100(data: TaskSequence) -> nn.Module:
 def mlp_2x512(data: TaskSequence) -> nn.Module:
     """Two hidden layers of 512 ReLUs."""
     return _mlp(data, HIDDEN_WIDTHS["mlp-2x512"])
+
+
+def _register_mlp(name: str) -> None:
+    hidden = HIDDEN_WIDTHS[name]
+
+    def build(data: TaskSequence) -> nn.Module:
+        return _mlp(data, hidden)
+
+    build.__doc__ = f"Hidden layers of ReLUs: {len(hidden)} of {hidden[0]}."
+    register_network(name)(build)
+
+
+for _name in sorted(HIDDEN_WIDTHS.keys() - NETWORKS.keys()):
+    _register_mlp(_name)
 
 
 @register_network("cifar-cnn")

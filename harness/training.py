@@ -1,9 +1,11 @@
 """The training loop."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +13,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
+from fsdbench.estimators import FsdError
 from fsdbench.estimators.networks import CHUNK_ROWS, evaluating, forward
 from fsdbench.estimators.randomness import derive_seed, private_randomness
 from fsdbench.harness.architectures import ConvNet
 from fsdbench.harness.losses import loss_of, score_of
+
+Decay: TypeAlias = Literal["none", "cosine"]
+"""How the learning rate falls: not at all, or to zero along half a cosine wave."""
 
 # Input values per forward pass, for images: their activations are many times their size.
 _CHUNK_VALUES = 2**17
@@ -54,22 +60,57 @@ def train(
     if keep_buffers:
         for name in _layers_that_update_buffers(model, examples.inputs[:2]):
             model.get_submodule(name).training = False
+    numbers = itertools.count(1)
+
+    def objective(batch: Examples) -> Tensor:
+        with private_randomness(derive_seed(seed, "dropout", next(numbers)), batch.inputs.device):
+            value = loss_of(loss, model(batch.inputs), batch.labels)
+        return value if penalty is None else value + penalty(model)
+
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
-    batches = _shuffled_batches(examples, batch_size, seed)
-    if batch_size > 1 and any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
-        # One row left over at an epoch's end has no variance.
-        batches = (batch for batch in batches if len(batch.inputs) > 1)
-    for step in range(1, max(stops) + 1):
-        inputs, labels = next(batches)
-        with private_randomness(derive_seed(seed, "dropout", step), inputs.device):
-            value = loss_of(loss, model(inputs), labels)
-        if penalty is not None:
-            value = value + penalty(model)
+    batches = shuffled_batches(examples, batch_size, seed, model)
+    return (step for step in descend(optimizer, objective, batches, max(stops)) if step in stops)
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    objective: Callable[[Examples], Tensor],
+    batches: Iterator[Examples],
+    steps: int,
+    *,
+    decay: Decay = "none",
+    clip: float | None = None,
+) -> Iterator[int]:
+    """Yields after each step, whose gradients are still in place. `clip` bounds their norm."""
+    groups = optimizer.param_groups
+    rates, parameters = [g["lr"] for g in groups], [p for g in groups for p in g["params"]]
+    for step in range(steps):
+        if decay == "cosine":
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+        value = objective(next(batches))
         optimizer.zero_grad()
         value.backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(parameters, clip)
         optimizer.step()
-        if step in stops:
-            yield step
+        yield step + 1
+
+
+def shuffled_batches(
+    examples: Examples, size: int, seed: int, model: nn.Module | None = None
+) -> Iterator[Examples]:
+    """Epoch after epoch. If `model` normalizes batches, a lone last row is left out."""
+    modules = () if model is None else model.modules()
+    least = 2 if size > 1 and any(isinstance(m, _BatchNorm) and m.training for m in modules) else 1
+    if len(examples.inputs) < least:
+        raise FsdError(f"Training needs {least} examples or more, not {len(examples.inputs)}.")
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        order = torch.randperm(len(examples.inputs), generator=generator)
+        for rows in order.to(examples.inputs.device).split(size):
+            if len(rows) >= least:
+                yield examples.select(rows)
 
 
 def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -100,10 +141,3 @@ def _layers_that_update_buffers(model: nn.Module, inputs: Tensor) -> set[str]:
         for name, buffer in trial.named_buffers()
         if name not in before or not torch.equal(buffer, before[name])
     }
-
-
-def _shuffled_batches(examples: Examples, size: int, seed: int) -> Iterator[Examples]:
-    generator = torch.Generator().manual_seed(seed)
-    while True:
-        order = torch.randperm(len(examples.inputs), generator=generator)
-        yield from map(examples.select, order.to(examples.inputs.device).split(size))

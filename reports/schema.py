@@ -73,6 +73,36 @@ MEASURED: dict[str, dict[str, type]] = {
     },
 }
 
+_CHOICE = {"strength": float, "penalty_distance": str, "temperature": float}
+
+SEQUENTIAL: dict[str, dict[str, type]] = {
+    "continual": {
+        "method": str,
+        "scenario": str,
+        "network": str,
+        "tasks": int,
+        "epochs": int,
+        **_CHOICE,
+        "chosen_by": str,
+        "at_edge": bool,
+        "diverged": bool,
+        "accuracy": float,
+        "backward_transfer": float,
+        "nbytes": int,
+    },
+    "continual_matrix": {
+        "learned": int,
+        "task": int,
+        "accuracy": float,
+        "nbytes": int,
+        "datapoints": int,
+    },
+    "tuning": {"trial": int, **_CHOICE, "diverged": bool, "accuracy": float},
+    "toy": {"kind": str, "task": int, "x": float, "y": float},
+    "uncertainty": {"kind": str, "task": int, "x": float, "y": float, "value": float},
+}
+"""The tables of learning task after task. They are compared across data sets, not by study."""
+
 
 def may_be_blank(column: str, row: dict[str, str]) -> bool:
     diverged = row.get("diverged", "").lower() == "true"

@@ -1,0 +1,67 @@
+"""The two bounds: forgetting freely, and learning all tasks at once."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators.examples import pack, unpack
+from fsdbench.estimators.interface import State
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Predictor,
+    Scenario,
+    finish,
+    prefixed,
+    under,
+    weights,
+)
+from fsdbench.harness.losses import loss_of
+
+
+@dataclass(frozen=True)
+class Finetune(Learner):
+    """The lower bound: each task in turn, with no penalty."""
+
+    penalized = False
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        network = scenario.network(state)
+        finish(self.train(network, examples, task, scenario))
+        return weights(network)
+
+
+@dataclass(frozen=True)
+class Joint(Learner):
+    """The upper bound: keeps all the data, and trains on it together after the last task."""
+
+    penalized = False
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        state = state | prefixed(f"data/{task}/", pack(examples.inputs))
+        state[f"labels/{task}"] = examples.labels
+        if task < scenario.tasks:
+            return state
+        inputs = torch.cat([unpack(under(f"data/{old}/", state)) for old in range(1, task + 1)])
+        each = [state[f"labels/{old}"] for old in range(1, task + 1)]
+        heads = torch.cat([torch.full((len(own),), head) for head, own in enumerate(each)])
+        labels, heads = torch.cat(each), heads.to(scenario.device)
+        network = scenario.build().train()
+
+        def objective(batch: Examples) -> Tensor:
+            outputs = network(inputs[batch.inputs])
+            if scenario.multi_head:
+                by_head = outputs.unflatten(1, (-1, scenario.classes))
+                outputs = by_head.take_along_dim(heads[batch.inputs, None, None], 1)[:, 0]
+            return loss_of(scenario.loss, outputs, batch.labels)
+
+        rows = Examples(torch.arange(len(inputs), device=scenario.device), labels)
+        finish(self.descend(network.parameters(), objective, rows, task, scenario, network=network))
+        return state | weights(network)
+
+    def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor | None:
+        return super().predictor(state, learned, scenario) if learned == scenario.tasks else None
+
+    def datapoints(self, state: State) -> int:
+        return sum(map(len, under("labels/", state).values()))

@@ -1,0 +1,185 @@
+"""What a continual learner implements, and what it is given.
+
+A learner has no memory of its own. `learn` gets one task's examples and the state that it returned
+last time: named tensors. So it cannot look at an old task unless it pays for that in bytes, and a
+run can resume from the state alone.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.datasets import Examples
+from fsdbench.datasets.tasks import Loss
+from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators.interface import State
+from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.harness.heads import Head
+from fsdbench.harness.losses import loss_of
+from fsdbench.harness.training import Decay, descend, outputs_of, shuffled_batches
+
+Predictor: TypeAlias = Callable[[int, Tensor], Tensor]
+"""From a task's number and inputs to the outputs of that task's head: logits, for classes."""
+
+NETWORK = "network/"
+"""The prefix under which a state holds the network's weights."""
+
+
+class Diverged(Exception):
+    """Training left the finite numbers. The run is recorded as such, and is no failure."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """All that a learner knows of the task sequence. It holds no data."""
+
+    build: Callable[[], nn.Module]
+    """The whole network as it is initialized for this seed, on the device."""
+    tasks: int
+    classes: int
+    """The outputs of one head."""
+    multi_head: bool
+    loss: Loss
+    input_shape: tuple[int, ...]
+    seed: int
+    device: torch.device
+
+    def head(self, task: int) -> slice:
+        """A task's share of the whole network's outputs. Tasks count from 1."""
+        if not self.multi_head:
+            return slice(None)
+        return slice((task - 1) * self.classes, task * self.classes)
+
+    def view(self, network: nn.Module, task: int) -> nn.Module:
+        """A module that shares the network's parameters, and returns one task's outputs."""
+        head = self.head(task)
+        return Head(network, head.start, head.stop) if self.multi_head else network
+
+    def network(self, state: State, prefix: str = NETWORK) -> nn.Module:
+        """A new network, with the weights that the state holds under `prefix`, if it has any."""
+        network = self.build()
+        if weights := under(prefix, state):
+            network.load_state_dict(weights)
+        return network
+
+    def require_classes(self, name: str) -> None:
+        if self.loss != "cross-entropy":
+            raise Unsupported(f"{name} is for classification, not for the {self.loss} loss.")
+
+
+@dataclass(frozen=True)
+class Learner(ABC):
+    """A way to learn tasks in turn. A subclass's fields are its options.
+
+    torch's global generators are seeded for each call of `learn` and of `predictor`, from the
+    run's seed and the task's number, so a learner simply draws from them.
+    """
+
+    penalized: ClassVar[bool] = True
+    """Whether `strength` does anything, and so needs tuning."""
+
+    strength: float = 1.0
+    """The weight of whatever holds on to the old tasks."""
+    epochs: int = 10
+    lr: float = 1e-3
+    batch_size: int = 128
+    decay: Decay = "cosine"
+    """Of the learning rate, within each task."""
+    least_steps: int = 0
+    """For tasks so small that the epochs would be over before anything is learned."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "epochs", "batch_size")
+        if self.strength < 0 or self.lr <= 0:
+            raise FsdError("The option 'lr' must be above 0, and 'strength' cannot be below 0.")
+
+    @abstractmethod
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        """All that is carried past this task. `state` is empty at task 1, and must not change."""
+
+    def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor | None:
+        """For tasks 1 to `learned`. None, if the learner cannot predict yet."""
+        network = scenario.network(state)
+        return lambda task, inputs: outputs_of(scenario.view(network, task), inputs)
+
+    def datapoints(self, state: State) -> int | None:
+        """The stored inputs, as the BGLN paper's Figure 2 counts them. None: it is not known."""
+        return 0
+
+    def descend(
+        self,
+        parameters: Iterable[Tensor] | torch.optim.Optimizer,
+        objective: Callable[[Examples], Tensor],
+        examples: Examples,
+        task: int,
+        scenario: Scenario,
+        *,
+        clip: float | None = None,
+        network: nn.Module | None = None,
+    ) -> Iterator[int]:
+        """The schedule, by default with a new Adam. Yields after each step.
+
+        With one seed and batch size, every learner sees the same batches.
+        """
+        if isinstance(parameters, torch.optim.Optimizer):
+            optimizer = parameters
+        else:
+            optimizer = torch.optim.Adam(list(parameters), self.lr, fused=True)
+        per_epoch = math.ceil(len(examples.inputs) / self.batch_size)
+        steps = max(self.epochs * per_epoch, self.least_steps)
+        seed = derive_seed(scenario.seed, "batches", task)
+        batches = shuffled_batches(examples, self.batch_size, seed, network)
+        for step in descend(optimizer, objective, batches, steps, decay=self.decay, clip=clip):
+            if step % max(per_epoch, 100) == 0 or step == steps:  # Each look waits for a GPU.
+                require_finite(p for group in optimizer.param_groups for p in group["params"])
+            yield step
+
+    def train(
+        self,
+        network: nn.Module,
+        examples: Examples,
+        task: int,
+        scenario: Scenario,
+        penalty: Callable[[], Tensor] | None = None,
+        clip: float | None = None,
+    ) -> Iterator[int]:
+        """`descend` on the task's loss, plus `strength` times the penalty."""
+        view = scenario.view(network.train(), task)
+
+        def objective(batch: Examples) -> Tensor:
+            value = loss_of(scenario.loss, view(batch.inputs), batch.labels)
+            return value if penalty is None else value.add(penalty(), alpha=self.strength)
+
+        return self.descend(
+            network.parameters(), objective, examples, task, scenario, clip=clip, network=network
+        )
+
+
+def finish(steps: Iterator[int]) -> None:
+    """Take all the steps."""
+    for _ in steps:
+        pass
+
+
+def require_finite(tensors: Iterable[Tensor]) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+        raise Diverged
+
+
+def under(prefix: str, state: Mapping[str, Tensor]) -> State:
+    """The part of a state whose names begin with `prefix`, without it."""
+    return {k.removeprefix(prefix): tensor for k, tensor in state.items() if k.startswith(prefix)}
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> State:
+    return {prefix + name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def weights(network: nn.Module, prefix: str = NETWORK) -> State:
+    return prefixed(prefix, network.state_dict())
