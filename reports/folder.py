@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdbench.reports import ReportError
-from fsdbench.reports.schema import COMMON, MEASURED, STUDY, may_be_blank
+from fsdbench.reports.schema import COMMON, STUDY, TABLES, may_be_blank
 
 FORMAT_VERSION = 1
 
@@ -69,7 +69,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise ReportError(f"{path} is damaged: it lacks the run {piece['run']!r}.")
         if piece["status"] not in ("done", "skipped", "failed"):
             raise ReportError(f"{path} is damaged: {piece['status']!r} is not a status.")
-        if piece["experiment"] not in MEASURED:
+        if piece["experiment"] not in TABLES:
             raise ReportError(
                 f"{path} has the experiment {piece['experiment']!r}, which this fsdbench does "
                 "not know. Upgrade fsdbench."
@@ -88,7 +88,7 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except (OSError, ValueError, csv.Error) as error:
         raise ReportError(f"Cannot read {path} as CSV in UTF-8: {error}") from error
-    kinds, header = COMMON | MEASURED[experiment], lines[0][1] if lines else []
+    kinds, header = COMMON | TABLES[experiment], lines[0][1] if lines else []
     header = [name.strip().lower() if name.strip().lower() in kinds else name for name in header]
     if missing := [column for column in kinds if header.count(column) != 1]:
         raise ReportError(
@@ -102,13 +102,14 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         if len(cells) != len(header):
             raise ReportError(f"{where} has {len(cells)} cells, not {len(header)}.")
         row = dict(zip(header, cells, strict=True))
-        rows.append(row | {name: _cell(row, name, kind, where) for name, kind in kinds.items()})
+        typed = {name: _cell(experiment, row, name, kind, where) for name, kind in kinds.items()}
+        rows.append(row | typed)
     return rows
 
 
-def _cell(row: dict[str, str], column: str, kind: type, where: str) -> Any:
+def _cell(table: str, row: dict[str, str], column: str, kind: type, where: str) -> Any:
     text = row[column].strip()
-    if not text and may_be_blank(column, row):
+    if not text and may_be_blank(column, row, table):
         return "" if kind is str else None
     try:
         value = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)

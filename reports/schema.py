@@ -103,9 +103,24 @@ SEQUENTIAL: dict[str, dict[str, type]] = {
 }
 """The tables of learning task after task. They are compared across data sets, not by study."""
 
+TABLES = MEASURED | SEQUENTIAL
 
-def may_be_blank(column: str, row: dict[str, str]) -> bool:
+
+def may_be_blank(column: str, row: dict[str, str], table: str = "") -> bool:
     diverged = row.get("diverged", "").lower() == "true"
+    if table in SEQUENTIAL:
+        joint = row.get("estimator", "").strip() == "joint"
+        allowed = {
+            ("continual", "chosen_by"): True,
+            ("continual", "accuracy"): diverged,
+            ("continual", "backward_transfer"): diverged or joint,
+            ("continual", "nbytes"): diverged,
+            ("continual_matrix", "accuracy"): joint,
+            ("continual_matrix", "nbytes"): True,
+            ("continual_matrix", "datapoints"): True,
+            ("tuning", "accuracy"): diverged,
+        }
+        return column in ("options", *_CHOICE) or allowed.get((table, column), False)
     measured = column in ("true_fsd", "accuracy", "test_accuracy")
     optional = ("options", "paper_formula", "paper_nbytes", *_MAY_BE_UNDEFINED)
     return column in optional or (diverged and measured)

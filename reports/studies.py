@@ -59,7 +59,8 @@ def read_studies(folder: Path, manifest: dict[str, Any]) -> list[Study]:
         for row in read_rows(folder, experiment):
             rows[_study_key(row)][experiment].append(row)
     for piece in manifest["pieces"]:
-        pieces[_study_key(piece)].append(piece)
+        if piece["experiment"] in MEASURED:
+            pieces[_study_key(piece)].append(piece)
     studies = []
     for key in rows.keys() | pieces.keys():
         tables = {name: _frame(folder, name, own) for name, own in rows[key].items()}
