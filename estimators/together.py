@@ -32,7 +32,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
                 probe = estimator.probe(summary.state, anchor, context)
                 sizes[index] = row_size(anchor, probe.inputs, context)
                 summary.calls += 1
-                groups[summary.selection, _form(probe)][index] = probe
+                groups[summary.selection, form_of(probe)][index] = probe
             else:
                 values[index] = summary(model)
         for group in groups.values():
@@ -40,7 +40,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
             view, size = summaries[first].selection.view(model), sizes[first]
             rows = [len(probe.inputs) for probe in probes]
             if fits_at_once(sum(rows), size):
-                outputs = list(_join(probes).run(view).split(rows))
+                outputs = list(join_probes(probes).run(view).split(rows))
             else:
                 outputs = [probe.run_in_passes(view, size) for probe in probes]
             for (index, probe), own in zip(group.items(), outputs, strict=True):
@@ -57,13 +57,13 @@ def total_nbytes(summaries: Iterable[Summary]) -> int:
     return states + sum(anchors.values())
 
 
-def _form(probe: Probe) -> Hashable:
+def form_of(probe: Probe) -> Hashable:
     """Probes of one form can be joined."""
     gates = tuple((g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ())
     return probe.inputs.shape[1:], probe.inputs.dtype, gates, probe.gates_from
 
 
-def _join(probes: list[Probe]) -> Probe:
+def join_probes(probes: list[Probe]) -> Probe:
     return Probe(
         torch.cat([probe.inputs for probe in probes]),
         torch.cat([probe.outputs for probe in probes]),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import Summary
+from fsdbench.estimators import Estimator, State, Summary
 from fsdbench.estimators.gating import record_gates
 from fsdbench.harness.jobs import Row
 
@@ -63,3 +63,15 @@ def paper_cost(summary: Summary, examples: Examples) -> Row:
     )
     width = next(summary.anchor.parameters()).element_size()
     return {"paper_formula": text, "paper_nbytes": width * formula(sizes)}
+
+
+def paper_datapoints(estimator: Estimator, state: State) -> int | None:
+    """As Figure 2 counts: each stored example, and two for a Gaussian, however large it is.
+
+    None for a plugin that may keep examples in a form of its own.
+    """
+    if estimator.keeps_examples is False:
+        gaussian = "share" in state and state.keys() & {"mean", "components"}
+        return 2 * len(state["share"]) if gaussian else 0
+    stored = state.get("inputs", state.get("codes"))
+    return None if stored is None or not estimator.keeps_examples else len(stored)

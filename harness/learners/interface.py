@@ -50,6 +50,13 @@ class Scenario:
     seed: int
     device: torch.device
 
+    @property
+    def fisher_distance(self) -> str:
+        """The distance whose Gauss-Newton matrix is the loss's Fisher matrix."""
+        if self.loss == "binary":
+            raise Unsupported("There is no Fisher matrix for the binary loss. Give two logits.")
+        return "kl" if self.loss == "cross-entropy" else "euclidean"
+
     def head(self, task: int) -> slice:
         """A task's share of the whole network's outputs. Tasks count from 1."""
         if not self.multi_head:

@@ -1,0 +1,43 @@
+"""Online EWC, from "Progress & Compress: A scalable framework for continual learning".
+
+    loss + (strength / 2) Σᵢ γFᵢ (θᵢ − θ*ᵢ)²,    and after each task  F ← γF + F_task.
+
+θ* is the one anchor: the weights after the last task. F_task is the exact diagonal Fisher matrix.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import FsdError, fit
+from fsdbench.estimators.interface import State
+from fsdbench.harness.learners.interface import Learner, Scenario, finish, weights
+from fsdbench.harness.learners.vectors import flat, trainable
+
+
+@dataclass(frozen=True)
+class OnlineEwc(Learner):
+    """EWC with one anchor, and one running sum of Fisher diagonals."""
+
+    gamma: float = 1.0
+    """How much of the earlier tasks' Fisher matrix is left after each new one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.gamma <= 1:
+            raise FsdError(f"The option 'gamma' must be above 0 and at most 1, not {self.gamma}.")
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        network = scenario.network(state)
+        view = scenario.view(network, task)
+        parameters = trainable(view)
+        anchor = flat(parameters.values()).detach()
+        fisher = self.gamma * state.get("fisher", anchor.new_zeros(len(anchor)))
+
+        def penalty() -> Tensor:
+            return fisher @ (flat(parameters.values()) - anchor).square() / 2
+
+        finish(self.train(network, examples, task, scenario, penalty if task > 1 else None))
+        own = fit("ewc", view, examples.inputs, distance=scenario.fisher_distance).state
+        return weights(network) | {"fisher": fisher + flat(own[name] for name in parameters)}

@@ -1,0 +1,57 @@
+"""OSLA, from "Online Structured Laplace Approximations for Overcoming Catastrophic Forgetting".
+
+    loss + (strength / 2N) Σₛ Nₛ Σ_layers tr(ΔWᵀ Gₛ ΔW Aₛ)
+
+Nₛ counts task s's examples and N the current task's. Unlike `kfac` as a penalty, ΔW is measured
+from the latest weights. Each task keeps its own factors, as a sum of Kronecker products is not one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import Summary, fit
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.interface import State
+from fsdbench.estimators.kfac import Kfac
+from fsdbench.estimators.networks import freeze
+from fsdbench.estimators.options import require_positive
+from fsdbench.harness.learners.interface import Learner, Scenario, finish, prefixed, under, weights
+from fsdbench.harness.learners.penalties import visiting
+
+
+@dataclass(frozen=True)
+class Osla(Learner):
+    """Kronecker-factored Laplace approximations of all old tasks, around the latest weights."""
+
+    visits: int | None = None
+    """Old tasks a step. None: all."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "visits")
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        network, count = scenario.network(state), len(examples.inputs)
+        penalty = self.penalty(state, task, count, network, scenario) if task > 1 else None
+        finish(self.train(network, examples, task, scenario, penalty))
+        view = scenario.view(network, task)
+        factors = fit("kfac", view, examples.inputs, distance=scenario.fisher_distance).state
+        own = prefixed(f"factors/{task}/", factors) | {f"count/{task}": torch.tensor(count)}
+        return state | own | weights(network)
+
+    def penalty(
+        self, state: State, task: int, count: int, network: nn.Module, scenario: Scenario
+    ) -> Callable[[], Tensor]:
+        latest, distance = scenario.network(state), Distance(scenario.fisher_distance)
+
+        def term(old: int) -> Callable[[], Tensor]:
+            anchor, view = freeze(scenario.view(latest, old)), scenario.view(network, old)
+            summary = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance, 0, 0, None)
+            share = int(state[f"count/{old}"]) / count
+            return lambda: share * summary(view)
+
+        return visiting({old: term(old) for old in range(1, task)}, self.visits, scenario.seed)

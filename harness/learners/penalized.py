@@ -1,0 +1,113 @@
+"""Equation 2 of the BGLN paper, with any estimator: loss + strength · Σᵢ D(θ, θᵢ, pᵢ).
+
+The state:
+
+    network/…              the weights now, which are also the latest task's anchor
+    task/<i>/anchor/…      θᵢ for the earlier tasks, unless all share the latest
+    task/<i>/summary/…     what the estimator kept of task i
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+from torch import Tensor, nn
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import Estimator, SampledEstimator, Summary, Unsupported, fit
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.interface import State
+from fsdbench.estimators.networks import freeze
+from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.estimators.registry import name_of
+from fsdbench.harness.formulas import paper_datapoints
+from fsdbench.harness.learners.interface import (
+    NETWORK,
+    Learner,
+    Scenario,
+    finish,
+    prefixed,
+    under,
+    weights,
+)
+from fsdbench.harness.learners.penalties import SharedPass, visiting
+
+
+@dataclass(frozen=True)
+class PenaltyOptions(Learner):
+    """The options that every estimator has in continual learning, beside its own."""
+
+    distance: Literal["euclidean", "kl"] = "euclidean"
+    temperature: float = 1.0
+    anchors: Literal["each", "latest"] = "each"
+    """`latest` measures all old tasks from the weights after the last one, and keeps no others."""
+    visits: int | None = None
+    """Old tasks a step, for estimators that cannot share a pass. None: all."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "visits")
+        Distance(self.distance, self.temperature)
+
+
+@dataclass(frozen=True)
+class Penalized(PenaltyOptions):
+    """The estimator's `samples` are for all the old tasks of a step together."""
+
+    estimator: Estimator = field(kw_only=True)
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        if self.anchors == "latest" and not self.estimator.inputs_only:
+            name = name_of(self.estimator)
+            raise Unsupported(f"{name} describes its anchor too, so it cannot take the latest.")
+        if self.distance == "kl":
+            scenario.require_classes("The 'kl' distance")
+        if task > 1 and self.anchors == "each":
+            state = state | prefixed(f"task/{task - 1}/anchor/", under(NETWORK, state))
+        network = scenario.network(state)
+        penalty = self.penalty(state, task, network, scenario) if task > 1 else None
+        finish(self.train(network, examples, task, scenario, penalty))
+        summary = fit(
+            self.estimator,
+            scenario.view(network, task),
+            examples.inputs if scenario.loss == "squared" else examples,
+            distance=self.distance,
+            temperature=self.temperature,
+            seed=derive_seed(scenario.seed, "summary", task),
+        )
+        return state | weights(network) | prefixed(f"task/{task}/summary/", summary.state)
+
+    def penalty(
+        self, state: State, task: int, network: nn.Module, scenario: Scenario
+    ) -> Callable[[], Tensor]:
+        """The sum over the tasks before `task`, for `network` as it is at each call."""
+        estimator, old = self.estimator, range(1, task)
+        shares = isinstance(estimator, SampledEstimator)
+        shares = shares and type(estimator).estimate is SampledEstimator.estimate
+        samples = getattr(estimator, "samples", None)
+        if isinstance(samples, int):
+            visited = len(old) if shares else min(len(old), self.visits or len(old))
+            samples = -(-samples // visited)
+            estimator = dataclasses.replace(estimator, **{"samples": samples})
+        distance, summaries = Distance(self.distance, self.temperature), {}
+        for own in old:
+            prefix = f"task/{own}/anchor/" if self.anchors == "each" else NETWORK
+            anchor = freeze(scenario.view(scenario.network(state, prefix), own))
+            seed = derive_seed(scenario.seed, "penalty", task, own)
+            kept = under(f"task/{own}/summary/", state)
+            summaries[own] = Summary(estimator, kept, anchor, distance, seed, 0, None)
+        if shares and isinstance(samples, int):
+            return SharedPass(summaries, samples, network, scenario)
+        terms = {own: partial(summaries[own], scenario.view(network, own)) for own in old}
+        return visiting(terms, self.visits, scenario.seed)
+
+    def datapoints(self, state: State) -> int | None:
+        tasks = {name.split("/")[1] for name in state if name.startswith("task/")}
+        counts = [
+            paper_datapoints(self.estimator, under(f"task/{task}/summary/", state))
+            for task in tasks
+        ]
+        return None if None in counts else sum(filter(None, counts))

@@ -1,0 +1,131 @@
+"""Σᵢ D(θ, θᵢ, pᵢ), the sum over old tasks in equation 2, at a cost that does not grow with them."""
+
+import dataclasses
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators import FsdError, Probe, SampledEstimator, Summary
+from fsdbench.estimators.examples import choose_rows
+from fsdbench.estimators.footprint import tensors_in
+from fsdbench.estimators.networks import evaluating
+from fsdbench.estimators.passes import fits_at_once, row_size
+from fsdbench.estimators.randomness import derive_seed
+from fsdbench.estimators.sampled import POOL_LIMIT
+from fsdbench.estimators.together import form_of, join_probes
+from fsdbench.harness.learners.interface import Scenario
+
+_MOST_SLOTS = 32
+
+
+def visiting(
+    terms: Mapping[int, Callable[[], Tensor]], visits: int | None, seed: int
+) -> Callable[[], Tensor]:
+    """The sum of the terms, from `visits` of them a call, rescaled. None: from all.
+
+    The order is random, and no term comes again before every term has come.
+    """
+    count = min(len(terms), visits or len(terms))
+
+    def turns() -> Iterator[int]:
+        shuffler = random.Random(derive_seed(seed, "visits", len(terms)))
+        while True:
+            yield from shuffler.sample(list(terms), len(terms))
+
+    order = turns()
+
+    def penalty() -> Tensor:
+        values = [terms[next(order)]() for _ in range(count)]
+        if not all(value.requires_grad for value in values):
+            raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
+        return torch.stack(values).sum() * (len(terms) / count)
+
+    return penalty
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Old tasks whose probes can go through the network together."""
+
+    slots: list[Probe]
+    """Each has the same number of rows from every task, task by task."""
+    columns: Tensor | None
+    """(rows, classes): where each row's head is."""
+    tasks: int
+
+
+class SharedPass:
+    """The sum for sampled estimators: `rows` from each old task, all in one forward pass.
+
+    A pool holds the rows of many steps. Each task's share of it is one large draw, dealt out at
+    random, and is drawn anew when it has served `reuse` times.
+    """
+
+    def __init__(
+        self, summaries: Mapping[int, Summary], rows: int, network: nn.Module, scenario: Scenario
+    ) -> None:
+        self._summaries, self._rows = summaries, rows
+        self._network, self._scenario = network, scenario
+        self._calls = 0
+        self._groups: list[_Group] = []
+        task, first = next(iter(summaries.items()))
+        assert isinstance(first.estimator, SampledEstimator)
+        self._reuse, self._distance = first.estimator.reuse, first.distance
+        trial = self._draw(task, 0, rows)
+        nbytes = len(summaries) * sum(tensor.nbytes for tensor in tensors_in(trial))
+        self._slots = max(1, min(_MOST_SLOTS, POOL_LIMIT // (2 * nbytes)))
+        self._row_size = row_size(first.anchor, trial.inputs, first.context_for(first.anchor, 0))
+
+    def __call__(self) -> Tensor:
+        refill, turn = divmod(self._calls, self._slots * self._reuse)
+        if turn == 0:
+            self._groups = []
+            self._groups = list(self._fill(refill))
+        self._calls += 1
+        with evaluating(self._network, self._scenario.device):
+            first, *others = (self._value(group, turn % self._slots) for group in self._groups)
+        return sum(others, first)
+
+    def _value(self, group: _Group, slot: int) -> Tensor:
+        probe = group.slots[slot]
+        if fits_at_once(len(probe.inputs), self._row_size):
+            outputs = probe.run(self._network)
+        else:
+            outputs = probe.run_in_passes(self._network, self._row_size)
+        if group.columns is not None:
+            outputs = outputs.gather(1, group.columns)
+        return group.tasks * self._distance(probe.outputs, outputs)
+
+    def _fill(self, refill: int) -> Iterator[_Group]:
+        forms: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
+        for task in self._summaries:
+            probe = self._draw(task, refill, self._slots * self._rows)
+            forms[form_of(probe)][task] = probe
+        device, classes = self._scenario.device, self._scenario.classes
+        for probes in forms.values():
+            shape = len(probes), self._slots, self._rows
+            by_slot = torch.arange(math.prod(shape), device=device).view(shape).transpose(0, 1)
+            pool = join_probes(list(probes.values())).select(by_slot.flatten())
+            size = len(probes) * self._rows
+            slots = [pool.select(slice(at, at + size)) for at in range(0, len(pool.inputs), size)]
+            columns = None
+            if self._scenario.multi_head:
+                starts = torch.tensor([self._scenario.head(task).start for task in probes])
+                columns = starts.repeat_interleave(self._rows)[:, None] + torch.arange(classes)
+                columns = columns.to(device)
+            yield _Group(slots, columns, len(probes))
+
+    def _draw(self, task: int, refill: int, rows: int) -> Probe:
+        """Exactly `rows`, in random order. A store of fewer examples gives each several times."""
+        summary = self._summaries[task]
+        assert isinstance(summary.estimator, SampledEstimator)
+        context = summary.context_for(summary.anchor, refill)
+        estimator = dataclasses.replace(summary.estimator, samples=rows)
+        with torch.no_grad():
+            probe = estimator.draw(summary.state, summary.anchor, context)
+        return probe.select(choose_rows(len(probe.inputs), rows, context))

@@ -1,0 +1,53 @@
+"""SI, from "Continual Learning Through Synaptic Intelligence".
+
+    loss + strength Σᵢ Ωᵢ (θᵢ − θ*ᵢ)²
+
+Every step, ω ← ω − g ⊙ Δθ, with g the gradient of the loss alone and Δθ the optimizer's real step.
+After the task, Ω ← max(0, Ω + ω / ((θ − θ*)² + ξ)), and the anchor θ* moves to θ.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.interface import State
+from fsdbench.harness.learners.interface import Learner, Scenario, weights
+from fsdbench.harness.learners.vectors import flat, trainable
+from fsdbench.harness.losses import loss_of
+
+
+@dataclass(frozen=True)
+class SynapticIntelligence(Learner):
+    """Each weight is held by how much it lowered the loss while old tasks were learned."""
+
+    xi: float = 0.1
+    """Keeps the importance of a weight that hardly moved from growing without bound."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.xi <= 0:
+            raise FsdError(f"The option 'xi' must be above 0, not {self.xi}.")
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        network = scenario.network(state).train()
+        view, parameters = scenario.view(network, task), list(trainable(network).values())
+        anchor = before = flat(parameters).detach()
+        gradient, credit = torch.zeros_like(anchor), torch.zeros_like(anchor)
+        importance = state.get("importance", torch.zeros_like(anchor))
+
+        def objective(batch: Examples) -> Tensor:
+            """Not the objective's value, but with its gradient; g is set aside on the way."""
+            loss = loss_of(scenario.loss, view(batch.inputs), batch.labels)
+            gradient.copy_(flat(torch.autograd.grad(loss, parameters, materialize_grads=True)))
+            pull = importance * (before - anchor)
+            return flat(parameters) @ gradient.add(pull, alpha=2 * self.strength)
+
+        for _ in self.descend(parameters, objective, examples, task, scenario, network=network):
+            after = flat(parameters).detach()
+            credit.addcmul_(gradient, before - after)
+            before = after
+        gain = credit / ((before - anchor).square() + self.xi)
+        return weights(network) | {"importance": (importance + gain).clamp_min(0)}
