@@ -81,6 +81,8 @@ class BglnD(Estimator):
         outputs = len(old[layers[-1].link.weight])
         # The terms are quadratic in M, so starting it at √share weights each group by its share.
         identity = torch.eye(outputs, dtype=wide(context.dtype), device=context.device)
+        if (head := layers[-1].link.head) is not None:
+            identity = identity[head.start : head.stop : head.step]
         reach = state["share"].sqrt()[:, None, None] * identity  # M: (K, outputs, out)
         shifts, traces = [], []
         for layer in reversed(layers):
