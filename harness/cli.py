@@ -1,10 +1,11 @@
 """The `fsdbench` command. Heavy modules are imported by the commands that need them."""
 
+import inspect
 import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -36,6 +37,8 @@ PluginFiles = Annotated[
 # Each worker holds torch and a copy of the data, about a gigabyte.
 _MOST_DEFAULT_PROCESSES = 8
 
+_TUNING = ["tuning"]
+
 
 @app.command()
 @with_reading_flags
@@ -53,7 +56,9 @@ def run(
         str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
     ] = None,
     seeds: Annotated[str | None, typer.Option(help="A list such as 20,21, not a count.")] = None,
-    distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
+    distance: Annotated[
+        str | None, typer.Option(help="euclidean or kl. Default: euclidean; tuned in continual.")
+    ] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Processes. Default: one a core, up to 8.")
     ] = None,
@@ -86,6 +91,10 @@ def run(
     loss: Annotated[
         str | None, typer.Option(help="cross-entropy, binary or squared. Default: by the shapes.")
     ] = None,
+    tuned: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Tuned strengths. Default: tuned.toml in --out."),
+    ] = None,
     *,
     reading: "ReadOptions",
 ) -> None:
@@ -93,8 +102,9 @@ def run(
     from fsdbench.harness.profiles import load_profile
 
     chosen = load_profile(profile)
+    tuning = experiments is _TUNING
     for name in experiments or ():
-        if name not in EXPERIMENTS:
+        if name not in EXPERIMENTS and not tuning:
             raise FsdError.unknown("experiment", name, EXPERIMENTS)
 
     from joblib import cpu_count
@@ -102,9 +112,11 @@ def run(
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness import run as runner
     from fsdbench.harness import selection
-    from fsdbench.harness.requests import plan_requests
+    from fsdbench.harness.experiments.tuning import save
+    from fsdbench.harness.requests import default_experiments, plan_requests
     from fsdbench.harness.results import claim
     from fsdbench.harness.subjects import Choice
+    from fsdbench.harness.tuned import TunedValues
 
     choice = Choice(
         dataset=dataset,
@@ -122,21 +134,33 @@ def run(
     )
     plugins = selection.load_plugins(plugin or ())
     _warn(*plugins.warnings, *plugins.failures)
+    values = tuned or out / "tuned.toml"
+    must_exist = tuned is not None and not tuning
+    given = {"estimators": estimators, "seeds": seeds, "distance": distance}
+    names = experiments or default_experiments(chosen, choice, _warn)
     requests = plan_requests(
-        [name for name in EXPERIMENTS if name in (experiments or EXPERIMENTS)],
+        [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
         chosen,
         choice,
-        methods=selection.choose_methods(estimators, plugins),
+        methods=selection.choose_methods(estimators, plugins, learners=True),
         seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
-        distance=Distance(distance).name,
+        distance=Distance("euclidean" if distance is None else distance).name,
         device=selection.parse_device(device),
         plugins=plugins.loaded,
         say=_warn,
+        named=[name for name, value in given.items() if value is not None],
+        tuned=TunedValues.read(values) if must_exist or values.exists() else None,
     )
     processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:
-        pieces = [piece for each in requests for piece in runner.run(each, out, store, processes)]
+        pieces, warnings = [], []
+        for request in requests:
+            pieces += (own := runner.run(request, out, store, processes))
+            warnings += save(request, own, values) if tuning else ()
         report(out)
+    if tuning:
+        _warn(*warnings)
+        print(printable(f"Tuned values: {values.resolve()}"))
     failed = sum(piece.outcome.status == "failed" for piece in pieces)
     if failed:
         _warn(f"{failed} of {len(pieces)} measurements failed.")
@@ -145,6 +169,17 @@ def run(
         raise typer.Exit(1)
 
 
+def tune(**flags: Any) -> None:
+    """Search each method's strength and distance for continual, on validation data."""
+    run(experiments=_TUNING, **flags)
+
+
+# The flags of `run`, but for the seeds: tuning has a seed of its own.
+_FLAGS = inspect.signature(run).parameters
+tune.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [flag for name, flag in _FLAGS.items() if name not in ("experiments", "seeds")]
+)
+app.command()(tune)
 app.command()(measure)
 
 

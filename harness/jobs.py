@@ -25,6 +25,17 @@ class Result:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
+class Checkpoint:
+    """Where a long job leaves what it has done so far. This one keeps nothing."""
+
+    def read(self) -> Result:
+        """What was written last, or an empty result."""
+        return Result()
+
+    def write(self, progress: Result) -> None:
+        """May do nothing, if little work would be lost."""
+
+
 @dataclass(frozen=True, eq=False)
 class Job(ABC):
     alone: ClassVar[bool] = False
@@ -41,6 +52,10 @@ class Job(ABC):
 
     @abstractmethod
     def run(self, *needed: Result) -> Result: ...
+
+    def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
+        """`run`, for a job that can go on from where an earlier attempt was stopped."""
+        return self.run(*needed)
 
     @cached_property
     def key(self) -> str:

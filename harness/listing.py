@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from fsdbench.datasets import DATASETS
-from fsdbench.estimators import Estimator, available
+from fsdbench.estimators import available
 from fsdbench.estimators.options import Option, format_options
 from fsdbench.harness.architectures import NETWORKS
 from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.learners import LEARNERS, learner_kind
+from fsdbench.harness.learners.interface import Schedule
+from fsdbench.harness.learners.penalized import PenaltyOptions
 from fsdbench.harness.profiles import profiles
 from fsdbench.reports.text import plain_console, printable
 
@@ -19,6 +23,17 @@ def print_listing() -> None:
     console = plain_console()
     estimators = [(name, _purpose(kind), _defaults(kind)) for name, kind in available().items()]
     _print(console, "Estimators", estimators)
+    kinds = {name: learner_kind(name) for name in LEARNERS}
+    learners = [(name, _purpose(k), _defaults(k, Schedule)) for name, k in kinds.items()]
+    shared = [
+        (
+            "(all methods)",
+            "Options in continual learning.",
+            f"{_defaults(Schedule)} network variant",
+        ),
+        ("(estimators)", "And as a penalty there.", _defaults(PenaltyOptions, Schedule)),
+    ]
+    _print(console, "Learners", [*learners, *shared])
     _print(console, "Experiments", EXPERIMENTS.items())
     data = [(name, printable(e.description), printable(e.network)) for name, e in DATASETS.items()]
     _print(console, "Data sets", data)
@@ -33,14 +48,16 @@ def print_listing() -> None:
     )
 
 
-def _purpose(kind: type[Estimator]) -> str:
+def _purpose(kind: type) -> str:
     line = (kind.__doc__ or "").strip().partition("\n")[0]
     # `dataclass` gives a class with no docstring its signature as one.
     return "" if line.startswith(f"{kind.__name__}(") else printable(line)
 
 
-def _defaults(kind: type[Estimator]) -> str:
-    defaults: dict[str, Option] = {f.name: getattr(kind, f.name) for f in dataclasses.fields(kind)}
+def _defaults(kind: Any, base: type = object) -> str:
+    """Of the options that `base` lacks."""
+    names = [f.name for f in dataclasses.fields(kind) if not hasattr(base, f.name)]
+    defaults: dict[str, Option] = {name: getattr(kind, name) for name in names}
     return " ".join(format_options({key: value}) for key, value in sorted(defaults.items()))
 
 

@@ -26,6 +26,9 @@ class Method:
     """The options that the user set."""
     keeps_examples: bool | None = dataclasses.field(default=None, compare=False)
     plugins: tuple[Path, ...] = dataclasses.field(default=(), compare=False)
+    learning: dict[str, Option] = dataclasses.field(default_factory=dict, compare=False)
+    """The options that the user set for continual learning. `Entrant` takes them into its key."""
+    is_learner: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
@@ -43,7 +46,17 @@ class Method:
 
     @property
     def label(self) -> str:
-        return f"{self.name}[{format_options(self.written)}]" if self.written else self.name
+        written = self.written | self.learning
+        return f"{self.name}[{format_options(written)}]" if written else self.name
+
+    @property
+    def only_learns(self) -> bool:
+        """Whether it has no place outside continual learning."""
+        return self.is_learner or bool(self.learning)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.is_learner or available()[self.name].__module__.startswith("fsdbench.")
 
     def with_samples(self, samples: int) -> Self:
         """With an experiment's `samples`, if the estimator has that option and the user left it."""

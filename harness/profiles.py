@@ -1,6 +1,7 @@
 """Profiles: the data, seeds and settings of a run. Their values are in `profiles.toml`.
 
-What a profile changes for one data set is in `overrides.toml`.
+What a profile changes for one data set is in `overrides.toml`, and for continual learning in
+`continual.toml`.
 """
 
 import dataclasses
@@ -25,19 +26,32 @@ class Profile:
     """By data set: the settings that differ there."""
     datasets: dict[str, str] = dataclasses.field(default_factory=dict)
     """By experiment: the data set, where it is not `dataset`."""
+    sequences: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The same, for experiments that run on several."""
+
+    def datasets_of(self, experiment: str) -> list[str]:
+        experiment = "continual" if experiment == "tuning" else experiment
+        return self.sequences.get(experiment, [self.datasets.get(experiment, self.dataset)])
 
     def on(self, dataset: str) -> Self:
         """The profile with that data set's overrides applied."""
         changes = self.overrides.get(dataset, {})
-        settings = {name: own | changes.get(name, {}) for name, own in self.settings.items()}
+        settings = {
+            name: _merged(own, changes.get(name, {})) for name, own in self.settings.items()
+        }
         return dataclasses.replace(self, settings=settings, overrides={})
 
 
 def profiles() -> dict[str, Profile]:
-    overrides, found = _read("overrides.toml"), {}
+    overrides, continual, found = _read("overrides.toml"), _read("continual.toml"), {}
     for name, table in _read("profiles.toml").items():
         dataset, seeds, others = table.pop("dataset"), table.pop("seeds"), table.pop("datasets", {})
-        found[name] = Profile(name, dataset, seeds, table, overrides.get(name, {}), others)
+        sequences, changes = table.pop("sequences"), overrides.get(name, {})
+        table["continual"] = _merged(continual["every"]["all"], continual[name]["all"])
+        for data in (continual["every"].keys() | continual[name].keys()) - {"all"}:
+            own = _merged(*(_inherited(continual[part], data) for part in ("every", name)))
+            changes.setdefault(data, {})["continual"] = own
+        found[name] = Profile(name, dataset, seeds, table, changes, others, sequences)
     return found
 
 
@@ -46,6 +60,18 @@ def load_profile(name: str) -> Profile:
     if name not in known:
         raise FsdError.unknown("profile", name, known)
     return known[name]
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables within the two are merged too."""
+    tables = [key for key in changes if isinstance(base.get(key), dict)]
+    return base | changes | {key: _merged(base[key], changes[key]) for key in tables}
+
+
+def _inherited(tables: dict[str, Any], name: str) -> dict[str, Any]:
+    """A table that says `like = OTHER` starts from that one."""
+    own = dict(tables.get(name, {}))
+    return _merged(_inherited(tables, own.pop("like")), own) if "like" in own else own
 
 
 def _read(name: str) -> dict[str, Any]:

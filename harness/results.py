@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.files import replacing
 from fsdbench.harness.jobs import Row
+from fsdbench.harness.methods import Method
 from fsdbench.harness.store import JobStore
 from fsdbench.harness.worker import Outcome
 from fsdbench.reports.folder import (
@@ -26,7 +27,7 @@ from fsdbench.reports.folder import (
     read_rows,
     table_path,
 )
-from fsdbench.reports.schema import MEASURED
+from fsdbench.reports.schema import TABLES
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Piece:
     """Settings and provenance, for `run.json`."""
     outcome: Outcome
     rows: list[Row]
+    method: Method | None = None
 
 
 @contextmanager
@@ -63,7 +65,7 @@ def claim(folder: Path) -> Iterator[JobStore]:
         if not (folder / "run.json").exists():
             _write_manifest(folder, {"format_version": FORMAT_VERSION, "pieces": [], "runs": {}})
         read_manifest(folder)
-        for experiment in MEASURED:
+        for experiment in TABLES:
             read_rows(folder, experiment)
         yield store
 

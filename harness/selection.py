@@ -8,6 +8,8 @@ import torch
 
 from fsdbench.estimators import FsdError, available
 from fsdbench.estimators.options import split_specs
+from fsdbench.harness.entrants import read_method
+from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.methods import Method
 from fsdbench.harness.plugins import broken_plugins, load_plugin
 
@@ -36,12 +38,13 @@ def load_plugins(paths: Sequence[Path]) -> Plugins:
     return plugins
 
 
-def choose_methods(text: str | None, plugins: Plugins) -> list[Method]:
-    """The methods in a comma-separated list, each once. With no list, every estimator."""
-    specs = list(available()) if text is None else split_specs(text)
+def choose_methods(text: str | None, plugins: Plugins, learners: bool = False) -> list[Method]:
+    """The methods in a comma-separated list, each once. With no list, every one."""
+    specs = [*available(), *(LEARNERS if learners else ())] if text is None else split_specs(text)
     if not specs:
         raise FsdError("The list of estimators is empty. `fsdbench list` shows them.")
-    methods = (Method.from_spec(spec, plugins.loaded) for spec in specs)
+    read = read_method if learners else Method.from_spec
+    methods = (read(spec, plugins.loaded) for spec in specs)
     return list({method.label: method for method in methods}.values())
 
 

@@ -1,11 +1,15 @@
 """Finished jobs' results on disk, each in a file named by its key."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.archive import read_archive, write_archive
-from fsdbench.harness.jobs import Job, Result
+from fsdbench.harness.jobs import Checkpoint, Job, Result
+
+SECONDS_PER_BYTE = 1e-7
+"""The work that a checkpoint must save to be written: about ten times what writing takes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,28 @@ class JobStore:
 
     def write(self, job: Job, result: Result) -> None:
         write_archive(self._path(job), result.tensors, {"kind": "job", "rows": result.rows})
+        self._path(job, "unfinished").unlink(missing_ok=True)
 
-    def _path(self, job: Job) -> Path:
-        return self.folder / f"{job.key}.safetensors"
+    def checkpoint(self, job: Job) -> Checkpoint:
+        return _StoredCheckpoint(self._path(job, "unfinished"))
+
+    def _path(self, job: Job, suffix: str = "safetensors") -> Path:
+        return self.folder / f"{job.key}.{suffix}"
+
+
+class _StoredCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self._path, self._written = path, time.monotonic()
+
+    def read(self) -> Result:
+        try:
+            tensors, header = read_archive(self._path)
+        except FsdError:  # There is none, or a damaged one.
+            return Result()
+        return Result(header["rows"], tensors)
+
+    def write(self, progress: Result) -> None:
+        nbytes = sum(tensor.nbytes for tensor in progress.tensors.values())
+        if time.monotonic() - self._written >= nbytes * SECONDS_PER_BYTE:
+            write_archive(self._path, progress.tensors, {"kind": "job", "rows": progress.rows})
+            self._written = time.monotonic()

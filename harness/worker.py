@@ -32,7 +32,7 @@ def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
     """The job's key and outcome. Only a finished job is stored."""
     try:
         with _fixed_conditions():
-            store.write(job, job.run(*map(store.read, job.needs())))
+            store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
         return job.key, Outcome("skipped", str(refusal))
     except (Exception, SystemExit) as error:
@@ -59,8 +59,10 @@ def _fixed_conditions() -> Iterator[None]:
     torch.set_default_dtype(torch.float32)
     # Adam's averages for dead units decay to subnormal numbers, which slow a CPU severalfold.
     torch.set_flush_denormal(True)
+    # By default, a GPU's convolutions round to 10 bits and vary from run to run.
+    cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     try:
-        with threadpool_limits(THREADS), private_randomness(0), torch.enable_grad():
+        with threadpool_limits(THREADS), private_randomness(0), torch.enable_grad(), cudnn:
             yield
     finally:
         torch.set_flush_denormal(False)

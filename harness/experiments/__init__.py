@@ -1,6 +1,7 @@
 """The experiments. Each is a module of that name with a `Settings` dataclass and `plan`.
 
-One that builds on others lists them in `USES`, and gets their settings as fields of its own.
+One that builds on others lists them in `USES`, and gets their settings as fields of its own. Those
+in `LEARNING` have `plan_request` in place of `plan`, which sees the whole request.
 """
 
 EXPERIMENTS = {
@@ -9,4 +10,9 @@ EXPERIMENTS = {
     "cost": "Stored bytes, working memory, FLOPs and time.",
     "frontier": "Accuracy against memory and time, and where BGLN's error comes from.",
     "linearization": "Linearized activations against parameters (Figure 4, Appendix G).",
+    "toy": "Functions learned on two small problems (Figure 1, and S-FSVI's uncertainty).",
+    "continual": "Accuracy and memory when tasks are learned in turn (Tables 1, 2 and 8).",
 }
+
+LEARNING = ("toy", "continual", "tuning")
+"""These take learners too. `tuning` is what `fsdbench tune` runs."""

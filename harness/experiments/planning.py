@@ -16,7 +16,13 @@ class Entry:
     method: Method
     job: Job
     table: str | None = None
-    """Where the rows go, if not to the table that is named after the experiment."""
+    """Where the rows go, if not to the table that is named after the experiment.
+
+    A job that fills several tables names one in each row, under the key `table`.
+    """
+    seed: int | None = None
+    distance: str | None = None
+    """These two are the request's, unless they are set."""
 
 
 class Experiment(Protocol):

@@ -81,15 +81,8 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Learner(ABC):
-    """A way to learn tasks in turn. A subclass's fields are its options.
-
-    torch's global generators are seeded for each call of `learn` and of `predictor`, from the
-    run's seed and the task's number, so a learner simply draws from them.
-    """
-
-    penalized: ClassVar[bool] = True
-    """Whether `strength` does anything, and so needs tuning."""
+class Schedule:
+    """The options that all learners have."""
 
     strength: float = 1.0
     """The weight of whatever holds on to the old tasks."""
@@ -105,6 +98,18 @@ class Learner(ABC):
         require_positive(self, "epochs", "batch_size")
         if self.strength < 0 or self.lr <= 0:
             raise FsdError("The option 'lr' must be above 0, and 'strength' cannot be below 0.")
+
+
+@dataclass(frozen=True)
+class Learner(Schedule, ABC):
+    """A way to learn tasks in turn. A subclass's fields are its options.
+
+    torch's global generators are seeded for each call of `learn` and of `predictor`, from the
+    run's seed and the task's number, so a learner simply draws from them.
+    """
+
+    penalized: ClassVar[bool] = True
+    """Whether `strength` does anything, and so needs tuning."""
 
     @abstractmethod
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:

@@ -28,6 +28,7 @@ from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,
     Scenario,
+    Schedule,
     finish,
     prefixed,
     under,
@@ -37,7 +38,7 @@ from fsdbench.harness.learners.penalties import SharedPass, visiting
 
 
 @dataclass(frozen=True)
-class PenaltyOptions(Learner):
+class PenaltyOptions(Schedule):
     """The options that every estimator has in continual learning, beside its own."""
 
     distance: Literal["euclidean", "kl"] = "euclidean"
@@ -54,7 +55,7 @@ class PenaltyOptions(Learner):
 
 
 @dataclass(frozen=True)
-class Penalized(PenaltyOptions):
+class Penalized(PenaltyOptions, Learner):
     """The estimator's `samples` are for all the old tasks of a step together."""
 
     estimator: Estimator = field(kw_only=True)

@@ -1,0 +1,100 @@
+"""A method as it enters continual learning: an estimator or a learner, with all its options."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fsdbench.estimators import FsdError, available, create
+from fsdbench.estimators.discovery import broken_plugins
+from fsdbench.estimators.options import Option, build, format_options, options_of, parse_spec
+from fsdbench.harness.architectures import NETWORKS
+from fsdbench.harness.learners import LEARNERS, learner_kind
+from fsdbench.harness.learners.interface import Learner
+from fsdbench.harness.learners.penalized import Penalized, PenaltyOptions
+from fsdbench.harness.methods import Method
+from fsdbench.harness.plugins import restore, snapshot
+from fsdbench.harness.sources import source_digest
+
+TUNED = ("strength", "distance", "temperature")
+"""The options that a search sets."""
+
+# Options of every method that are no fields of a learner.
+_EXTRAS = ("network", "variant")
+
+
+def read_method(spec: str, plugins: Sequence[Path] = ()) -> Method:
+    """`Method.from_spec`, for learners and the options of continual learning too.
+
+    An estimator's own names come first, both for itself and for its options.
+    """
+    name, written = parse_spec(spec)
+    estimators = available()
+    if name not in estimators and name not in LEARNERS:
+        unknown = FsdError.unknown("estimator", name, {*estimators, *LEARNERS})
+        raise FsdError(" ".join([str(unknown), *broken_plugins()]))
+    kind = PenaltyOptions if name in estimators else learner_kind(name)
+    theirs = _names(estimators[name]) if name in estimators else []
+    known = [*theirs, *_names(kind), *_EXTRAS]
+    if unknown_keys := [key for key in written if key not in known]:
+        raise FsdError.unknown(f"{name} option", unknown_keys[0], set(known))
+    own = {key: written.pop(key) for key in theirs if key in written}
+    learning: dict[str, Option] = {key: written.pop(key) for key in _EXTRAS if key in written}
+    if "network" in learning:
+        NETWORKS.find(str(learning["network"]))
+    checked = options_of(build(name, kind, written))
+    learning |= {key: checked[key] for key in written}
+    if name not in estimators:
+        return Method(name, {}, source_digest(kind), learning=learning, is_learner=True)
+    method = Method.from_spec(f"{name}[{format_options(own)}]", plugins)
+    return dataclasses.replace(method, learning=learning)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    method: Method
+    """For an estimator, its `options` are those that the profile gives it here."""
+    options: dict[str, Option]
+    """The learner's. Those in `TUNED` are there only if they were set."""
+    network: str | None
+
+    @classmethod
+    def of(cls, method: Method, shared: Mapping[str, Any], own: Mapping[str, Any]) -> Self:
+        """Options come from the user, else from `own`, else from `shared` where they apply."""
+        kind = learner_kind(method.name) if method.is_learner else PenaltyOptions
+        theirs = {key: own[key] for key in own if key in method.options}
+        # A plugin's `size` or `budget` may mean anything. `samples` is common to all.
+        common = method.options if method.is_built_in else method.options.keys() & {"samples"}
+        theirs = {key: shared[key] for key in common if key in shared} | theirs
+        method = dataclasses.replace(method, options=method.options | theirs | method.written)
+        given = {key: shared[key] for key in _names(kind) if key in shared}
+        given |= {key: own[key] for key in own if key not in method.options} | method.learning
+        network, _ = (given.pop(key, None) for key in _EXTRAS)
+        options = options_of(build(method.name, kind, given))
+        kept = {key: value for key, value in options.items() if key in given or key not in TUNED}
+        return cls(method, kept, network)
+
+    @property
+    def is_penalized(self) -> bool:
+        return not self.method.is_learner or learner_kind(self.method.name).penalized
+
+    @property
+    def shown(self) -> Method:
+        """The method as the tables have it, with the options of both kinds."""
+        network = {} if self.network is None else {"network": self.network}
+        return dataclasses.replace(
+            self.method, options=self.options | network | self.method.options
+        )
+
+    def learner(self, **changes: Any) -> Learner:
+        method = self.method
+        options: dict[str, Any] = self.options | changes
+        if method.is_learner:
+            return learner_kind(method.name)(**options)
+        restore(snapshot(method.plugins))
+        return Penalized(estimator=create(method.name, **method.options), **options)
+
+
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]

@@ -1,0 +1,161 @@
+"""The search for a method's strength and distance, with the same budget for every method.
+
+It sees shortened runs on validation data, and never a test set.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.harness.entrants import Entrant
+from fsdbench.harness.jobs import Checkpoint, Job, Result, Row
+from fsdbench.harness.learners.interface import Diverged
+from fsdbench.harness.sequences import Course
+
+SEED = 42
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int
+    strengths: list[float]
+    """The coarse grid, which is tried with each distance before the best point's neighbours."""
+    validation_share: float
+    epoch_share: float
+    """Of each method's own epochs, rounded up."""
+    tasks: int | None = None
+    most_examples: int | None = None
+
+
+class Point(NamedTuple):
+    """A learner that has no distance to choose has None for it."""
+
+    strength: float
+    distance: str | None = None
+    temperature: float | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        return cls(row["strength"], row["penalty_distance"] or None, row["temperature"])
+
+    @property
+    def columns(self) -> Row:
+        return dict(zip(("strength", "penalty_distance", "temperature"), self, strict=True))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+class Tuned(NamedTuple):
+    point: Point
+    at_edge: bool = False
+    """Whether no weaker strength was tried with its distance, or no stronger one."""
+
+
+def best_of(trials: Sequence[Row]) -> Tuned:
+    """The highest accuracy; the earliest among equals."""
+    finished = [trial for trial in trials if not trial["diverged"]]
+    if not finished:
+        raise FsdError("Training diverged at every strength. Is the gradient finite?")
+    best = Point.of(max(finished, key=lambda trial: trial["accuracy"]))
+    strengths = [point.strength for point in map(Point.of, trials) if point[1:] == best[1:]]
+    return Tuned(best, best.strength in (min(strengths), max(strengths)))
+
+
+@dataclass(frozen=True, eq=False)
+class Search(Job):
+    """A row for each trial."""
+
+    course: Course
+    entrant: Entrant
+    budget: Budget
+
+    @classmethod
+    def of(cls, course: Course, entrant: Entrant, budget: Budget) -> Self:
+        shortened = dataclasses.replace(
+            course,
+            seed=SEED,
+            tasks=min(course.scenario.tasks, budget.tasks or course.data.tasks),
+            validation_share=budget.validation_share,
+            most_examples=budget.most_examples,
+        )
+        return cls(shortened, entrant, budget)
+
+    @property
+    def title(self) -> str:
+        return f"tuning of {self.entrant.method.label} on {self.course.data.name}"
+
+    def run(self, *needed: Result) -> Result:
+        return self.resume(Checkpoint())
+
+    def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
+        trials, refusals = list(checkpoint.read().rows), {}
+        while len(trials) < self.budget.trials:
+            tried = set(map(Point.of, trials))
+            candidates = chain(self._grid(), self._neighbours(trials, refusals))
+            point = next(p for p in candidates if p not in tried and p.distance not in refusals)
+            try:
+                accuracy = self._accuracy(point)
+            except Unsupported as refusal:  # Of this distance, perhaps. It costs no trial.
+                refusals[point.distance] = refusal
+                continue
+            outcome = {"diverged": accuracy is None, "accuracy": accuracy}
+            trials.append({"trial": len(trials) + 1, **point.columns, **outcome})
+            checkpoint.write(Result(trials))
+        best_of(trials)
+        return Result(trials)
+
+    def _grid(self) -> Iterator[Point]:
+        options = self.entrant.options
+        if self.entrant.method.is_learner:
+            kinds: list[Any] = [(None, None)]
+        elif "distance" in options:
+            kinds = [(options["distance"], options.get("temperature", 1.0))]
+        else:
+            kinds = [("euclidean", 1.0), ("kl", 1.0)]
+        return (Point(strength, *kind) for kind in kinds for strength in self.budget.strengths)
+
+    def _neighbours(
+        self, trials: list[Row], refusals: dict[str | None, Unsupported]
+    ) -> Iterator[Point]:
+        """Of the best so far: a decade to each side, another temperature, half a decade, ..."""
+        if not trials:
+            raise next(iter(refusals.values()))
+        best = best_of(trials).point
+        if best.distance in refusals:
+            raise refusals[best.distance]
+        for halvings in count():
+            for sign in (1, -1):
+                yield best._replace(strength=_shifted(best.strength, sign * 0.5**halvings))
+            if not halvings and best.distance == "kl" and "temperature" not in self.entrant.options:
+                # A higher temperature weakens the penalty, which the strength makes up for.
+                yield Point(_shifted(best.strength, 0.5), "kl", 2 * (best.temperature or 1))
+            if halvings > 8:
+                raise FsdError(f"{self.budget.trials} trials are more than can be told apart.")
+
+    def _accuracy(self, point: Point) -> float | None:
+        share, full = self.budget.epoch_share, self.entrant.learner()
+        learner = self.entrant.learner(
+            **point.options,
+            epochs=math.ceil(share * full.epochs),
+            least_steps=math.ceil(share * full.least_steps),
+        )
+        last = self.course.scenario.tasks
+        try:
+            for _, rows in self.course.stages(learner, tested=lambda learned: learned == last):
+                final = rows
+        except Diverged:
+            return None
+        return fmean(row["accuracy"] for row in final)
+
+
+def _shifted(strength: float, decades: float) -> float:
+    """To three digits. Points reached along different paths come out the same."""
+    exponent = round(256 * math.log10(strength)) / 256 + decades
+    return float(f"{10**exponent:.3g}")

@@ -1,0 +1,148 @@
+"""Equation 2: the penalty against the true FSD of each old task, and what is carried."""
+
+import dataclasses
+
+import pytest
+import torch
+from courses import course, final_accuracy, states
+from problems import NAMES, assert_same, moved
+
+from fsdbench.estimators import Unsupported, create, fit
+from fsdbench.estimators.distances import Distance
+from fsdbench.harness.learners import penalties
+from fsdbench.harness.learners.bounds import Finetune, Joint
+from fsdbench.harness.learners.penalized import Penalized
+
+HEADS = pytest.mark.parametrize("multi_head", [True, False], ids=["multi-head", "single-head"])
+
+
+def penalized(spec, **options):
+    return Penalized(
+        estimator=create(spec), **{"epochs": 3, "lr": 0.02, "batch_size": 16} | options
+    )
+
+
+def before_task_3(learner, multi_head):
+    """The course, the anchors of tasks 1 and 2, a network that has moved on, and its penalty."""
+    own = course(multi_head)
+    first, second, _ = states(own, learner)
+    anchors = [own.scenario.network(state) for state in (first, second)]
+    network = moved(anchors[1])
+    state = second | {f"task/2/anchor/{k}": v for k, v in anchors[1].state_dict().items()}
+    return own, anchors, network, learner.penalty(state, 3, network, own.scenario)
+
+
+def true_sum(own, anchors, network, distance, rows=None):
+    total = 0
+    for task, anchor in enumerate(anchors, 1):
+        inputs = own.training_set(task).inputs if rows is None else rows[task - 1]
+        head = slice(2 * task - 2, 2 * task) if own.data.multi_head else slice(None)
+        total = total + distance(anchor(inputs)[:, head].detach(), network(inputs)[:, head])
+    return total
+
+
+@HEADS
+@pytest.mark.parametrize("anchors", ["each", "latest"])
+@pytest.mark.parametrize("distance", [Distance(), Distance("kl", 2.0)], ids=["euclidean", "kl"])
+def test_the_shared_pass_is_the_sum_of_the_true_fsds(multi_head, anchors, distance):
+    # 21 rows a task in each of 32 slots: whole rounds through both 48 and 56 examples.
+    options = {"distance": distance.name, "temperature": distance.temperature, "anchors": anchors}
+    own, old, network, penalty = before_task_3(
+        penalized("exact[samples=42]", **options), multi_head
+    )
+    old = old if anchors == "each" else [old[1], old[1]]
+    mean = sum(penalty() for _ in range(32)) / 32
+    assert_same(mean, true_sum(own, old, network, distance), network)
+
+
+@HEADS
+def test_gates_stay_with_their_rows_in_the_shared_pass(multi_head):
+    own, old, network, penalty = before_task_3(penalized("laftr[samples=42]"), multi_head)
+    view, expected = own.scenario.view, 0
+    for task, anchor in enumerate(old, 1):
+        expected += fit("laftr", view(anchor, task), own.training_set(task))(view(network, task))
+    assert_same(sum(penalty() for _ in range(32)) / 32, expected, network)
+
+
+@pytest.mark.parametrize("spec", ["mixture", "bgln-s", "coreset[size=10]"])
+def test_a_step_is_one_pass_of_the_same_size_at_every_task(spec):
+    own, learner = course(tasks=5), penalized(spec, epochs=1)
+    learner = dataclasses.replace(learner, estimator=create(spec, samples=24), anchors="each")
+    state = states(own, learner)[-1]
+    for task in (2, 3, 4, 5):
+        network, seen = own.scenario.network(state), []
+        penalty = learner.penalty(state, task, network, own.scenario)
+        network.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(len(given[0])))
+        penalty()
+        assert seen == [24]
+
+
+def test_a_pool_is_drawn_anew_after_its_reuses(monkeypatch):
+    monkeypatch.setattr(penalties, "_MOST_SLOTS", 2)
+    penalty = before_task_3(penalized("mixture[samples=8,reuse=3]"), True)[3]
+    values = [penalty().item() for _ in range(8)]
+    assert values[:2] == values[2:4] == values[4:6]
+    assert len({*values}) == 4
+
+
+@HEADS
+@pytest.mark.parametrize("visits", [None, 1])
+def test_visiting_one_task_a_step_has_the_sum_as_its_mean(multi_head, visits):
+    own, old, network, penalty = before_task_3(penalized("ewc", visits=visits), multi_head)
+    view, expected = own.scenario.view, 0
+    for task, anchor in enumerate(old, 1):
+        expected += fit("ewc", view(anchor, task), own.training_set(task))(view(network, task))
+    first, second = penalty(), penalty()
+    assert_same((first + second) / 2, expected, network)
+    assert torch.isclose(first, second) == (visits is None)
+
+
+def test_each_task_keeps_its_own_anchor():
+    own = course()
+    *earlier, last = states(own, penalized("coreset[size=6,samples=8]"))
+    for task, state in enumerate(earlier, 1):
+        assert torch.equal(last[f"task/{task}/anchor/0.weight"], state["network/0.weight"])
+    assert not torch.equal(earlier[0]["network/0.weight"], earlier[1]["network/0.weight"])
+
+
+@pytest.mark.parametrize(
+    ("spec", "anchors", "networks", "values", "datapoints"),
+    [
+        ("coreset[size=6]", "each", 3, 3 * 6 * 5, 18),
+        ("coreset[size=6]", "latest", 1, 3 * 6 * 5, 18),
+        ("ewc", "each", 6, 0, 0),
+        ("bgln-s-var", "each", 3, 3 * (1 + 16 + 5 + 5), 6),
+        ("bgln-d-cw", "each", 3, 3 * 2 * (1 + 16 + 5 + 25), 12),
+    ],
+)
+def test_what_is_carried_by_hand(spec, anchors, networks, values, datapoints):
+    *_, (state, rows) = course().stages(penalized(spec, anchors=anchors, epochs=1))
+    weights = 6 * 8 + 9 * 8 + 9 * 6
+    assert rows[0]["datapoints"] == datapoints
+    if spec.startswith("coreset"):
+        assert state["task/1/summary/inputs"].shape == (6, 5)
+    assert rows[0]["nbytes"] == 8 * (networks * weights + values)
+
+
+def test_a_summary_of_the_anchor_cannot_take_the_latest():
+    with pytest.raises(Unsupported, match="ewc describes its anchor"):
+        states(course(), penalized("ewc", anchors="latest"))
+
+
+@HEADS
+@pytest.mark.parametrize("name", NAMES)
+def test_every_estimator_holds_the_old_outputs(name, multi_head):
+    own, moves = course(multi_head, tasks=2, width=16), []
+    for strength in (0, 10):
+        learner = penalized(name, strength=strength, epochs=10)
+        anchor, network = map(own.scenario.network, states(own, learner))
+        moves.append(true_sum(own, [anchor], network, Distance()))
+    assert moves[1] < moves[0] / 2
+
+
+def test_the_bounds_enclose_a_penalty():
+    own, schedule = course(multi_head=False, width=16), {"epochs": 60, "lr": 0.02, "batch_size": 16}
+    kept = final_accuracy(own, penalized("mixture", distance="kl", **schedule))
+    assert final_accuracy(own, Finetune(**schedule)) < 60 < 85 < kept
+    assert kept <= final_accuracy(own, Joint(**schedule)) + 1
+    assert final_accuracy(course(width=16), Joint(**schedule)) > 95

@@ -1,0 +1,81 @@
+"""What holds for every learner."""
+
+import dataclasses
+import gc
+import weakref
+
+import pytest
+import torch
+from courses import course, final_accuracy, states
+
+from fsdbench.estimators import Unsupported, available
+from fsdbench.harness.entrants import Entrant, read_method
+from fsdbench.harness.learners import LEARNERS
+from fsdbench.harness.learners.interface import Diverged
+from fsdbench.harness.sequences import Course
+
+SHORT = {"epochs": 2, "lr": 0.01, "batch_size": 32, "size": 6, "samples": 8}
+NAMES = [*LEARNERS, "mixture", "bgln-s", "ntk", "kfac"]
+
+
+def learner(name, **changes):
+    own = {"var-gp": {"inducing": 4}}.get(name, {})
+    shared = SHORT if name not in LEARNERS else {k: v for k, v in SHORT.items() if k != "samples"}
+    return Entrant.of(read_method(name), shared, own).learner(**changes)
+
+
+def assert_equal_states(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert torch.equal(found[name], tensor), name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_state_is_all_that_is_carried_and_is_not_changed(name):
+    whole = list(course().stages(learner(name)))
+    copied = {key: tensor.clone() for key, tensor in whole[0][0].items()}
+    torch.manual_seed(99)
+    resumed = list(course().stages(learner(name), copied, learned=1))
+    assert_equal_states(resumed[-1][0], whole[-1][0])
+    assert [rows for _, rows in resumed] == [rows for _, rows in whole[1:]]
+    assert_equal_states(copied, whole[0][0])
+    assert_equal_states(copied, states(course(), learner(name))[0])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tasks_data_is_gone_when_the_next_begins(name, monkeypatch):
+    handed, training_set = [], Course.training_set
+
+    def watched(self, task):
+        if any(earlier() is not None for earlier in handed):
+            gc.collect()
+        assert [earlier() for earlier in handed] == [None] * (task - 1)
+        examples = training_set(self, task)
+        handed.append(weakref.ref(examples.inputs))
+        return examples
+
+    monkeypatch.setattr(Course, "training_set", watched)
+    *_, (state, rows) = course().stages(learner(name))
+    assert rows[0]["nbytes"] == sum(tensor.untyped_storage().nbytes() for tensor in state.values())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_divergence_is_noticed(name):
+    with pytest.raises(Diverged):
+        states(course(), learner(name, lr=1e200))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("multi_head", [True, False])
+@pytest.mark.parametrize("name", [*LEARNERS, *available()])
+def test_on_a_gpu(name, multi_head):
+    own, method = course(multi_head, tasks=2, width=16), learner(name, epochs=30, lr=0.02)
+    try:
+        expected = final_accuracy(own, method)
+    except Unsupported as refusal:
+        pytest.skip(str(refusal))
+    on_gpu = dataclasses.replace(own, device="cuda")
+    whole = states(on_gpu, method)
+    copied = {key: tensor.cpu().cuda() for key, tensor in whole[0].items()}
+    assert_equal_states(next(on_gpu.stages(method, copied, learned=1))[0], whole[1])
+    assert final_accuracy(on_gpu, method) == pytest.approx(expected, abs=20)
