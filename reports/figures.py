@@ -22,7 +22,7 @@ _ACCURACY_WINDOW = 6
 def figure_3a(study: Study) -> Figure:
     """Estimated against true FSD, a panel per method, on common axes."""
     table, scores = study.tables["fidelity"], _ranked(study.scores["fidelity"], "factor")
-    figure, panels = _panels(len(scores), "True FSD", "Estimated FSD")
+    figure, panels = method_panels(len(scores), "True FSD", "Estimated FSD")
     across, up = log_limits(table["true_fsd"]), log_limits(table[["true_fsd", "estimate"]])
     for axes, (_, method) in zip(panels, scores.iterrows(), strict=True):
         pairs, style = table[table["name"] == method["name"]], look(method["estimator"])
@@ -33,7 +33,7 @@ def figure_3a(study: Study) -> Figure:
         remark = f"factor {text.factor(method['factor'])}"
         if len(shown) < len(pairs):
             remark += f"\n{len(pairs) - len(shown)} not positive"
-        _label(axes, method["name"], remark)
+        title_panel(axes, method["name"], remark)
         for axis, ticks in ((axes.xaxis, 4), (axes.yaxis, 5)):
             axis.set(major_locator=LogLocator(numticks=ticks), minor_locator=NullLocator())
     stamp(figure, study, table)
@@ -51,7 +51,7 @@ def figure_3b(study: Study) -> Figure:
     table, references = (
         rows.assign(gain=rows["accuracy"] - rows["target_accuracy"]) for rows in (table, references)
     )
-    figure, panels = _panels(
+    figure, panels = method_panels(
         len(methods),
         f"Task-2 validation {study.score}, in points from the target "
         f"({text.percent(scores['target_accuracy'].mean())} on average)",
@@ -76,7 +76,7 @@ def figure_3b(study: Study) -> Figure:
         )
         missed = math.isnan(method["true_fsd"])
         score = "missed the target" if missed else f"score {text.significant(method['true_fsd'])}"
-        _label(axes, method["name"], score)
+        title_panel(axes, method["name"], score)
     _reference_legend(figure, panels, scores)
     stamp(figure, study, table)
     return figure
@@ -121,11 +121,13 @@ def _ranked(scores: pd.DataFrame, column: str) -> pd.DataFrame:
     return scores.assign(last=last).sort_values(["last", column, "name"])
 
 
-def _panels(count: int, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
+def method_panels(
+    count: int, x_label: str, y_label: str, aspect: float = 1.08
+) -> tuple[Figure, list[Axes]]:
     rows = math.ceil(count / _MOST_COLUMNS)
     columns = math.ceil(count / rows)
     size = min(2.6, (WIDTH - 0.4) / columns)
-    figure = Figure((max(0.4 + size * columns, 4.6), 0.6 + 1.08 * size * rows))
+    figure = Figure((max(0.4 + size * columns, 4.6), 0.6 + aspect * size * rows))
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for index, axes in enumerate(panels):
         axes.tick_params(labelleft=index % columns == 0)
@@ -134,7 +136,7 @@ def _panels(count: int, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]
     return figure, panels
 
 
-def _label(axes: Axes, name: str, remark: str) -> None:
+def title_panel(axes: Axes, name: str, remark: str) -> None:
     """Names with options get a line for those, so that neighbouring titles stay apart."""
     lines = name.replace("[", "\n[", 1).replace(" (", "\n(", 1).split("\n")
     axes.set_title("\n".join(literal(line, 22) for line in lines), loc="left", pad=3, weight="bold")

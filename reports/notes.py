@@ -10,8 +10,11 @@ import pandas as pd
 
 from fsdbench.reports import text
 from fsdbench.reports.folder import piece_key
+from fsdbench.reports.schema import MEASURED
 from fsdbench.reports.studies import Study
 from fsdbench.reports.subject import weak_anchors
+
+EARLIER_ROWS = " The rows shown are from an earlier run."
 
 # The most that the reference pass's time may vary between estimators without a note.
 _STEADY = 1.3
@@ -25,8 +28,8 @@ class Note:
 
 def notes_for(study: Study, runs: dict[str, Any]) -> list[Note]:
     cautions = [
-        *_altered_tables(study),
-        *_mixed_origins(study, runs),
+        *altered_tables(study),
+        *mixed_origins(study, runs),
         *weak_anchors(study, runs),
         *_timings(study),
         *_uneven_seeds(study),
@@ -45,11 +48,10 @@ def _unfinished(study: Study) -> Iterator[Note]:
             hit[key][piece["experiment"]].append(str(piece["seed"]))
     for (status, label, message, stale), where in sorted(hit.items()):
         places = "; ".join(f"{name}, seed {', '.join(seeds)}" for name, seeds in where.items())
-        earlier = " The rows shown are from an earlier run." if stale else ""
-        yield Note(status, f"{label} ({places}): {message}{earlier}")
+        yield Note(status, f"{label} ({places}): {message}{EARLIER_ROWS * stale}")
 
 
-def _altered_tables(study: Study) -> Iterator[str]:
+def altered_tables(study: Study) -> Iterator[str]:
     found = Counter(
         (experiment, piece_key(row))
         for experiment, table in study.tables.items()
@@ -66,11 +68,12 @@ def _altered_tables(study: Study) -> Iterator[str]:
         )
 
 
-def _mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
+def mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
     setups, sources = defaultdict(set), defaultdict(set)
     for piece in (piece for piece in study.pieces if piece["rows"]):
         run, experiment = runs[piece["run"]], piece["experiment"]
-        setup = [run["data"], run["settings"].get("anchor"), run["settings"].get(experiment)]
+        anchor = run["settings"].get("anchor") if experiment in MEASURED else None
+        setup = [run["data"], anchor, run["settings"].get(experiment)]
         setups[experiment].add(json.dumps(setup, sort_keys=True))
         sources[piece["label"], piece["options"], experiment].add(piece["source"])
     for experiment in (name for name, seen in setups.items() if len(seen) > 1):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fsdbench.reports import text
 from fsdbench.reports.advice import Advice
+from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.notes import Note
 from fsdbench.reports.studies import Study, read_options
 from fsdbench.reports.tables import TextTable
@@ -42,7 +44,9 @@ class Chapter:
     facts: list[str] = field(default_factory=list)
 
 
-def render_page(chapters: list[Chapter], manifest: dict[str, Any]) -> str:
+def render_page(
+    chapters: list[Chapter], manifest: dict[str, Any], continual: Sequence[ContinualChapter] = ()
+) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -58,4 +62,19 @@ def render_page(chapters: list[Chapter], manifest: dict[str, Any]) -> str:
         "nbytes": text.nbytes,
         "seconds": text.seconds,
     }
-    return environment.get_template("page.jinja").render(chapters=chapters, manifest=manifest)
+    environment.globals["not_run"] = text.NOT_RUN
+    return environment.get_template("page.jinja").render(
+        chapters=chapters, continual=continual, runs=_provenance(manifest)
+    )
+
+
+def _provenance(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each run with what it contributed, in an order in which a reader can find one."""
+    runs = []
+    for key, run in manifest["runs"].items():
+        own = [piece for piece in manifest["pieces"] if piece["run"] == key]
+        fields = ("dataset", "experiment", "label")
+        runs.append(
+            run | {f"{name}s": list(dict.fromkeys(p[name] for p in own)) for name in fields}
+        )
+    return sorted(runs, key=lambda r: (r["profile"], r["datasets"], r["experiments"], r["labels"]))

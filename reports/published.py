@@ -1,7 +1,48 @@
-"""Numbers from "Efficient Parametric Approximations of Neural Network Function Space Distance"."""
+"""Looking up published numbers. They and their sources are in `published.toml`."""
 
-FIGURE_4 = {
-    "laftr": {"spearman": 0.9636, "kendall": 0.7919},
-    "ntk": {"spearman": 0.8642, "kendall": 0.7171},
-}
-"""Appendix D, on Split CIFAR-100. The paper calls `laftr` "BGLN-S (coreset)" there."""
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fsdbench.reports.lineup import WIDE, benchmark_of
+
+_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+FIGURE_4: dict[str, dict[str, float]] = _DATA["figure-4"]
+MEMORY: dict[str, str] = _DATA["memory"]
+POSTER: dict[str, dict[str, str]] = _DATA["accuracy"]["poster"]
+
+
+@dataclass(frozen=True)
+class Quote:
+    text: str
+    """The source, the value as printed, and the marks of its caveats."""
+    caveats: list[str]
+
+
+def quote(
+    score: str, sources: Sequence[str], label: str, dataset: str, tasks: float | None
+) -> Quote | None:
+    """From the first source that has this very method on this very data, with all its tasks."""
+    printed_as = benchmark_of(WIDE) if dataset == WIDE and _is_authors(label) else dataset
+    if tasks not in (None, _DATA["tasks"].get(printed_as)):
+        return None
+    for source in sources:
+        if value := _DATA[score].get(source, {}).get(label, {}).get(printed_as):
+            own = [
+                c for c in _DATA["caveats"] if label in c["methods"] and dataset in c["datasets"]
+            ]
+            marks = "".join(caveat["mark"] for caveat in own)
+            return Quote(f"{source} {value}{marks}", [f"{c['mark']} {c['text']}" for c in own])
+    return None
+
+
+def published_epochs(estimator: str, label: str, dataset: str) -> float:
+    """The epochs a task that the method's authors took on this benchmark; NaN if unknown."""
+    schedule = _DATA["epochs"].get(estimator, {}) | _DATA["epochs"].get(label, {})
+    return float(schedule.get(benchmark_of(dataset), "nan"))
+
+
+def _is_authors(label: str) -> bool:
+    return label in _DATA["authors_methods"]

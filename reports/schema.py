@@ -73,7 +73,7 @@ MEASURED: dict[str, dict[str, type]] = {
     },
 }
 
-_CHOICE = {"strength": float, "penalty_distance": str, "temperature": float}
+CHOICE = {"strength": float, "penalty_distance": str, "temperature": float}
 
 SEQUENTIAL: dict[str, dict[str, type]] = {
     "continual": {
@@ -82,7 +82,7 @@ SEQUENTIAL: dict[str, dict[str, type]] = {
         "network": str,
         "tasks": int,
         "epochs": int,
-        **_CHOICE,
+        **CHOICE,
         "chosen_by": str,
         "at_edge": bool,
         "diverged": bool,
@@ -97,7 +97,7 @@ SEQUENTIAL: dict[str, dict[str, type]] = {
         "nbytes": int,
         "datapoints": int,
     },
-    "tuning": {"trial": int, **_CHOICE, "diverged": bool, "accuracy": float},
+    "tuning": {"trial": int, **CHOICE, "diverged": bool, "accuracy": float},
     "toy": {"kind": str, "task": int, "x": float, "y": float},
     "uncertainty": {"kind": str, "task": int, "x": float, "y": float, "value": float},
 }
@@ -120,7 +120,7 @@ def may_be_blank(column: str, row: dict[str, str], table: str = "") -> bool:
             ("continual_matrix", "datapoints"): True,
             ("tuning", "accuracy"): diverged,
         }
-        return column in ("options", *_CHOICE) or allowed.get((table, column), False)
+        return column in ("options", *CHOICE) or allowed.get((table, column), False)
     measured = column in ("true_fsd", "accuracy", "test_accuracy")
     optional = ("options", "paper_formula", "paper_nbytes", *_MAY_BE_UNDEFINED)
     return column in optional or (diverged and measured)

@@ -1,8 +1,8 @@
 """A result folder split into studies, each with its raw tables and scores."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from fsdbench.reports.folder import PIECE, read_rows, table_path
 from fsdbench.reports.frontier_scores import ablation_scores, frontier_scores
 from fsdbench.reports.linearization_scores import linearization_scores
 from fsdbench.reports.minimization_scores import minimization_scores
-from fsdbench.reports.schema import MEASURED, STUDY
+from fsdbench.reports.schema import STUDY, TABLES
 
 _SCORERS: dict[str, tuple[Callable[[pd.DataFrame], pd.DataFrame], list[str]]] = {
     # How to score each table, and the columns that tell a piece's rows apart.
@@ -50,25 +50,41 @@ class Study:
     def title(self) -> str:
         return f"{self.dataset}, {self.profile} profile, {self.distance} distance"
 
+    @property
+    def words(self) -> str:
+        return f"{self.dataset}-{self.profile}-{self.distance}"
+
 
 def read_studies(folder: Path, manifest: dict[str, Any]) -> list[Study]:
     """The fullest profile comes first."""
+    studies = []
+    for study in unscored_studies(folder, manifest, {n: keys for n, (_, keys) in _SCORERS.items()}):
+        scores = {name: _SCORERS[name][0](table) for name, table in study.tables.items()}
+        _name_methods([*study.tables.values(), *scores.values()])
+        studies.append(replace(study, scores=scores))
+    return studies
+
+
+def unscored_studies(
+    folder: Path, manifest: dict[str, Any], row_keys: Mapping[str, list[str]]
+) -> list[Study]:
+    """Of the tables in `row_keys`, which gives the columns that tell a piece's rows apart."""
     rows: dict[tuple[str, ...], dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     pieces = defaultdict(list)
-    for experiment in MEASURED:
+    for experiment in row_keys:
         for row in read_rows(folder, experiment):
             rows[_study_key(row)][experiment].append(row)
     for piece in manifest["pieces"]:
-        if piece["experiment"] in MEASURED:
+        if piece["experiment"] in row_keys:
             pieces[_study_key(piece)].append(piece)
     studies = []
     for key in rows.keys() | pieces.keys():
-        tables = {name: _frame(folder, name, own) for name, own in rows[key].items()}
-        scores = {name: _SCORERS[name][0](table) for name, table in tables.items()}
-        _name_methods([*tables.values(), *scores.values()])
+        tables = {
+            name: _frame(folder, name, own, row_keys[name]) for name, own in rows[key].items()
+        }
         runs = (manifest["runs"][piece["run"]] for piece in pieces[key])
         score = next((run["score"] for run in runs if "score" in run), "accuracy")
-        studies.append(Study(key[0], key[1], key[2], tables, scores, pieces[key], score))
+        studies.append(Study(key[0], key[1], key[2], tables, {}, pieces[key], score))
     return sorted(studies, key=_precedence)
 
 
@@ -85,10 +101,14 @@ def _precedence(study: Study) -> tuple[object, ...]:
     return not study.tables, rank, study.distance, study.dataset, study.profile
 
 
-def _frame(folder: Path, experiment: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
-    numbers = [name for name, kind in MEASURED[experiment].items() if kind in (int, float)]
+def _frame(
+    folder: Path, experiment: str, rows: list[dict[str, Any]], keys: list[str]
+) -> pd.DataFrame:
+    numbers = [name for name, kind in TABLES[experiment].items() if kind in (int, float)]
     table = pd.DataFrame(rows).astype(dict.fromkeys(numbers, float))
-    repeated = table[table.duplicated([*PIECE, *_SCORERS[experiment][1]])]
+    repeated = table[table.duplicated([*PIECE, *keys])]
+    if "kind" in keys:  # Training points may coincide.
+        repeated = repeated[repeated["kind"] != "data"]
     if len(repeated):
         raise ReportError(
             f"{table_path(folder, experiment)} has a row of {repeated['label'].iloc[0]} twice."

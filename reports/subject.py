@@ -11,12 +11,16 @@ _LEAST_GAIN = 0.1
 
 
 def facts_for(study: Study, runs: dict[str, Any]) -> list[str]:
-    facts = list(dict.fromkeys(note for run in _runs(study, runs) for note in run.get("notes", ())))
+    facts = data_notes(study, runs)
     if anchors := _anchors(study, runs):
         mean = sum(anchor["score"] for anchor in anchors) / len(anchors)
         split = anchors[0]["split"]
         facts.append(f"The anchor's {study.score} on task 1 is {text.percent(mean)} ({split} set).")
     return facts
+
+
+def data_notes(study: Study, runs: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(note for run in _runs(study, runs) for note in run.get("notes", ())))
 
 
 def weak_anchors(study: Study, runs: dict[str, Any]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -20,6 +20,7 @@ class Line:
     cells: list[str]
     """A second line within a cell holds its interval or range."""
     reference: bool
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TextTable:
     headings: list[str]
     lines: list[Line]
     corner: str = "Estimator"
+    footnotes: list[str] = field(default_factory=list)
 
 
 def leaderboard_table(study: Study, board: pd.DataFrame) -> TextTable:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 BLANK = "–"
+NOT_RUN = "not run"
 
 
 def printable(text: str) -> str:

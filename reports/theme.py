@@ -20,7 +20,7 @@ class Look(NamedTuple):
     marker: str
 
 
-# Colour-blind safe (Okabe and Ito's, and Tol's indigo): a colour to a family, a marker to a member.
+# Colour-blind safe (Okabe and Ito's, and Tol's): a colour to a family, a marker to a member.
 _LOOKS = {
     "exact": Look("#000000", "*"),
     "none": Look("#777777", "X"),
@@ -38,6 +38,17 @@ _LOOKS = {
     "bgln-d": Look("#D55E00", "o"),
     "bgln-d-var": Look("#D55E00", "v"),
     "bgln-d-cw": Look("#D55E00", "D"),
+    "finetune": Look("#777777", "X"),
+    "joint": Look("#000000", "P"),
+    "online-ewc": Look("#E69F00", "o"),
+    "si": Look("#E69F00", "v"),
+    "osla": Look("#E69F00", "^"),
+    "vcl": Look("#661100", "s"),
+    "vcl-coreset": Look("#661100", "P"),
+    "frcl": Look("#EE3377", "v"),
+    "fromp": Look("#EE3377", "s"),
+    "var-gp": Look("#EE3377", "D"),
+    "s-fsvi": Look("#EE3377", "o"),
 }
 _PLUGIN_COLORS = ("#44AA99", "#882255", "#117733", "#999933", "#AA4499")
 _PLUGIN_MARKERS = "hp<>d"
@@ -77,7 +88,11 @@ def themed() -> AbstractContextManager[None]:
 
 def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
     """Say on the figure which data, profile and seeds it shows."""
+    stamp_as(figure, study.title, table)
+
+
+def stamp_as(figure: Figure, title: str, table: pd.DataFrame) -> None:
     seeds = sorted(set(table["seed"]))
     listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    line = literal(f"{study.title}, {listed}", most=130)
+    line = literal(f"{title}, {listed}", most=130)
     figure.suptitle(line, x=0.995, ha="right", fontsize=6.5, color="0.35")

@@ -1,10 +1,9 @@
 import json
-from html.parser import HTMLParser
 
 import folders
 import pandas as pd
 import pytest
-from folders import cost, fidelity, minimization
+from folders import Page, cost, fidelity, minimization
 
 from fsdbench.reports import ReportError, text
 from fsdbench.reports.advice import advise
@@ -18,20 +17,6 @@ from fsdbench.reports.terminal import print_report
 
 CURVE = [(1, 95, 9), (10, 91, 2), (100, 80, 1)]
 ANCHOR = {"seed": 1, "split": "test", "score": 62.5, "constant_score": 60}
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def study_of(folder):

@@ -1,10 +1,12 @@
-"""Result folders with made-up measurements."""
+"""Result folders with made-up measurements, and their pages."""
 
 import dataclasses
+from html.parser import HTMLParser
+from statistics import fmean
 
 from fsdbench.harness.results import Piece, add_pieces, claim
 from fsdbench.harness.worker import Outcome
-from fsdbench.reports.schema import MEASURED
+from fsdbench.reports.schema import MEASURED, SEQUENTIAL
 
 RUN = {
     "profile": "quick",
@@ -60,6 +62,68 @@ def cost(label, nbytes, processor="some CPU", reference=0.001, **keywords):
     return piece("cost", label, [row | {"reference_seconds": reference}], **keywords)
 
 
+def continual(label, matrix, *, diverged=False, nbytes=1000, run=(), **keywords):
+    """A run's two pieces. `matrix[i][j]` is task j's accuracy after task i; `run` edits its row."""
+    keywords = _sequential(label, "split-mnist", keywords)
+    row = {
+        **{"method": keywords["estimator"], "scenario": "multi-head", "network": "mlp-2x256"},
+        **{"tasks": len(matrix), "epochs": 15, "strength": 1.0, "penalty_distance": "kl"},
+        **{"temperature": None, "chosen_by": "shipped", "at_edge": False, "diverged": diverged},
+        **dict.fromkeys(["accuracy", "backward_transfer", "nbytes"]),
+    }
+    if not diverged:
+        row |= {"accuracy": fmean(matrix[-1]), "nbytes": nbytes * len(matrix)}
+        if label != "joint":
+            changes = [matrix[-1][i] - own[i] for i, own in enumerate(matrix[:-1])]
+            row["backward_transfer"] = fmean(changes)
+    cells = [
+        {"learned": i, "task": j, "accuracy": value, "nbytes": nbytes * i, "datapoints": 2 * i}
+        for i, own in enumerate(matrix[:-1] if diverged else matrix, 1)
+        for j, value in enumerate(own, 1)
+    ]
+    return [
+        piece("continual", label, [row | dict(run)], **keywords),
+        piece("continual_matrix", label, cells, **keywords),
+    ]
+
+
+def tuning(label, trials, **keywords):
+    """`trials` are (strength, distance, temperature, accuracy); no accuracy means divergence."""
+    rows = [
+        {"trial": number, "strength": strength, "penalty_distance": distance}
+        | {"temperature": temperature, "diverged": accuracy is None, "accuracy": accuracy}
+        for number, (strength, distance, temperature, accuracy) in enumerate(trials, 1)
+    ]
+    return piece("tuning", label, rows, **_sequential(label, "split-mnist", keywords))
+
+
+def toy(label, data, functions, **keywords):
+    """For each task, its points and the function after it: lists of (x, y)."""
+    rows = [
+        {"kind": kind, "task": task, "x": x, "y": y}
+        for kind, tasks in (("data", data), ("function", functions))
+        for task, points in enumerate(tasks, 1)
+        for x, y in points
+    ]
+    return piece("toy", label, rows, **_sequential(label, "toy-curve", keywords))
+
+
+def uncertainty(label, points, **keywords):
+    """`points` are (kind, task, x, y, value)."""
+    rows = [dict(zip(SEQUENTIAL["uncertainty"], point, strict=True)) for point in points]
+    return piece("uncertainty", label, rows, **_sequential(label, "toy-plane", keywords))
+
+
+def _sequential(label, dataset, keywords):
+    estimator = label.partition("[")[0]
+    columns = {"estimator": estimator, "headline": label == estimator}
+    return columns | {"dataset": dataset, "distance": "tuned"} | keywords
+
+
+def skipped(sound, message):
+    return dataclasses.replace(sound, outcome=Outcome("skipped", message), rows=[])
+
+
 def failed(sound, message):
     return dataclasses.replace(sound, outcome=Outcome("failed", message), rows=[])
 
@@ -68,3 +132,17 @@ def write(folder, *pieces, **run):
     with claim(folder):
         add_pieces(folder, pieces, f"run {run}", RUN | run)
     return folder
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data

@@ -1,0 +1,86 @@
+"""What a reader must know before citing a comparison's numbers. Methods share a note."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pandas as pd
+
+from fsdbench.reports.comparisons import Comparison
+from fsdbench.reports.notes import EARLIER_ROWS, Note, altered_tables, mixed_origins
+from fsdbench.reports.studies import Study
+
+# In points of accuracy: less than the tables show.
+_ROUNDING = 0.005
+
+_FLAGS: list[tuple[str, Callable[[pd.DataFrame], pd.Series], str]] = [
+    ("continual", lambda s: s["seeds_diverged"] > 0, "Training diverged on at least one seed"),
+    ("continual", lambda s: s["at_edge"], "The tuned strength lies at the edge of those tried"),
+    ("tuning", lambda s: s["at_edge"], "The search's best strength lies at its edge"),
+    ("tuning", lambda s: s["accuracy"].isna(), "Every trial of the search diverged"),
+    *(
+        (table, lambda s: s["name"] != s["label"], f"In {table}, unlike settings are shown apart")
+        for table in ("continual", "tuning", "toy")
+    ),
+    (
+        "toy",
+        lambda s: s[["task1_error", "task2_error"]].isna().any(axis=1),
+        "No function after task 2 covers the data, on at least one seed",
+    ),
+]
+
+
+def comparison_notes(comparison: Comparison, runs: dict[str, Any]) -> list[Note]:
+    cautions = [
+        f"On {study.dataset}: {caution}"
+        for study in comparison.studies
+        for caution in (*altered_tables(study), *_disagreements(study), *mixed_origins(study, runs))
+    ]
+    for table, flag, remark in _FLAGS:
+        scores = {study.dataset: study.scores[table] for study in comparison.having(table)}
+        flagged = {dataset: list(own["label"][flag(own)]) for dataset, own in scores.items()}
+        if listed := _listed(flagged):
+            cautions.append(f"{remark}: {listed}.")
+    return [*_unfinished(comparison), *(Note("caution", caution) for caution in cautions)]
+
+
+def _listed(labels_by_place: dict[str, list[str]]) -> str:
+    """Such as `a, b (here); c (here; there)`: each label once, with all its places."""
+    places, labels = defaultdict(list), defaultdict(list)
+    for place, own in labels_by_place.items():
+        for label in dict.fromkeys(own):
+            places[label].append(place)
+    for label in sorted(places):
+        labels["; ".join(places[label])].append(label)
+    return "; ".join(f"{', '.join(own)} ({where})" for where, own in labels.items())
+
+
+def _unfinished(comparison: Comparison) -> Iterator[Note]:
+    """One note per message, however many methods, data sets and seeds it hit."""
+    seeds = defaultdict(set)
+    for study in comparison.studies:
+        for piece in (piece for piece in study.pieces if piece["status"] != "done"):
+            cause = piece["status"], piece["message"], piece["rows"] > 0
+            place = (
+                f"tuning on {study.dataset}" if piece["experiment"] == "tuning" else study.dataset
+            )
+            seeds[cause, place, piece["label"]].add(piece["seed"])
+    hit: dict[tuple[Any, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for (cause, place, label), own in seeds.items():
+        which = f", seed {', '.join(map(str, sorted(own)))}" if cause[0] == "failed" else ""
+        hit[cause][place + which].append(label)
+    for (status, message, stale), where in sorted(hit.items()):
+        yield Note(status, f"{_listed(where)}: {message}{EARLIER_ROWS * stale}")
+
+
+def _disagreements(study: Study) -> Iterator[str]:
+    """A run's accuracy is the mean of its matrix's last row."""
+    if not {"continual", "continual_matrix"} <= study.tables.keys():
+        return
+    matrix, runs = study.tables["continual_matrix"], study.tables["continual"]
+    final = (
+        matrix[matrix["learned"] == matrix["tasks"]].groupby(["name", "seed"])["accuracy"].mean()
+    )
+    gaps = (runs.set_index(["name", "seed"])["accuracy"] - final).abs()
+    if names := sorted({name for name, _ in gaps.index[gaps > _ROUNDING]}):
+        yield f"continual.csv and continual_matrix.csv disagree about {', '.join(names)}."
