@@ -173,7 +173,7 @@ def test_it_keeps_old_tasks_in_a_single_head():
     run = Course(load_dataset("toy-plane", "unused"), Architecture.named("mlp-2x100"), 0, tasks=3)
 
     def worst(strength):
-        learner = SFsvi(strength, 50, 1e-2, size=10, samples=1, prior_variance=10)
+        learner = SFsvi(strength, 40, 1e-2, 200, size=10, samples=1, prior_variance=10)
         *_, (_, rows) = run.stages(learner)
         return min(row["accuracy"] for row in rows)
 
