@@ -68,7 +68,8 @@ class Entrant:
         common = method.options if method.is_built_in else method.options.keys() & {"samples"}
         theirs = {key: shared[key] for key in common if key in shared} | theirs
         method = dataclasses.replace(method, options=method.options | theirs | method.written)
-        given = {key: shared[key] for key in _names(kind) if key in shared}
+        # To a learner, `samples` are draws of weights, not rows.
+        given = {key: shared[key] for key in _names(kind) if key in shared and key != "samples"}
         given |= {key: own[key] for key in own if key not in method.options} | method.learning
         network, _ = (given.pop(key, None) for key in _EXTRAS)
         options = options_of(build(method.name, kind, given))

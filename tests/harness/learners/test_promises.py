@@ -20,8 +20,7 @@ NAMES = [*LEARNERS, "mixture", "bgln-s", "ntk", "kfac"]
 
 def learner(name, **changes):
     own = {"var-gp": {"inducing": 4}}.get(name, {})
-    shared = SHORT if name not in LEARNERS else {k: v for k, v in SHORT.items() if k != "samples"}
-    return Entrant.of(read_method(name), shared, own).learner(**changes)
+    return Entrant.of(read_method(name), SHORT, own).learner(**changes)
 
 
 def assert_equal_states(found, expected):
