@@ -153,7 +153,8 @@ def run(
     )
     processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:
-        pieces, warnings = [], []
+        pieces = []
+        warnings: list[str] = []
         for request in requests:
             pieces += (own := runner.run(request, out, store, processes))
             warnings += save(request, own, values) if tuning else ()

@@ -22,6 +22,8 @@ TUNED = ("strength", "distance", "temperature")
 
 # Options of every method that are no fields of a learner.
 _EXTRAS = ("network", "variant")
+# The options that mean the same in every estimator that has them, plugins included.
+_COMMON = ("size", "budget", "samples", "reuse")
 
 
 def read_method(spec: str, plugins: Sequence[Path] = ()) -> Method:
@@ -63,10 +65,8 @@ class Entrant:
     def of(cls, method: Method, shared: Mapping[str, Any], own: Mapping[str, Any]) -> Self:
         """Options come from the user, else from `own`, else from `shared` where they apply."""
         kind = learner_kind(method.name) if method.is_learner else PenaltyOptions
-        theirs = {key: own[key] for key in own if key in method.options}
-        # A plugin's `size` or `budget` may mean anything. `samples` is common to all.
-        common = method.options if method.is_built_in else method.options.keys() & {"samples"}
-        theirs = {key: shared[key] for key in common if key in shared} | theirs
+        offered = {key: shared[key] for key in _COMMON if key in shared} | dict(own)
+        theirs = {key: value for key, value in offered.items() if key in method.options}
         method = dataclasses.replace(method, options=method.options | theirs | method.written)
         # To a learner, `samples` are draws of weights, not rows.
         given = {key: shared[key] for key in _names(kind) if key in shared and key != "samples"}

@@ -95,7 +95,8 @@ class Search(Job):
         return self.resume(Checkpoint())
 
     def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
-        trials, refusals = list(checkpoint.read().rows), {}
+        trials = list(checkpoint.read().rows)
+        refusals: dict[str | None, Unsupported] = {}
         while len(trials) < self.budget.trials:
             tried = set(map(Point.of, trials))
             candidates = chain(self._grid(), self._neighbours(trials, refusals))

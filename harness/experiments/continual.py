@@ -50,7 +50,8 @@ def attempts(
         if "strength" in entrant.options and entrant.is_penalized:
             learner = entrant.learner()
             chosen_by = "user" if "strength" in entrant.method.learning else "profile"
-            tuned = Tuned(Point(*(getattr(learner, name, None) for name in Point._fields)))
+            rest = (getattr(learner, name, None) for name in ("distance", "temperature"))
+            tuned = Tuned(Point(learner.strength, *rest))
         elif entrant.is_penalized:
             for source, values in (("file", request.tuned), ("shipped", shipped)):
                 if tuned is None and values is not None:

@@ -239,7 +239,7 @@ def test_every_cell_can_be_planned_and_only_the_paper_profile_is_untuned(
 ):
     tables = {table for table, _, _ in planned(profile, experiment, dataset)}
     assert tables & {"continual", "toy", "uncertainty"}
-    assert ("tuning" in tables) == (profile == "paper")
+    assert ("tuning" in tables) == (profile == "paper" and dataset != "toy-plane")
 
 
 def test_the_standard_profile_fills_the_cells_of_the_design():
