@@ -1,6 +1,8 @@
 """The search for a method's strength and distance, with the same budget for every method.
 
-It sees shortened runs on validation data, and never a test set.
+It sees shortened runs on validation data, and never a test set. Very short runs are ruled by how
+fast a task is learned, and so favour too weak a penalty. They only screen the coarse grid; the
+choice is made among longer ones.
 """
 
 import dataclasses
@@ -19,6 +21,9 @@ from fsdbench.harness.sequences import Course
 
 SEED = 42
 
+# In points of accuracy.
+_SCREENING_SLACK = 0.5
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -29,7 +34,13 @@ class Budget:
     epoch_share: float
     """Of each method's own epochs, rounded up."""
     tasks: int | None = None
-    most_examples: int | None = None
+    screening_examples: int | None = None
+    """If set, the first trials train on this many examples a task, and cannot win."""
+
+    @property
+    def screenings(self) -> int:
+        """As many as the grid has points, with two distances."""
+        return 0 if self.screening_examples is None else 2 * len(self.strengths)
 
 
 class Point(NamedTuple):
@@ -59,8 +70,9 @@ class Tuned(NamedTuple):
 
 
 def best_of(trials: Sequence[Row]) -> Tuned:
-    """The highest accuracy; the earliest among equals."""
+    """The highest accuracy, past the screening once it is over; the earliest among equals."""
     finished = [trial for trial in trials if not trial["diverged"]]
+    finished = [trial for trial in finished if not trial["screening"]] or finished
     if not finished:
         raise FsdError("Training diverged at every strength. Is the gradient finite?")
     best = Point.of(max(finished, key=lambda trial: trial["accuracy"]))
@@ -83,7 +95,6 @@ class Search(Job):
             seed=SEED,
             tasks=min(course.scenario.tasks, budget.tasks or course.data.tasks),
             validation_share=budget.validation_share,
-            most_examples=budget.most_examples,
         )
         return cls(shortened, entrant, budget)
 
@@ -98,15 +109,17 @@ class Search(Job):
         trials = list(checkpoint.read().rows)
         refusals: dict[str | None, Unsupported] = {}
         while len(trials) < self.budget.trials:
-            tried = set(map(Point.of, trials))
-            candidates = chain(self._grid(), self._neighbours(trials, refusals))
+            screening = len(trials) < self.budget.screenings
+            tried = {Point.of(trial) for trial in trials if trial["screening"] == screening}
+            first = self._grid() if screening or not self.budget.screenings else _finalists(trials)
+            candidates = chain(first, self._neighbours(trials, refusals))
             point = next(p for p in candidates if p not in tried and p.distance not in refusals)
             try:
-                accuracy = self._accuracy(point)
+                accuracy = self._accuracy(point, screening)
             except Unsupported as refusal:  # Of this distance, perhaps. It costs no trial.
                 refusals[point.distance] = refusal
                 continue
-            outcome = {"diverged": accuracy is None, "accuracy": accuracy}
+            outcome = {"screening": screening, "diverged": accuracy is None, "accuracy": accuracy}
             trials.append({"trial": len(trials) + 1, **point.columns, **outcome})
             checkpoint.write(Result(trials))
         best_of(trials)
@@ -140,20 +153,31 @@ class Search(Job):
             if halvings > 8:
                 raise FsdError(f"{self.budget.trials} trials are more than can be told apart.")
 
-    def _accuracy(self, point: Point) -> float | None:
+    def _accuracy(self, point: Point, screening: bool) -> float | None:
         share, full = self.budget.epoch_share, self.entrant.learner()
         learner = self.entrant.learner(
             **point.options,
             epochs=math.ceil(share * full.epochs),
             least_steps=math.ceil(share * full.least_steps),
         )
-        last = self.course.scenario.tasks
+        most = self.budget.screening_examples if screening else None
+        course = dataclasses.replace(self.course, most_examples=most)
+        last = course.scenario.tasks
         try:
-            for _, rows in self.course.stages(learner, tested=lambda learned: learned == last):
+            for _, rows in course.stages(learner, tested=lambda learned: learned == last):
                 final = rows
         except Diverged:
             return None
         return fmean(row["accuracy"] for row in final)
+
+
+def _finalists(trials: list[Row]) -> Iterator[Point]:
+    """For each distance, the strongest penalty that did about as well as any in the screening."""
+    screened = [trial for trial in trials if trial["screening"] and not trial["diverged"]]
+    for distance in dict.fromkeys(trial["penalty_distance"] for trial in screened):
+        own = [trial for trial in screened if trial["penalty_distance"] == distance]
+        least = max(trial["accuracy"] for trial in own) - _SCREENING_SLACK
+        yield max(Point.of(trial) for trial in own if trial["accuracy"] >= least)
 
 
 def _shifted(strength: float, decades: float) -> float:

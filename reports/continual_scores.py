@@ -63,6 +63,8 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
         if finished.empty:
             row |= dict.fromkeys(shown, math.nan) | {"penalty_distance": "", "at_edge": False}
         else:
+            if not finished["screening"].all():  # Those trials are too short to compare.
+                finished = finished[~finished["screening"]]
             best = finished.loc[finished["accuracy"].idxmax()]
             row |= best[shown].to_dict() | {"at_edge": _at_edge(best, trials)}
         rows.append(row)

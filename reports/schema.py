@@ -97,7 +97,7 @@ SEQUENTIAL: dict[str, dict[str, type]] = {
         "nbytes": int,
         "datapoints": int,
     },
-    "tuning": {"trial": int, **CHOICE, "diverged": bool, "accuracy": float},
+    "tuning": {"trial": int, **CHOICE, "screening": bool, "diverged": bool, "accuracy": float},
     "toy": {"kind": str, "task": int, "x": float, "y": float},
     "uncertainty": {"kind": str, "task": int, "x": float, "y": float, "value": float},
 }

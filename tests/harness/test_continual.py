@@ -27,7 +27,7 @@ DATA = ("--dataset", "split-mnist-5k")
 def short(tiny):
     tiny["continual"] |= {"tasks": 3}
     tiny["continual"]["options"] |= {"epochs": 1}
-    tiny["continual"]["tuning"] |= {"trials": 5, "strengths": [0.01, 100], "most_examples": 100}
+    tiny["continual"]["tuning"] |= {"trials": 5, "strengths": [0.01, 100]}
     return tiny["continual"]
 
 

@@ -90,7 +90,7 @@ def continual(label, matrix, *, diverged=False, nbytes=1000, run=(), **keywords)
 def tuning(label, trials, **keywords):
     """`trials` are (strength, distance, temperature, accuracy); no accuracy means divergence."""
     rows = [
-        {"trial": number, "strength": strength, "penalty_distance": distance}
+        {"trial": number, "screening": False, "strength": strength, "penalty_distance": distance}
         | {"temperature": temperature, "diverged": accuracy is None, "accuracy": accuracy}
         for number, (strength, distance, temperature, accuracy) in enumerate(trials, 1)
     ]
