@@ -23,6 +23,7 @@ SEED = 42
 
 # In points of accuracy.
 _SCREENING_SLACK = 0.5
+_RUNNER_UP_TRIALS = 2
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ class Search(Job):
             screening = len(trials) < self.budget.screenings
             tried = {Point.of(trial) for trial in trials if trial["screening"] == screening}
             first = self._grid() if screening or not self.budget.screenings else _finalists(trials)
-            candidates = chain(first, self._neighbours(trials, refusals))
+            is_late = len(trials) >= self.budget.trials - _RUNNER_UP_TRIALS
+            second = _around_the_runner_up(trials) if is_late and not screening else ()
+            candidates = chain(first, second, self._neighbours(trials, refusals))
             point = next(p for p in candidates if p not in tried and p.distance not in refusals)
             try:
                 accuracy = self._accuracy(point, screening)
@@ -178,6 +181,17 @@ def _finalists(trials: list[Row]) -> Iterator[Point]:
         own = [trial for trial in screened if trial["penalty_distance"] == distance]
         least = max(trial["accuracy"] for trial in own) - _SCREENING_SLACK
         yield max(Point.of(trial) for trial in own if trial["accuracy"] >= least)
+
+
+def _around_the_runner_up(trials: list[Row]) -> Iterator[Point]:
+    """The other distance may be behind only because its peak lies between grid points."""
+    finished = [trial for trial in trials if not trial["diverged"]]
+    if not finished:
+        return
+    leading = best_of(finished).point.distance
+    if others := [trial for trial in finished if trial["penalty_distance"] != leading]:
+        point = best_of(others).point
+        yield from (point._replace(strength=_shifted(point.strength, side)) for side in (1, -1))
 
 
 def _shifted(strength: float, decades: float) -> float:

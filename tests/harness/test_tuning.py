@@ -18,7 +18,7 @@ from fsdbench.reports.schema import GROUP
 def search(monkeypatch):
     def run(accuracy, spec="ewc", screening=10, checkpoint=None):
         monkeypatch.setattr(Search, "_accuracy", lambda _, *trial: accuracy(*trial))
-        budget = Budget(13, [0.01, 1, 100, 1e4], 0.1, 0.5, screening_examples=screening)
+        budget = Budget(15, [0.01, 1, 100, 1e4], 0.1, 0.5, screening_examples=screening)
         job = Search.of(course(), Entrant.of(read_method(spec), {}, {}), budget)
         return job.resume(checkpoint or Checkpoint()).rows
 
@@ -34,7 +34,7 @@ def peak_at(strength, point):
 @pytest.mark.parametrize("peak", [1e-3, 0.03, 1, 10, 3000, 1e5])
 def test_the_peak_is_found_on_or_off_the_grid(search, spec, peak, screening):
     trials = search(lambda point, _: peak_at(peak, point), spec, screening)
-    assert len(trials) == 13
+    assert len(trials) == 15
     assert abs(math.log10(best_of(trials).point.strength / peak)) < 0.53
     assert not best_of(trials).at_edge
 
@@ -44,7 +44,7 @@ def test_screening_cannot_win_however_well_it_scores(search):
         return peak_at(1, point) if screening else peak_at(10, point) - 20
 
     trials = search(accuracy)
-    assert [trial["screening"] for trial in trials] == [True] * 8 + [False] * 5
+    assert [trial["screening"] for trial in trials] == [True] * 8 + [False] * 7
     assert best_of(trials).point.strength == 10
     table = pd.DataFrame(trials).assign(seed=42, name="", **dict.fromkeys(GROUP, ""))
     assert tuning_scores(table)["strength"].item() == 10
@@ -55,6 +55,13 @@ def test_the_better_distance_and_temperature_win(search):
         return peak_at(2, point) + (point.distance == "kl") + (point.temperature == 2)
 
     assert best_of(search(accuracy)).point == Point(3.16, "kl", 2)
+
+
+def test_a_distance_whose_peak_lies_between_grid_points_still_wins(search):
+    def accuracy(point, _):
+        return peak_at(1000, point) if point.distance == "kl" else peak_at(1, point) - 0.5
+
+    assert best_of(search(accuracy)).point == Point(1000, "kl", 1)
 
 
 def test_accuracy_that_keeps_rising_ends_at_the_edge(search):
@@ -91,4 +98,4 @@ def test_a_stopped_search_goes_on_from_its_last_trial(search):
         return peak_at(10, point)
 
     assert search(accuracy, checkpoint=Stopped()) == whole
-    assert len(calls) == 3
+    assert len(calls) == 5
