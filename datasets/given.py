@@ -42,11 +42,18 @@ class GivenTasks(TaskSequence):
     parts: list[dict[Split, _Part]]
 
     def examples(self, task: int, split: Split) -> Examples:
+        return self._examples(task, split, hold_out=task > 1)
+
+    def divided(self, task: int, split: Split) -> Examples:
+        """Task 1 gives up the same fifth as the tasks derived from it."""
+        return self._examples(task, split, hold_out=True)
+
+    def _examples(self, task: int, split: Split, hold_out: bool) -> Examples:
         self.require(task, split)
         is_derived = task > len(self.parts)
         parts = self.parts[0 if is_derived else task - 1]
         inputs, labels = parts[split]
-        if task > 1 and not len(parts["test"].inputs):
+        if hold_out and not len(parts["test"].inputs):
             order = np.random.RandomState(0).permutation(len(parts["train"].inputs))
             held_out = round(_TEST_SHARE * len(order))
             rows = order[:held_out] if split == "test" else order[held_out:]

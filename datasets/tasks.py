@@ -55,6 +55,10 @@ class TaskSequence(ABC):
     def examples(self, task: int, split: Split) -> Examples:
         """Tasks count from 1. Classes are int64."""
 
+    def divided(self, task: int, split: Split) -> Examples:
+        """`examples`, for continual learning, which tests on task 1 too."""
+        return self.examples(task, split)
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (self.features,) if self.shape is None else self.shape

@@ -11,7 +11,7 @@ import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.data_flags import with_reading_flags
-from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
 from fsdbench.harness.measure_cli import measure
 from fsdbench.reports import ReportError
 from fsdbench.reports.text import printable
@@ -135,9 +135,10 @@ def run(
     plugins = selection.load_plugins(plugin or ())
     _warn(*plugins.warnings, *plugins.failures)
     values = tuned or out / "tuned.toml"
-    must_exist = tuned is not None and not tuning
     given = {"estimators": estimators, "seeds": seeds, "distance": distance}
     names = experiments or default_experiments(chosen, choice, _warn)
+    has_values = values.exists() or (tuned is not None and not tuning)
+    has_values = has_values and any(name in LEARNING for name in names)
     requests = plan_requests(
         [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
         chosen,
@@ -149,7 +150,7 @@ def run(
         plugins=plugins.loaded,
         say=_warn,
         named=[name for name, value in given.items() if value is not None],
-        tuned=TunedValues.read(values) if must_exist or values.exists() else None,
+        tuned=TunedValues.read(values) if has_values else None,
     )
     processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fsdbench.estimators import FsdError, available, create
+from fsdbench.estimators import FsdError, Unsupported, available, create
 from fsdbench.estimators.discovery import broken_plugins
 from fsdbench.estimators.options import Option, build, format_options, options_of, parse_spec
 from fsdbench.harness.architectures import NETWORKS
@@ -45,7 +45,11 @@ def read_method(spec: str, plugins: Sequence[Path] = ()) -> Method:
     learning: dict[str, Option] = {key: written.pop(key) for key in _EXTRAS if key in written}
     if "network" in learning:
         NETWORKS.find(str(learning["network"]))
-    checked = options_of(build(name, kind, written))
+    if "strength" in written and name not in estimators and not learner_kind(name).penalized:
+        raise FsdError(f"{name} has no penalty, so it takes no strength.")
+    # A temperature may get its distance from `--distance`, later.
+    assumed = {"distance": "kl"} if name in estimators else {}
+    checked = options_of(build(name, kind, assumed | written))
     learning |= {key: checked[key] for key in written}
     if name not in estimators:
         return Method(name, {}, source_digest(kind), learning=learning, is_learner=True)
@@ -71,6 +75,8 @@ class Entrant:
         # To a learner, `samples` are draws of weights, not rows.
         given = {key: shared[key] for key in _names(kind) if key in shared and key != "samples"}
         given |= {key: own[key] for key in own if key not in method.options} | method.learning
+        if "epochs" in method.learning and "least_steps" not in method.learning:
+            given.pop("least_steps", None)
         network, _ = (given.pop(key, None) for key in _EXTRAS)
         options = options_of(build(method.name, kind, given))
         kept = {key: value for key, value in options.items() if key in given or key not in TUNED}
@@ -93,6 +99,8 @@ class Entrant:
         options: dict[str, Any] = self.options | changes
         if method.is_learner:
             return learner_kind(method.name)(**options)
+        if method.name in LEARNERS:  # It would be set beside that learner's published numbers.
+            raise Unsupported(f"{method.name} is also a learner's name. Give the plugin another.")
         restore(snapshot(method.plugins))
         return Penalized(estimator=create(method.name, **method.options), **options)
 

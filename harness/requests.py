@@ -8,6 +8,7 @@ from pathlib import Path
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
 from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
+from fsdbench.harness.experiments.continual import remarks
 from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import Profile
 from fsdbench.harness.rehearsal import rehearse
@@ -64,7 +65,12 @@ def plan_requests(
                 say(note)
             data = dataclasses.replace(data, notes=(*data.notes, *cautions))
         if set(names) & set(LEARNING):  # Their planning finds options that do not fit.
-            plan(dataclasses.replace(request, experiments=[n for n in names if n in LEARNING]))
+            learning = [name for name in names if name in LEARNING]
+            entries = plan(dataclasses.replace(request, experiments=learning))[0].values()
+            if names == ["tuning"] and not entries and "estimators" in named:
+                raise FsdError(f"On {dataset}, none of these methods has a strength to tune.")
+            for remark in remarks(request, entries):
+                say(remark)
         requests.append(dataclasses.replace(request, data=data))
     return requests
 

@@ -48,15 +48,18 @@ class Course:
         )
 
     def training_set(self, task: int) -> Examples:
-        examples = self.data.examples(task, "train")
+        examples = self.data.divided(task, "train")
         if self.validation_share is not None:
             examples = examples.select(self._division(task, examples)[1][: self.most_examples])
         return self._placed(examples)
 
     def test_set(self, task: int) -> Examples:
         if self.validation_share is None:
-            return self._placed(self.data.examples(task, "test"))
-        examples = self.data.examples(task, "train")
+            examples = self.data.divided(task, "test")
+            if not len(examples.inputs):
+                raise FsdError(f"Task {task} of {self.data.name} has no test examples.")
+            return self._placed(examples)
+        examples = self.data.divided(task, "train")
         return self._placed(examples.select(self._division(task, examples)[0]))
 
     def predictor(self, learner: Learner, state: State, learned: int) -> Predictor | None:

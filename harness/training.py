@@ -58,8 +58,7 @@ def train(
     """
     model.train()
     if keep_buffers:
-        for name in _layers_that_update_buffers(model, examples.inputs[:2]):
-            model.get_submodule(name).training = False
+        hold_buffers(model, examples.inputs)
     numbers = itertools.count(1)
 
     def objective(batch: Examples) -> Tensor:
@@ -126,6 +125,12 @@ def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
 def accuracy(model: nn.Module, examples: Examples, loss: Loss = "cross-entropy") -> float:
     """In percent. For real targets it is R²."""
     return score_of(loss, outputs_of(model, examples.inputs), examples.labels)
+
+
+def hold_buffers(model: nn.Module, inputs: Tensor) -> None:
+    """Put layers such as BatchNorm in eval mode, so that training changes only parameters."""
+    for name in _layers_that_update_buffers(model, inputs[:2]):
+        model.get_submodule(name).training = False
 
 
 def _layers_that_update_buffers(model: nn.Module, inputs: Tensor) -> set[str]:

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeAlias
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.files import replacing
+from fsdbench.harness.entrants import Entrant
 from fsdbench.harness.methods import Method
 from fsdbench.harness.tuning import Point, Tuned
 
@@ -50,15 +51,23 @@ class TunedValues:
                     entries[profile, dataset, label] = _checked(path, where, entry)
         return cls(entries)
 
-    def find(self, key: Key, method: Method) -> Tuned | None:
+    def find(self, key: Key, entrant: Entrant) -> Tuned | None:
         """None too if the value was found for another version of a plugin."""
-        entry = self.entries.get(key)
+        entry, method = self.entries.get(key), entrant.method
         if entry is None or entry.get("source", method.source[:12]) != method.source[:12]:
             return None
         point = Point(float(entry["strength"]))
         if not method.is_learner:
-            distance, temperature = entry.get("distance", "euclidean"), entry.get("temperature", 1)
-            point = Point(point.strength, distance, float(temperature))
+            chosen: dict[str, Any] = {"distance": "euclidean", "temperature": 1.0}
+            for name, default in chosen.items():
+                asked = entrant.options.get(name)
+                chosen[name] = entry.get(name, asked or default)
+                if asked not in (None, chosen[name]):
+                    raise FsdError(
+                        f"The tuned value of {key[2]} on {key[1]} has the {name} {chosen[name]}, "
+                        f"but {asked} was asked for."
+                    )
+            point = Point(point.strength, chosen["distance"], float(chosen["temperature"]))
         return Tuned(point, entry.get("at_edge", False))
 
     def add(self, key: Key, method: Method, tuned: Tuned) -> None:
@@ -106,7 +115,7 @@ def _checked(path: Path, where: str, value: object) -> dict[str, Any]:
                 raise FsdError(f"{given!r} is of the wrong type for {name}.")
         if not 0 <= entry.get("strength", -1) < math.inf:
             raise FsdError("It needs a strength: a finite number from 0 up.")
-        Distance(entry.get("distance", "euclidean"), entry.get("temperature", 1))
+        Distance(entry.get("distance", "kl"), entry.get("temperature", 1))
     except FsdError as error:
         raise FsdError(f"{path}, {where}: {error}") from error
     return entry

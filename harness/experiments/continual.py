@@ -1,7 +1,8 @@
 """Continual learning: every method through one sequence of tasks (Tables 1, 2 and 8)."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +56,7 @@ def attempts(
         elif entrant.is_penalized:
             for source, values in (("file", request.tuned), ("shipped", shipped)):
                 if tuned is None and values is not None:
-                    tuned, chosen_by = values.find(key, entrant.method), source
+                    tuned, chosen_by = values.find(key, entrant), source
             if tuned is None:
                 entry = search(settings, request, entrant)
                 assert isinstance(entry.job, Search)
@@ -68,6 +69,21 @@ def attempts(
 def search(settings: Settings, request: Request, entrant: Entrant) -> Entry:
     job = Search.of(_course(settings, request, entrant, SEED), entrant, Budget(**settings.tuning))
     return Entry(entrant.shown, job, "tuning", SEED, _distance(request))
+
+
+def remarks(request: Request, entries: Iterable[Entry]) -> Iterator[str]:
+    """What to tell before a run: which values are not where the user may expect them."""
+    labels = defaultdict(dict[str, None])
+    for job in (entry.job for entry in entries):
+        if isinstance(job, Attempt):
+            labels[job.chosen_by][job.entrant.method.label] = None
+    where = f"for {request.data.name} in the {request.profile.name} profile"
+    if request.tuned is not None and labels["shipped"]:
+        names = ", ".join(labels["shipped"])
+        yield f"The file of tuned values has none {where}, so these take the shipped ones: {names}."
+    if labels["search"]:
+        names = ", ".join(labels["search"])
+        yield f"These have no tuned value {where}, so a search comes first: {names}."
 
 
 def key_of(request: Request, method: Method) -> tuple[str, str, str]:
@@ -90,6 +106,9 @@ def entrants(settings: Settings, request: Request, seed: int) -> Iterator[Entran
     if "distance" in request.named:
         shared["distance"] = request.distance
     for label, method in methods.items():
+        own = method.learning.get("distance")
+        if own is not None and own != shared.get("distance", own):
+            raise FsdError(f"{label} contradicts --distance {request.distance}.")
         count = settings.seeds.get(label, settings.other_seeds if method.is_built_in else None)
         if count == 0 and "estimators" not in request.named:
             continue

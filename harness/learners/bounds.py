@@ -1,5 +1,6 @@
 """The two bounds: forgetting freely, and learning all tasks at once."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +38,7 @@ class Joint(Learner):
     """The upper bound: keeps all the data, and trains on it together after the last task."""
 
     penalized = False
+    keeps_buffers = False
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         state = state | prefixed(f"data/{task}/", pack(examples.inputs))
@@ -57,7 +59,10 @@ class Joint(Learner):
             return loss_of(scenario.loss, outputs, batch.labels)
 
         rows = Examples(torch.arange(len(inputs), device=scenario.device), labels)
-        finish(self.descend(network.parameters(), objective, rows, task, scenario, network=network))
+        whole = dataclasses.replace(self, least_steps=task * self.least_steps)
+        finish(
+            whole.descend(network.parameters(), objective, rows, task, scenario, network=network)
+        )
         return state | weights(network)
 
     def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor | None:

@@ -22,7 +22,7 @@ from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.heads import Head
 from fsdbench.harness.losses import loss_of
-from fsdbench.harness.training import Decay, descend, outputs_of, shuffled_batches
+from fsdbench.harness.training import Decay, descend, hold_buffers, outputs_of, shuffled_batches
 
 Predictor: TypeAlias = Callable[[int, Tensor], Tensor]
 """From a task's number and inputs to the outputs of that task's head: logits, for classes."""
@@ -96,8 +96,11 @@ class Schedule:
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs", "batch_size")
-        if self.strength < 0 or self.lr <= 0:
-            raise FsdError("The option 'lr' must be above 0, and 'strength' cannot be below 0.")
+        if self.lr <= 0:
+            raise FsdError(f"The option 'lr' must be above 0, not {self.lr}.")
+        for name in ("strength", "least_steps"):
+            if getattr(self, name) < 0:
+                raise FsdError(f"The option {name!r} cannot be below 0.")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class Learner(Schedule, ABC):
 
     penalized: ClassVar[bool] = True
     """Whether `strength` does anything, and so needs tuning."""
+
+    keeps_buffers: ClassVar[bool] = True
 
     @abstractmethod
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
@@ -137,8 +142,11 @@ class Learner(Schedule, ABC):
     ) -> Iterator[int]:
         """The schedule, by default with a new Adam. Yields after each step.
 
-        With one seed and batch size, every learner sees the same batches.
+        With one seed and batch size, every learner sees the same batches. After task 1, the
+        `network` keeps its running statistics, which no penalty could hold back.
         """
+        if network is not None and task > 1 and self.keeps_buffers:
+            hold_buffers(network, examples.inputs)
         if isinstance(parameters, torch.optim.Optimizer):
             optimizer = parameters
         else:

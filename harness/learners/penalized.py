@@ -20,6 +20,7 @@ from fsdbench.estimators import Estimator, SampledEstimator, Summary, Unsupporte
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.interface import State
 from fsdbench.estimators.networks import freeze
+from fsdbench.estimators.ntk import Ntk
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.estimators.registry import name_of
@@ -89,7 +90,8 @@ class Penalized(PenaltyOptions, Learner):
         shares = isinstance(estimator, SampledEstimator)
         shares = shares and type(estimator).estimate is SampledEstimator.estimate
         samples = getattr(estimator, "samples", None)
-        if isinstance(samples, int):
+        # Other estimators may have used `samples` for their summaries, or mean something else.
+        if isinstance(samples, int) and isinstance(estimator, SampledEstimator | Ntk):
             visited = len(old) if shares else min(len(old), self.visits or len(old))
             samples = -(-samples // visited)
             estimator = dataclasses.replace(estimator, **{"samples": samples})

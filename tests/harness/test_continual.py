@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import tomllib
+from collections import defaultdict
 
 import numpy as np
 import pandas as pd
 import pytest
+from digits import ROOT
 from plugins import write_plugin
 
 from fsdbench.datasets import load_dataset
@@ -19,6 +21,9 @@ from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.bounds import Finetune
 from fsdbench.harness.profiles import profiles
 from fsdbench.harness.run import Request, plan
+from fsdbench.harness.tuned import SHIPPED, TunedValues
+from fsdbench.harness.tuning import best_of
+from fsdbench.reports.folder import read_rows
 
 DATA = ("--dataset", "split-mnist-5k")
 
@@ -176,6 +181,10 @@ def test_a_chosen_distance_is_kept_and_tuned_for(fsdbench, table):
         ("run continual --estimators si[variant=wider]", "Unknown variant of si"),
         ("run continual --estimators si[distance=kl]", "Unknown si option"),
         ("run continual --tuned absent.toml", "Cannot read the tuned values"),
+        ("run continual --estimators finetune[strength=5]", "takes no strength"),
+        ("run continual --estimators si[least_steps=-4]", "below 0"),
+        ("run continual --estimators ewc[distance=euclidean] --distance kl", "contradicts"),
+        ("tune --estimators finetune", "none of these methods has a strength"),
         ("run tuning", "Unknown experiment"),
         ("tune --estimators si[strength=1]", "nothing to tune"),
         ("tune --seeds 20", "--seeds"),
@@ -207,6 +216,40 @@ def test_a_damaged_file_of_tuned_values_is_refused_and_kept(fsdbench, tmp_path, 
     assert message in done.err
 
 
+def test_a_file_of_tuned_values_cannot_change_the_distance_asked_for(fsdbench, table, tmp_path):
+    path, head = tmp_path / "values.toml", '[quick.split-mnist-5k]\n"coreset[distance=kl]" = '
+    arguments = ("run", "continual", *DATA, "--estimators", "coreset", "--tuned", path)
+    path.write_text(head + "{ strength = 5, temperature = 2 }")
+    assert fsdbench(*arguments, "--distance", "kl").status == 0
+    assert list(table().iloc[0][["strength", "penalty_distance", "temperature"]]) == [5, "kl", 2]
+    assert "take the shipped ones: coreset" in fsdbench(*arguments).err
+    path.write_text(head + "{ strength = 5, distance = 'euclidean' }")
+    assert "kl was asked for" in fsdbench(*arguments, "--distance", "kl").err
+
+
+def test_a_plugin_cannot_pass_for_a_learner(fsdbench, tmp_path):
+    plugin = write_plugin(tmp_path / "p.py", name="si")
+    done = fsdbench("run", "continual", *DATA, "--estimators", "si", "--plugin", plugin)
+    assert done.status == 0
+    assert "skipped. si is also a learner's name" in done.err
+
+
+def test_a_table_without_a_test_split(fsdbench, table, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 5))
+    pd.DataFrame(rows, columns=list("abcde")).assign(y=1 * (rows[:, 0] > 0)).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    data = ("--data", tmp_path / "t.csv", "--target", "y", "--network", "mlp-2x100")
+    assert (
+        fsdbench("run", "continual", *data, "--estimators", "finetune,joint[epochs=2]").status == 0
+    )
+    first = table("continual_matrix").query("learned == 1").set_index("estimator")
+    assert first["datapoints"]["joint"] == 160
+    assert first["accuracy"]["finetune"] > 85
+    assert "least_steps=0," in first["options"]["joint"]
+    assert "least_steps=100," in first["options"]["finetune"]
+
+
 def test_other_data_gets_continual_only_by_name(run, tmp_path):
     done = run("--estimators", "weights")
     assert "only if you name it" in done.err
@@ -234,12 +277,22 @@ CELLS = [
 
 
 @pytest.mark.parametrize(("profile", "experiment", "dataset"), CELLS)
-def test_every_cell_can_be_planned_and_only_the_paper_profile_is_untuned(
-    profile, experiment, dataset
-):
+def test_every_cell_can_be_planned_and_the_quick_ones_need_no_search(profile, experiment, dataset):
     tables = {table for table, _, _ in planned(profile, experiment, dataset)}
     assert tables & {"continual", "toy", "uncertainty"}
-    assert ("tuning" in tables) == (profile == "paper" and dataset != "toy-plane")
+    assert profile != "quick" or "tuning" not in tables
+
+
+def test_the_shipped_values_are_the_best_of_the_published_searches():
+    searches = defaultdict(list)
+    for trial in read_rows(ROOT / "docs" / "results", "tuning"):
+        searches[trial["profile"], trial["dataset"], trial["label"]].append(trial)
+    expected = TunedValues()
+    for key, trials in searches.items():
+        expected.add(key, read_method(key[2]), best_of(trials))
+    shipped = TunedValues.read(SHIPPED).entries
+    assert expected.entries == {key: own for key, own in shipped.items() if key[0] == "standard"}
+    assert {len(trials) for trials in searches.values()} == {15}
 
 
 def test_the_standard_profile_fills_the_cells_of_the_design():

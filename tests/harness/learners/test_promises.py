@@ -7,10 +7,12 @@ import weakref
 import pytest
 import torch
 from courses import course, final_accuracy, states
+from torch import nn
 
 from fsdbench.estimators import Unsupported, available
+from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.entrants import Entrant, read_method
-from fsdbench.harness.learners import LEARNERS
+from fsdbench.harness.learners import LEARNERS, interface
 from fsdbench.harness.learners.interface import Diverged
 from fsdbench.harness.sequences import Course
 
@@ -62,6 +64,29 @@ def test_a_tasks_data_is_gone_when_the_next_begins(name, monkeypatch):
 def test_divergence_is_noticed(name):
     with pytest.raises(Diverged):
         states(course(), learner(name, lr=1e200))
+
+
+@pytest.mark.parametrize("name", ["finetune", "si", "online-ewc", "fromp", "frcl", "s-fsvi", "ntk"])
+def test_running_statistics_stay_those_of_task_1(name):
+    def build(data):
+        layers = nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, data.outputs)
+        return nn.Sequential(*layers).double()
+
+    own = dataclasses.replace(course(), architecture=Architecture("normalized", "", build))
+    first, *_, last = states(own, learner(name))
+    key = next(key for key in first if key.endswith("running_mean"))
+    assert first[key].abs().min() > 0
+    assert torch.equal(last[key], first[key])
+
+
+def test_joint_takes_the_steps_of_all_tasks(monkeypatch):
+    steps, descend = [], interface.descend
+    monkeypatch.setattr(
+        interface, "descend", lambda *a, **k: steps.append(a[3]) or descend(*a, **k)
+    )
+    for name in ("finetune", "joint"):
+        states(course(), learner(name, least_steps=20))
+    assert steps == [20, 20, 20, 60]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
