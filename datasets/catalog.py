@@ -24,6 +24,7 @@ from fsdbench.datasets.split_cifar import split_cifar
 from fsdbench.datasets.tasks import Loss, TaskSequence
 from fsdbench.datasets.toys import toy_curve, toy_plane
 from fsdbench.datasets.turned import turned
+from fsdbench.datasets.uci import KNOWN, embedded_housing, uci_table
 from fsdbench.estimators import FsdError
 
 Loader = TypeVar("Loader", bound=Callable[[Path], Task | Sequence[Task] | TaskSequence])
@@ -111,6 +112,12 @@ def _permuted_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
     return permuted(name, network, embedded_digits())
 
 
+def _unpermuted(
+    load: Callable[[str, str, Path], TaskSequence], name: str, network: str, data_dir: Path
+) -> TaskSequence:
+    return dataclasses.replace(load(name, network, data_dir), tasks=1)
+
+
 def _turned_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
     return turned(name, network, embedded_digits())
 
@@ -160,5 +167,22 @@ DATASETS |= {
     ),
     "toy-plane": Entry(
         "Five pairs of clusters in the plane; one head.", "mlp-2x100", toy_plane, embedded=True
+    ),
+    **{
+        name: Entry(f"{known.title}; one task.", "mlp-2x128", uci_table)
+        for name, known in KNOWN.items()
+    },
+    "housing-embedded": Entry(
+        "A stand-in for those five: the embedded copy of housing.",
+        "mlp-2x128",
+        embedded_housing,
+        embedded=True,
+    ),
+    "mnist": Entry("All of MNIST; one task.", "mlp-2x1024", partial(_unpermuted, _permuted_full)),
+    "mnist-5k": Entry(
+        "A stand-in from the embedded digits.",
+        "mlp-2x100",
+        partial(_unpermuted, _permuted_embedded),
+        embedded=True,
     ),
 }

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from fsdbench.estimators.batches import Batches
     from fsdbench.estimators.discovery import available, create, load_plugin
     from fsdbench.estimators.fitting import fit
+    from fsdbench.estimators.influence import self_influence
     from fsdbench.estimators.interface import Context, Estimator, State
     from fsdbench.estimators.registry import register
+    from fsdbench.estimators.response import Influence
     from fsdbench.estimators.sampled import Probe, SampledEstimator
     from fsdbench.estimators.summary import Summary, load
     from fsdbench.estimators.together import estimate_together, total_nbytes
@@ -26,6 +28,7 @@ else:
         "Batches": "batches",
         "Context": "interface",
         "Estimator": "interface",
+        "Influence": "response",
         "Probe": "sampled",
         "SampledEstimator": "sampled",
         "State": "interface",
@@ -37,6 +40,7 @@ else:
         "load": "summary",
         "load_plugin": "discovery",
         "register": "registry",
+        "self_influence": "influence",
         "total_nbytes": "together",
         "true_fsd": "truth",
     }
@@ -55,6 +59,7 @@ __all__ = [
     "Context",
     "Estimator",
     "FsdError",
+    "Influence",
     "Probe",
     "SampledEstimator",
     "State",
@@ -67,6 +72,7 @@ __all__ = [
     "load",
     "load_plugin",
     "register",
+    "self_influence",
     "total_nbytes",
     "true_fsd",
 ]

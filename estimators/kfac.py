@@ -80,7 +80,7 @@ class Kfac(CurvatureEstimator):
 
 def _block(steps: dict[str, Tensor], key: str, a_factor: Tensor, s_factor: Tensor) -> Tensor:
     weight, *bias = (steps[name] for name in key.split("|"))
-    step = widened(torch.column_stack([weight.flatten(1), *bias]))
+    step = widened(torch.cat([weight.flatten(1), *(own[:, None] for own in bias)], 1))
     if a_factor.ndim == 3:
         step = step.unflatten(0, (len(a_factor), -1))
     if s_factor.ndim == 1:

@@ -20,10 +20,14 @@ PASS_LIMIT = 2**24
 def row_size(anchor: nn.Module, inputs: Tensor, context: Context) -> int:
     """How many numbers the anchor computes for one example. Measured once for each summary."""
     if "row size" not in context.cache:
-        few, many = (_numbers_computed(anchor, inputs[[0] * rows]) for rows in (2, 3))
-        context.cache["row size"] = max(many - few, inputs[0].numel())
+        context.cache["row size"] = measure_row_size(anchor, inputs)
     size: int = context.cache["row size"]
     return size
+
+
+def measure_row_size(anchor: nn.Module, inputs: Tensor) -> int:
+    few, many = (_numbers_computed(anchor, inputs[[0] * rows]) for rows in (2, 3))
+    return max(many - few, inputs[0].numel())
 
 
 def fits_at_once(rows: int, size: int) -> bool:

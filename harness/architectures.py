@@ -18,7 +18,8 @@ from fsdbench.harness.sources import modules_digest
 
 HIDDEN_WIDTHS = {
     f"mlp-{depth}x{width}": (width,) * depth
-    for depth, width in [(2, 100), (2, 256), (2, 512), (1, 400), (2, 300), (2, 500), (4, 200)]
+    for depth, widths in {1: [400], 2: [100, 128, 256, 300, 500, 512, 1024], 4: [200]}.items()
+    for width in widths
 }
 
 Build: TypeAlias = Callable[[TaskSequence], nn.Module]

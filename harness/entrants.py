@@ -10,6 +10,7 @@ from fsdbench.estimators import FsdError, Unsupported, available, create
 from fsdbench.estimators.discovery import broken_plugins
 from fsdbench.estimators.options import Option, build, format_options, options_of, parse_spec
 from fsdbench.harness.architectures import NETWORKS
+from fsdbench.harness.experiments import CONTROLS
 from fsdbench.harness.learners import LEARNERS, learner_kind
 from fsdbench.harness.learners.interface import Learner
 from fsdbench.harness.learners.penalized import Penalized, PenaltyOptions
@@ -27,14 +28,18 @@ _COMMON = ("size", "budget", "samples", "reuse")
 
 
 def read_method(spec: str, plugins: Sequence[Path] = ()) -> Method:
-    """`Method.from_spec`, for learners and the options of continual learning too.
+    """`Method.from_spec`, for learners, controls and the options of continual learning too.
 
     An estimator's own names come first, both for itself and for its options.
     """
     name, written = parse_spec(spec)
     estimators = available()
+    if name not in estimators and name in CONTROLS:
+        if written:
+            raise FsdError(f"{name} takes no options.")
+        return Method.control(name)
     if name not in estimators and name not in LEARNERS:
-        unknown = FsdError.unknown("estimator", name, {*estimators, *LEARNERS})
+        unknown = FsdError.unknown("estimator", name, {*estimators, *LEARNERS, *CONTROLS})
         raise FsdError(" ".join([str(unknown), *broken_plugins()]))
     kind = PenaltyOptions if name in estimators else learner_kind(name)
     theirs = _names(estimators[name]) if name in estimators else []

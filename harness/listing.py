@@ -11,7 +11,7 @@ from fsdbench.datasets import DATASETS
 from fsdbench.estimators import available
 from fsdbench.estimators.options import Option, format_options
 from fsdbench.harness.architectures import NETWORKS
-from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.experiments import CONTROLS, EXPERIMENTS
 from fsdbench.harness.learners import LEARNERS, learner_kind
 from fsdbench.harness.learners.interface import Schedule
 from fsdbench.harness.learners.penalized import PenaltyOptions
@@ -34,6 +34,7 @@ def print_listing() -> None:
         ("(estimators)", "And as a penalty there.", _defaults(PenaltyOptions, Schedule)),
     ]
     _print(console, "Learners", [*learners, *shared])
+    _print(console, "Controls for influence", [(n, what) for n, (_, what) in CONTROLS.items()])
     _print(console, "Experiments", EXPERIMENTS.items())
     data = [(name, printable(e.description), printable(e.network)) for name, e in DATASETS.items()]
     _print(console, "Data sets", data)

@@ -73,6 +73,14 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     return result.numel() if torch.Tag.pointwise in func.tags and packet not in _COPIES else 0
 
 
+def work_clock(device: torch.device) -> float:
+    """Seconds, for timing work while other jobs run: on a CPU, this process's own."""
+    if device.type == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def best_seconds(
     works: Sequence[Callable[[], object]], calls: int, repeats: int, device: str
 ) -> list[float]:

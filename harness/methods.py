@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Summary, available, create, fit
 from fsdbench.estimators.options import Option, format_options, options_of, parse_spec
+from fsdbench.harness.experiments import CONTROLS, LEARNING
 from fsdbench.harness.plugins import restore, snapshot
 from fsdbench.harness.sources import source_digest
 
@@ -29,6 +30,12 @@ class Method:
     learning: dict[str, Option] = dataclasses.field(default_factory=dict, compare=False)
     """The options that the user set for continual learning. `Entrant` takes them into its key."""
     is_learner: bool = dataclasses.field(default=False, compare=False)
+    is_control: bool = dataclasses.field(default=False, compare=False)
+
+    @classmethod
+    def control(cls, name: str) -> Self:
+        """One of `CONTROLS`. Its code is that of the job that runs it."""
+        return cls(name, {}, "", keeps_examples=name in ("pbrf", "cg"), is_control=True)
 
     @classmethod
     def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
@@ -56,7 +63,14 @@ class Method:
 
     @property
     def is_built_in(self) -> bool:
-        return self.is_learner or available()[self.name].__module__.startswith("fsdbench.")
+        if self.is_learner or self.is_control:
+            return True
+        return available()[self.name].__module__.startswith("fsdbench.")
+
+    def takes_part_in(self, experiment: str) -> bool:
+        if self.is_control:
+            return experiment in CONTROLS[self.name][0]
+        return experiment in LEARNING or not self.only_learns
 
     def with_samples(self, samples: int) -> Self:
         """With an experiment's `samples`, if the estimator has that option and the user left it."""

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
+from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
 from fsdbench.harness.experiments.continual import remarks
 from fsdbench.harness.methods import Method
-from fsdbench.harness.profiles import Profile
+from fsdbench.harness.profiles import Profile, profiles
 from fsdbench.harness.rehearsal import rehearse
 from fsdbench.harness.run import Request, plan
 from fsdbench.harness.subjects import Choice, load_subject
@@ -32,9 +32,15 @@ def plan_requests(
     tuned: TunedValues | None = None,
 ) -> list[Request]:
     """Loads and checks everything, so that bad input raises `FsdError` before any job."""
-    idle = [method.label for method in methods if method.only_learns]
-    if idle and "estimators" in named and not set(experiments) & set(LEARNING):
-        raise FsdError(f"{idle[0]} is for the experiments continual and toy only.")
+    for method in methods if "estimators" in named else ():
+        if not any(map(method.takes_part_in, experiments)):
+            own = sorted(filter(method.takes_part_in, EXPERIMENTS))
+            places = f"experiment{'s' * (len(own) > 1)} {' and '.join(own)}"
+            raise FsdError(f"{method.label} is for the {places} only.")
+    if "distance" in named and (removing := [name for name in experiments if name in REMOVING]):
+        say(
+            f"In {' and '.join(removing)}, the distance follows from the loss, not from --distance."
+        )
     requests = []
     for (dataset, is_toy), names in _groups(experiments, profile, choice).items():
         subject = load_subject(Choice() if is_toy else choice, dataset)
@@ -57,9 +63,14 @@ def plan_requests(
             named,
             tuned,
         )
+        if data.tasks < 2 and set(names) - set(REMOVING):
+            raise FsdError(
+                f"The experiments need a second task, and {dataset} has none. Only influence and "
+                "mislabels do without."
+            )
+        if "mislabels" in names and data.loss != "cross-entropy":
+            raise FsdError(f"mislabels needs classes, but {data.name} has the {data.loss} loss.")
         if not subject.is_ours:
-            if data.tasks < 2:
-                raise FsdError(f"The experiments need a second task, and {dataset} has none.")
             cautions = rehearse(request.anchor(seeds[0]), distance)
             for note in (*cautions, f"The results are named {data.name}."):
                 say(note)
@@ -76,14 +87,25 @@ def plan_requests(
 
 
 def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], None]) -> list[str]:
-    """All, except that a subject with no tuned values would first take a search for each method."""
+    """All that suit the subject, without those that would be costly on it.
+
+    Continual learning would first take a search for each method, where none has a tuned value.
+    """
     if choice.is_left_to_the_profile:
         return list(EXPERIMENTS)
+    for name in REMOVING:
+        if any(choice.dataset in own.datasets_of(name) for own in profiles().values()):
+            return [name]
+    say("The experiments influence and mislabels run on this data only if you name them.")
     tuned = dataclasses.replace(choice, dataset=None).is_left_to_the_profile
     tuned = tuned and choice.dataset in profile.datasets_of("continual")
     if not tuned:
         say("The experiment continual runs on this data or network only if you name it.")
-    return [name for name in EXPERIMENTS if name not in LEARNING or (tuned and name != "toy")]
+    return [
+        name
+        for name in EXPERIMENTS
+        if name not in (*LEARNING, *REMOVING) or (tuned and name == "continual")
+    ]
 
 
 def _groups(

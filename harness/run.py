@@ -11,7 +11,7 @@ from fsdbench.estimators.options import format_options
 from fsdbench.harness.anchors import Anchor, Weights
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.executor import execute
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
+from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
 from fsdbench.harness.experiments.planning import Entry, Experiment
 from fsdbench.harness.jobs import Row, digest
 from fsdbench.harness.losses import score_name
@@ -92,9 +92,9 @@ def plan(request: Request) -> tuple[dict[tuple[str, int, str], Entry], dict[str,
 
 def _plan(request: Request, name: str, seed: int) -> list[Entry]:
     own, experiment = _settings(request.profile, name), _experiment(name)
-    if name in LEARNING:
+    if name in (*LEARNING, *REMOVING):
         return list(cast(Any, experiment).plan_request(own, request, seed))
-    methods = [method for method in request.methods if not method.only_learns]
+    methods = [method for method in request.methods if method.takes_part_in(name)]
     if request.methods and not methods:
         return []
     return experiment.plan(own, request.anchor(seed), request.distance, methods)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fsdbench.reports import influence_chapter as influence_parts
 from fsdbench.reports.advice import advise
 from fsdbench.reports.comparisons import SCORERS, read_comparisons
 from fsdbench.reports.continual_chapter import FIGURES, ContinualChapter, continual_chapter
@@ -12,10 +13,12 @@ from fsdbench.reports.figure_files import FigureFiles
 from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
 from fsdbench.reports.folder import read_manifest, table_path
 from fsdbench.reports.frontier_figures import ablation_figure, frontier_figure
+from fsdbench.reports.influence_chapter import InfluenceChapter, influence_chapter
 from fsdbench.reports.leaderboard import has_leaderboard, leaderboard
 from fsdbench.reports.linearization_figures import figure_4, figure_4_scores, linearization_figure
 from fsdbench.reports.notes import notes_for
 from fsdbench.reports.page import Chapter, Section, render_page
+from fsdbench.reports.removals import SCORED, read_removals
 from fsdbench.reports.schema import MEASURED, STUDY
 from fsdbench.reports.studies import Study, read_studies
 from fsdbench.reports.subject import facts_for
@@ -37,6 +40,7 @@ class Report:
     chapters: list[Chapter]
     page: Path
     continual: list[ContinualChapter] = field(default_factory=list)
+    influence: list[InfluenceChapter] = field(default_factory=list)
 
 
 def build_report(folder: Path) -> Report:
@@ -44,9 +48,11 @@ def build_report(folder: Path) -> Report:
     manifest = read_manifest(folder)
     studies = read_studies(folder, manifest)
     comparisons = read_comparisons(folder, manifest)
-    every = [*studies, *(study for comparison in comparisons for study in comparison.studies)]
+    removals = read_removals(folder, manifest)
+    every = [*studies, *(study for one in comparisons for study in one.studies)]
+    every += [study for one in removals for study in one.studies]
     boards = {study.title: leaderboard(study) for study in studies if has_leaderboard(study)}
-    for experiment in (*MEASURED, *SCORERS):
+    for experiment in (*MEASURED, *SCORERS, *SCORED):
         scores = [study.scores[experiment] for study in every if experiment in study.scores]
         _write_table(table_path(folder, f"{experiment}_scores"), scores)
     _write_table(
@@ -72,10 +78,11 @@ def build_report(folder: Path) -> Report:
             )
         )
     continual = [continual_chapter(one, manifest["runs"], files) for one in comparisons]
-    files.remove_stale([*(stem for stem, _ in _FIGURES.values()), *FIGURES])
-    page, html = folder / "index.html", render_page(chapters, manifest, continual)
+    influence = [influence_chapter(one, manifest["runs"], files) for one in removals]
+    files.remove_stale([*(s for s, _ in _FIGURES.values()), *FIGURES, *influence_parts.FIGURES])
+    page, html = folder / "index.html", render_page(chapters, manifest, continual, influence)
     page.write_text(html, encoding="utf-8", errors="backslashreplace")
-    return Report(chapters, page, continual)
+    return Report(chapters, page, continual, influence)
 
 
 def _write_table(path: Path, parts: list[pd.DataFrame]) -> None:

@@ -41,7 +41,7 @@ def comparison_notes(comparison: Comparison, runs: dict[str, Any]) -> list[Note]
         flagged = {dataset: list(own["label"][flag(own)]) for dataset, own in scores.items()}
         if listed := _listed(flagged):
             cautions.append(f"{remark}: {listed}.")
-    return [*_unfinished(comparison), *(Note("caution", caution) for caution in cautions)]
+    return [*unfinished(comparison.studies), *(Note("caution", caution) for caution in cautions)]
 
 
 def _listed(labels_by_place: dict[str, list[str]]) -> str:
@@ -55,10 +55,10 @@ def _listed(labels_by_place: dict[str, list[str]]) -> str:
     return "; ".join(f"{', '.join(own)} ({where})" for where, own in labels.items())
 
 
-def _unfinished(comparison: Comparison) -> Iterator[Note]:
+def unfinished(studies: list[Study]) -> Iterator[Note]:
     """One note per message, however many methods, data sets and seeds it hit."""
     seeds = defaultdict(set)
-    for study in comparison.studies:
+    for study in studies:
         for piece in (piece for piece in study.pieces if piece["status"] != "done"):
             cause = piece["status"], piece["message"], piece["rows"] > 0
             place = (

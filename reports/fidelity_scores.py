@@ -1,20 +1,23 @@
 """Scoring estimates against the truth: rank correlations and calibration, with intervals."""
 
 from collections import defaultdict
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from fsdbench.reports.schema import GROUP
-
-Values: TypeAlias = NDArray[np.float64]
+from fsdbench.reports.statistics import (
+    RESAMPLES,
+    Values,
+    kendall,
+    log_errors,
+    over_resampled_seeds,
+    spearman,
+)
 
 SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio")
 BANDS = 6
-RESAMPLES = 1000
 
 
 def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -41,37 +44,18 @@ def score(true: Values, estimate: Values) -> Values:
     true, estimate = (np.take_along_axis(values, order, axis=1) for values in (true, estimate))
     with np.errstate(divide="ignore", invalid="ignore"):
         bands = [
-            _spearman(true[:, band], estimate[:, band])
+            spearman(true[:, band], estimate[:, band])
             for band in np.array_split(np.arange(true.shape[1]), BANDS)
         ]
-        errors = np.where(estimate == true, 0, np.log(np.maximum(estimate, 0) / true))
+        errors = log_errors(true, estimate)
         scores = [
-            _spearman(true, estimate),
-            _kendall(true, estimate),
+            spearman(true, estimate),
+            kendall(true, estimate),
             np.mean(bands, axis=0),
             np.exp(np.median(np.abs(errors), axis=1)),
             np.exp(np.median(errors, axis=1)),
         ]
     return np.stack(scores, axis=1)
-
-
-# SciPy's own functions take one set of pairs at a time, too slowly for thousands of resamples.
-def _spearman(x: Values, y: Values) -> Values:
-    if x.shape[1] < 2:
-        return np.full(len(x), np.nan)
-    a, b = (rankdata(values, axis=1) - (x.shape[1] + 1) / 2 for values in (x, y))
-    return np.asarray((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))
-
-
-def _kendall(x: Values, y: Values) -> Values:
-    """τ-b, which allows for the ties that resampling makes."""
-    agreement, untied_x, untied_y = np.zeros((3, len(x)))
-    for lag in range(1, x.shape[1]):
-        a, b = (np.sign(values[:, lag:] - values[:, :-lag]) for values in (x, y))
-        agreement += np.einsum("ij,ij->i", a, b)
-        untied_x += np.einsum("ij,ij->i", a, a)
-        untied_y += np.einsum("ij,ij->i", b, b)
-    return np.asarray(agreement / np.sqrt(untied_x * untied_y))
 
 
 def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values]:
@@ -82,11 +66,8 @@ def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values
     """
     generator = np.random.RandomState(0)
     by_seed = np.stack([_resampled_scores(pairs, generator) for pairs in seeds])
-    shape = (RESAMPLES, len(seeds))
-    which = generator.randint(len(seeds), size=shape)
-    resample = np.stack([generator.permutation(RESAMPLES) for _ in seeds], axis=1)
     bounds = np.full((2, len(SCORES)), np.nan)
-    for index, values in enumerate(by_seed[which, resample].mean(axis=1).T):
+    for index, values in enumerate(over_resampled_seeds(by_seed, generator).T):
         defined = values[~np.isnan(values)]
         if len(defined) < RESAMPLES / 2:
             continue

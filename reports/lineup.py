@@ -25,6 +25,8 @@ _STAND_INS = {
     "split-mnist-single-head-5k": "split-mnist-single-head",
     "permuted-mnist-5k": "permuted-mnist",
     "turned-mnist-5k": "",  # It has the shape of Split CIFAR's tasks, and none of their data.
+    "housing-embedded": "",
+    "mnist-5k": "",
 }
 
 

@@ -13,6 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from fsdbench.reports import text
 from fsdbench.reports.advice import Advice
 from fsdbench.reports.continual_chapter import ContinualChapter
+from fsdbench.reports.influence_chapter import InfluenceChapter
 from fsdbench.reports.notes import Note
 from fsdbench.reports.studies import Study, read_options
 from fsdbench.reports.tables import TextTable
@@ -45,7 +46,10 @@ class Chapter:
 
 
 def render_page(
-    chapters: list[Chapter], manifest: dict[str, Any], continual: Sequence[ContinualChapter] = ()
+    chapters: list[Chapter],
+    manifest: dict[str, Any],
+    continual: Sequence[ContinualChapter] = (),
+    influence: Sequence[InfluenceChapter] = (),
 ) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -64,7 +68,7 @@ def render_page(
     }
     environment.globals["not_run"] = text.NOT_RUN
     return environment.get_template("page.jinja").render(
-        chapters=chapters, continual=continual, runs=_provenance(manifest)
+        chapters=chapters, continual=continual, influence=influence, runs=_provenance(manifest)
     )
 
 

@@ -10,6 +10,7 @@ from fsdbench.reports.lineup import WIDE, benchmark_of
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 FIGURE_4: dict[str, dict[str, float]] = _DATA["figure-4"]
+TABLE_4: dict[str, dict[str, str]] = _DATA["table-4"]
 MEMORY: dict[str, str] = _DATA["memory"]
 POSTER: dict[str, dict[str, str]] = _DATA["accuracy"]["poster"]
 

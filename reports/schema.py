@@ -103,11 +103,39 @@ SEQUENTIAL: dict[str, dict[str, type]] = {
 }
 """The tables of learning task after task. They are compared across data sets, not by study."""
 
-TABLES = MEASURED | SEQUENTIAL
+REMOVALS: dict[str, dict[str, type]] = {
+    "influence": {
+        "method": str,
+        "damping": float,
+        "point": int,
+        "true_influence": float,
+        "estimate": float,
+        "diverged": bool,
+        "residual": float,
+        "seconds": float,
+        "base_lr": float,
+    },
+    "mislabels": {
+        "method": str,
+        "examples": int,
+        "chains": int,
+        "steps": int,
+        "diverged": bool,
+        "point": int,
+        "rank": int,
+    },
+    "mislabel_checks": {"point": int, "corrupted": bool, "first_order": float, "full": float},
+}
+"""The tables of influence, which are gathered across data sets too."""
+
+TABLES = MEASURED | SEQUENTIAL | REMOVALS
 
 
 def may_be_blank(column: str, row: dict[str, str], table: str = "") -> bool:
     diverged = row.get("diverged", "").lower() == "true"
+    if table in REMOVALS:
+        optional = ("options", "true_influence", "residual", "base_lr", "chains", "steps", "full")
+        return column in optional or (diverged and column in ("estimate", "point", "rank"))
     if table in SEQUENTIAL:
         joint = row.get("estimator", "").strip() == "joint"
         allowed = {
@@ -122,5 +150,5 @@ def may_be_blank(column: str, row: dict[str, str], table: str = "") -> bool:
         }
         return column in ("options", *CHOICE) or allowed.get((table, column), False)
     measured = column in ("true_fsd", "accuracy", "test_accuracy")
-    optional = ("options", "paper_formula", "paper_nbytes", *_MAY_BE_UNDEFINED)
-    return column in optional or (diverged and measured)
+    undefined = ("options", "paper_formula", "paper_nbytes", *_MAY_BE_UNDEFINED)
+    return column in undefined or (diverged and measured)

@@ -60,7 +60,7 @@ def read_studies(folder: Path, manifest: dict[str, Any]) -> list[Study]:
     studies = []
     for study in unscored_studies(folder, manifest, {n: keys for n, (_, keys) in _SCORERS.items()}):
         scores = {name: _SCORERS[name][0](table) for name, table in study.tables.items()}
-        _name_methods([*study.tables.values(), *scores.values()])
+        name_methods([*study.tables.values(), *scores.values()])
         studies.append(replace(study, scores=scores))
     return studies
 
@@ -116,7 +116,7 @@ def _frame(
     return table
 
 
-def _name_methods(tables: list[pd.DataFrame]) -> None:
+def name_methods(tables: list[pd.DataFrame]) -> None:
     """A method's name is its label, unless one label was run with different options.
 
     That happens when a plugin's defaults are edited between runs. The options that differ then

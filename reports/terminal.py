@@ -1,4 +1,4 @@
-"""The leaderboard and Table 1 on standard output."""
+"""The leaderboard and the main tables on standard output."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +9,8 @@ from rich.table import Table
 from fsdbench.reports.build import Report
 from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.continual_tables import accuracy_table
+from fsdbench.reports.influence_chapter import InfluenceChapter
+from fsdbench.reports.influence_tables import correlation_table
 from fsdbench.reports.notes import Note
 from fsdbench.reports.tables import TextTable
 from fsdbench.reports.text import plain_console, printable
@@ -24,16 +26,18 @@ def print_report(report: Report) -> None:
         for note in notes:
             say(f"{note.kind.capitalize()}: {note.text}", "red" if note.kind == "failed" else None)
 
-    for continual in reversed(report.continual):
+    briefs = [(c.comparison.title, _in_brief(c), c.notes) for c in report.continual]
+    briefs += [(c.removals.title, _influence_in_brief(c), c.notes) for c in report.influence]
+    for title, tables, notes in reversed(briefs):
         say()
-        say(continual.comparison.title, "bold")
-        for caption, table in _in_brief(continual):
+        say(title, "bold")
+        for caption, table in tables:
             say(caption)
             for part in _fitted(table, console.width):
                 console.print(_table(part, wrap_headings=False))
             for footnote in table.footnotes:
                 say(footnote)
-        tell(continual.notes)
+        tell(notes)
     # The main study comes last, where the terminal leaves it in view.
     for chapter in reversed(report.chapters):
         say()
@@ -63,6 +67,13 @@ def _in_brief(chapter: ContinualChapter) -> Iterator[tuple[str, TextTable]]:
             "Each search's best trial, with its validation accuracy (%):",
             chapter.tables["tuning"],
         )
+
+
+def _influence_in_brief(chapter: InfluenceChapter) -> Iterator[tuple[str, TextTable]]:
+    if table := correlation_table(chapter.removals, brief=True):
+        yield "Self-influence against the PBRF, as Pearson / Spearman / factor:", table
+    for ranking in chapter.rankings:
+        yield f"Finding corrupted labels in {ranking.title}:", ranking.table
 
 
 def _fitted(content: TextTable, width: int) -> Iterator[TextTable]:

@@ -97,7 +97,7 @@ def key_of(request: Request, method: Method) -> tuple[str, str, str]:
 
 def entrants(settings: Settings, request: Request, seed: int) -> Iterator[Entrant]:
     """Those whose cell the profile fills with this seed, unless the user has said otherwise."""
-    methods = {method.label: method for method in request.methods}
+    methods = {method.label: method for method in request.methods if not method.is_control}
     if "estimators" not in request.named:
         methods |= {label: read_method(label) for label in settings.seeds if label not in methods}
     shared = dict(settings.options)

@@ -7,7 +7,7 @@ from plugins import write_plugin
 from fsdbench.datasets import load_dataset
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.anchors import Anchor
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, fidelity, minimization
+from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING, fidelity, minimization
 from fsdbench.harness.jobs import Result
 from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import profiles
@@ -31,7 +31,7 @@ def trained(anchor):
 def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
     for dataset in ["permuted-mnist", *profile.overrides]:
         request = Request([], profile.on(dataset), anchor.data, [Method.from_spec("ewc")], [1])
-        names = [name for name in EXPERIMENTS if name not in LEARNING]
+        names = [name for name in EXPERIMENTS if name not in (*LEARNING, *REMOVING)]
         tables = {entry.table or name for name in names for entry in _plan(request, name, 1)}
         assert tables == set(MEASURED)
 
