@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fsdbench.estimators import FsdError
+from fsdbench.harness import scale_flags
 from fsdbench.harness.data_flags import with_reading_flags
 from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
 from fsdbench.harness.measure_cli import measure
+from fsdbench.harness.regression_cli import baseline, compare
 from fsdbench.reports import ReportError
 from fsdbench.reports.text import printable
 
@@ -38,6 +40,7 @@ PluginFiles = Annotated[
 _MOST_DEFAULT_PROCESSES = 8
 
 _TUNING = ["tuning"]
+_INTERRUPTED = 130  # As shells have it for Ctrl-C.
 
 
 @app.command()
@@ -59,9 +62,7 @@ def run(
     distance: Annotated[
         str | None, typer.Option(help="euclidean or kl. Default: euclidean; tuned in continual.")
     ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Processes. Default: one a core, up to 8.")
-    ] = None,
+    jobs: scale_flags.Jobs = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     plugin: PluginFiles = None,
     network: Annotated[
@@ -95,6 +96,12 @@ def run(
         Path | None,
         typer.Option(metavar="FILE", help="Tuned strengths. Default: tuned.toml in --out."),
     ] = None,
+    timeout: scale_flags.Timeout = None,
+    slurm: scale_flags.UseSlurm = False,
+    partition: scale_flags.Partition = None,
+    time: scale_flags.Minutes = None,
+    gpus: scale_flags.Gpus = None,
+    memory: scale_flags.Gigabytes = None,
     *,
     reading: "ReadOptions",
 ) -> None:
@@ -118,6 +125,9 @@ def run(
     from fsdbench.harness.subjects import Choice
     from fsdbench.harness.tuned import TunedValues
 
+    cluster = scale_flags.choose_slurm(
+        slurm, jobs, timeout, device, partition=partition, time=time, gpus=gpus, memory=memory
+    )
     choice = Choice(
         dataset=dataset,
         data_dir=data_dir,
@@ -146,7 +156,7 @@ def run(
         methods=selection.choose_methods(estimators, plugins, learners=True),
         seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
         distance=Distance("euclidean" if distance is None else distance).name,
-        device=selection.parse_device(device),
+        device=selection.parse_device(device, elsewhere=slurm),
         plugins=plugins.loaded,
         say=_warn,
         named=[name for name, value in given.items() if value is not None],
@@ -154,10 +164,14 @@ def run(
     )
     processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:
-        pieces = []
+        try:
+            each = runner.run_together(requests, out, store, processes, timeout, cluster)
+        except KeyboardInterrupt:
+            _warn("Stopped. Finished jobs are kept, and the same command goes on from here.")
+            raise typer.Exit(_INTERRUPTED) from None
+        pieces = [piece for own in each for piece in own]
         warnings: list[str] = []
-        for request in requests:
-            pieces += (own := runner.run(request, out, store, processes))
+        for request, own in zip(requests, each, strict=True):
             warnings += save(request, own, values) if tuning else ()
         report(out)
     if tuning:
@@ -183,6 +197,8 @@ tune.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 )
 app.command()(tune)
 app.command()(measure)
+app.command()(compare)
+app.command()(baseline)
 
 
 @app.command()

@@ -1,28 +1,35 @@
-"""Running the jobs that the store lacks, in the order of their needs, on several cores."""
+"""Running the jobs that the store lacks, each as soon as those that it needs are done."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from joblib import Parallel, delayed
-from joblib.externals.loky import get_reusable_executor
-from joblib.externals.loky.backend.reduction import dumps
-
+from fsdbench.harness.backends import Backend, InProcess
 from fsdbench.harness.jobs import Job
 from fsdbench.harness.plugins import snapshot
+from fsdbench.harness.pool import Pool
 from fsdbench.harness.progress import progress_display
+from fsdbench.harness.slurm import Arrays, Slurm
 from fsdbench.harness.store import JobStore
-from fsdbench.harness.worker import Outcome, run_job, run_packed
+from fsdbench.harness.worker import Outcome
 
 
 def execute(
-    wanted: Sequence[Job], store: JobStore, processes: int, plugins: Sequence[Path] = ()
+    wanted: Sequence[Job],
+    store: JobStore,
+    processes: int,
+    plugins: Sequence[Path] = (),
+    *,
+    timeout: float | None = None,
+    slurm: Slurm | None = None,
+    so_far: Callable[[dict[str, Outcome]], None] = lambda outcomes: None,
 ) -> dict[str, Outcome]:
     """The outcome of each wanted job, by key. A failure stops only the jobs that need it.
 
-    Workers load the `plugins` before they unpack a job, which may refer to their code.
+    Workers load the `plugins` before they unpack a job, which may refer to their code. One process
+    and no `timeout` means this process, where a debugger works but a crash ends the run. `so_far`
+    gets the outcomes whenever there are new ones.
     """
     outcomes: dict[str, Outcome] = {}
     missing: dict[str, Job] = {}
@@ -38,77 +45,54 @@ def execute(
                 visit(job.needs())
 
     visit(wanted)
-    with progress_display(len(missing), stored=len(outcomes)) as report, ExitStack() as cleanup:
-        if processes > 1 and missing:
-            cleanup.callback(_stop_workers)
-
-        def finish(key: str, outcome: Outcome) -> None:
+    backend: Backend
+    if slurm is not None:
+        backend = Arrays(slurm, store, snapshot(plugins))
+    elif processes == 1 and timeout is None:
+        backend = InProcess(store)
+    else:
+        backend = Pool(min(processes, len(missing)), store, snapshot(plugins), timeout)
+    with progress_display(len(missing), stored=len(outcomes)) as report, closing(backend):
+        so_far(outcomes)
+        for key, outcome in _in_order(missing, backend):
             outcomes[key] = outcome
             report(missing[key].title, outcome)
-
-        for wave in _waves(missing):
-            ready = []
-            for job in wave:
-                lacking = [need for need in job.needs() if outcomes[need.key].status != "done"]
-                if lacking:
-                    cause = outcomes[lacking[0].key]
-                    message = f"It needs {lacking[0].title}: {cause.message}"
-                    finish(job.key, Outcome(cause.status, message))
-                else:
-                    ready.append(job)
-            for key, outcome in _run_wave(ready, store, processes, plugins):
-                finish(key, outcome)
+            so_far(outcomes)
     return outcomes
 
 
-def _waves(jobs: dict[str, Job]) -> Iterator[list[Job]]:
-    """Groups of jobs that may run side by side. Timings come last, each in a group of its own."""
-    sorter = TopologicalSorter(
-        {key: [need.key for need in job.needs() if need.key in jobs] for key, job in jobs.items()}
-    )
+def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Outcome]]:
+    """Timings wait until nothing else can run, and nothing starts beside them."""
+    needs = {key: [own for own in job.needs() if own.key in jobs] for key, job in jobs.items()}
+    sorter = TopologicalSorter({key: [need.key for need in own] for key, own in needs.items()})
     sorter.prepare()
-    timings: list[Job] = []
+    places = {key: place for place, key in enumerate(jobs)}
+    ready: list[str] = []
+    running: set[str] = set()
+    faults: dict[str, Outcome] = {}
     while sorter.is_active():
-        ready = [jobs[key] for key in sorter.get_ready()]
-        timings += [job for job in ready if job.alone]
-        wave = [job for job in ready if not job.alone] or [timings.pop(0)]
-        yield wave
-        sorter.done(*(job.key for job in wave))
-
-
-def _run_wave(
-    jobs: list[Job], store: JobStore, processes: int, plugins: Sequence[Path]
-) -> Iterator[tuple[str, Outcome]]:
-    """One process means this one, where a debugger works but a crash ends the run."""
-    if processes == 1:
-        yield from (run_job(job, store) for job in jobs)
-        return
-    unfinished = {job.key: job for job in jobs}
-    try:
-        for key, outcome in _in_workers(jobs, store, processes, plugins):
-            del unfinished[key]
+        finished = []
+        for key in sorter.get_ready():
+            if lacking := [need for need in needs[key] if need.key in faults]:
+                cause = faults[lacking[0].key]
+                message = f"It needs {lacking[0].title}: {cause.message}"
+                finished.append((key, Outcome(cause.status, message)))
+            else:
+                ready.append(key)
+        ready.sort(key=places.__getitem__)
+        if not finished:
+            chosen = [key for key in ready if not jobs[key].alone]
+            if any(jobs[key].alone for key in running):
+                chosen = []
+            elif not chosen and not running:
+                chosen = ready
+            started = {job.key for job in backend.start([jobs[key] for key in chosen])}
+            running |= started
+            ready = [key for key in ready if key not in started]
+            finished = backend.wait()
+        for key, outcome in finished:
+            running.discard(key)
+            sorter.done(key)
+            if outcome.status != "done":
+                faults[key] = outcome
             yield key, outcome
-    except BrokenExecutor:
-        # A dead worker takes its whole pool along. Trying the rest singly finds the culprit.
-        for key, job in unfinished.items():
-            try:
-                yield from _in_workers([job], store, processes, plugins)
-            except BrokenExecutor:
-                yield key, Outcome("failed", "Its process crashed or ran out of memory.")
-
-
-def _stop_workers() -> None:
-    """joblib would keep them for the next run, along with the plugins that they have loaded."""
-    get_reusable_executor(reuse=True).shutdown(kill_workers=True)
-
-
-def _in_workers(
-    jobs: list[Job], store: JobStore, processes: int, plugins: Sequence[Path]
-) -> Iterable[tuple[str, Outcome]]:
-    # No memory-mapped arguments: a killed run would leave their files behind.
-    pool = Parallel(processes, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-    sources = snapshot(plugins)
-    results: Iterable[tuple[str, Outcome]] = pool(
-        delayed(run_packed)(job.key, bytes(dumps(job)), store, sources) for job in jobs
-    )
-    return results

@@ -1,6 +1,5 @@
 """Measuring work: operations and memory, which have no noise, and time, which has."""
 
-import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,14 +23,20 @@ class Meter(TorchDispatchMode):
     """Within `with`, counts floating-point operations and the peak bytes of new tensors.
 
     A multiply-add is two operations. A pointwise operation or a reduction is one per element.
-    Random numbers, copies, and scratch memory inside a kernel are not counted.
+    Random numbers, copies, and scratch memory inside a kernel are not counted. With a GPU as the
+    `device`, the peak is its allocator's, which does count that scratch memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.flops = 0
         self.peak_nbytes = 0
         self._nbytes = 0
+        self._gpu = device if torch.device(device).type == "cuda" else None
+        self._held_before = 0
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats(device)
+            self._held_before = torch.cuda.memory_allocated(device)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -39,6 +44,9 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         self.flops += _flops(func, args, kwargs, result)
+        if self._gpu:
+            self.peak_nbytes = torch.cuda.max_memory_allocated(self._gpu) - self._held_before
+            return result
         known = {id(storage) for storage in _storages([args, kwargs])}
         for storage in _storages(result):
             if id(storage) not in known:
@@ -89,17 +97,23 @@ def best_seconds(
     Other programs can only slow a block down, hence the fastest. The works take turns, so that a
     busy spell does not cover all blocks of one.
     """
+    return [min(own) for own in zip(*block_seconds(works, calls, repeats, device), strict=True)]
+
+
+def block_seconds(
+    works: Sequence[Callable[[], object]], calls: int, repeats: int, device: str
+) -> list[list[float]]:
+    """For each of `repeats` rounds, the seconds per call of each work in turn."""
 
     def now() -> float:
         if torch.device(device).type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    best = [math.inf] * len(works)
-    for _ in range(repeats):
-        for index, work in enumerate(works):
-            start = now()
-            for _ in range(calls):
-                work()
-            best[index] = min(best[index], (now() - start) / calls)
-    return best
+    def timed(work: Callable[[], object]) -> float:
+        start = now()
+        for _ in range(calls):
+            work()
+        return (now() - start) / calls
+
+    return [[timed(work) for work in works] for _ in range(repeats)]

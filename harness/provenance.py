@@ -18,19 +18,24 @@ def provenance(device: str, threads: int) -> dict[str, object]:
     return {
         "commit": commit(),
         "versions": {"python": platform.python_version(), **versions},
-        "hardware": {
-            "processor": processor(device),
-            "cores": os.cpu_count(),
-            "system": f"{platform.system()} {platform.machine()}",
-            "device": device,
-        },
+        "hardware": hardware(device),
         "threads": threads,
+    }
+
+
+def hardware(device: str) -> dict[str, object]:
+    return {
+        "processor": processor(device),
+        "cores": os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": device,
     }
 
 
 def processor(device: str) -> str:
     if torch.device(device).type == "cuda":
-        return torch.cuda.get_device_name(device)
+        # A cluster's login node has none.
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else "some GPU"
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

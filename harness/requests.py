@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+import torch
+
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
 from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
@@ -71,7 +73,9 @@ def plan_requests(
         if "mislabels" in names and data.loss != "cross-entropy":
             raise FsdError(f"mislabels needs classes, but {data.name} has the {data.loss} loss.")
         if not subject.is_ours:
-            cautions = rehearse(request.anchor(seeds[0]), distance)
+            here = device if torch.cuda.is_available() else "cpu"  # A login node has no GPU.
+            anchor = dataclasses.replace(request.anchor(seeds[0]), device=here)
+            cautions = rehearse(anchor, distance)
             for note in (*cautions, f"The results are named {data.name}."):
                 say(note)
             data = dataclasses.replace(data, notes=(*data.notes, *cautions))

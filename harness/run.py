@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from fsdbench.datasets import TaskSequence
 from fsdbench.estimators.options import format_options
@@ -19,10 +19,14 @@ from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import Profile
 from fsdbench.harness.provenance import provenance
 from fsdbench.harness.results import Piece, add_pieces
+from fsdbench.harness.slurm import Slurm
 from fsdbench.harness.store import JobStore
 from fsdbench.harness.training import Training
 from fsdbench.harness.tuned import TunedValues
-from fsdbench.harness.worker import THREADS
+from fsdbench.harness.worker import THREADS, Outcome
+
+Planned: TypeAlias = dict[tuple[str, int, str], Entry]
+"""By table, seed and label."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,50 @@ class Request:
 
 def run(request: Request, folder: Path, store: JobStore, processes: int) -> list[Piece]:
     """Bring the folder's tables and `run.json` up to date. The folder must be claimed."""
-    planned, settings = plan(request)
-    record = _describe(request, settings)
-    outcomes = execute([entry.job for entry in planned.values()], store, processes, request.plugins)
-    record["anchors"] = list(_anchors(request, store))
+    return run_together([request], folder, store, processes)[0]
+
+
+def run_together(
+    requests: Sequence[Request],
+    folder: Path,
+    store: JobStore,
+    processes: int,
+    timeout: float | None = None,
+    slurm: Slurm | None = None,
+) -> list[list[Piece]]:
+    """`run` with all requests' jobs in one queue. Each one's rows are added once it is complete."""
+    plans = [plan(request) for request in requests]
+    # Described first, since the checkout may be edited during a long run.
+    records = [_describe(request, own) for request, (_, own) in zip(requests, plans, strict=True)]
+    added: dict[int, list[Piece]] = {}
+
+    def add_complete(outcomes: dict[str, Outcome]) -> None:
+        for index, (planned, _) in enumerate(plans):
+            if index not in added and all(e.job.key in outcomes for e in planned.values()):
+                record = records[index] | {"anchors": list(_anchors(requests[index], store))}
+                added[index] = _pieces(requests[index], planned, outcomes, store)
+                if slurm is not None:
+                    record["hardware"] = _nodes(added[index], requests[index].device)
+                add_pieces(folder, added[index], digest(record)[:12], record)
+
+    jobs = [entry.job for planned, _ in plans for entry in planned.values()]
+    plugins = list(dict.fromkeys(path for request in requests for path in request.plugins))
+    execute(jobs, store, processes, plugins, timeout=timeout, slurm=slurm, so_far=add_complete)
+    return [added[index] for index in range(len(requests))]
+
+
+def _nodes(pieces: list[Piece], device: str) -> dict[str, str]:
+    """What a cluster's jobs reported of their machines. Those from the store report nothing."""
+    seen = [piece.outcome.hardware for piece in pieces if piece.outcome.hardware]
+    return {
+        name: "; ".join(sorted({str(own[name]) for own in seen})) or "not recorded"
+        for name in ("processor", "cores", "system")
+    } | {"device": f"{device}, under Slurm"}
+
+
+def _pieces(
+    request: Request, planned: Planned, outcomes: dict[str, Outcome], store: JobStore
+) -> list[Piece]:
     pieces = []
     for (table, seed, _), entry in planned.items():
         method, outcome = entry.method, outcomes[entry.job.key]
@@ -71,12 +115,11 @@ def run(request: Request, folder: Path, store: JobStore, processes: int) -> list
         rows = store.read(entry.job).rows if outcome.status == "done" else []
         rows = [row for row in rows if row.pop("table", table) == table]
         pieces.append(Piece(table, columns, origin, outcome, rows, method))
-    add_pieces(folder, pieces, digest(record)[:12], record)
     return pieces
 
 
-def plan(request: Request) -> tuple[dict[tuple[str, int, str], Entry], dict[str, Any]]:
-    """The entries by table, seed and label; and each table's settings, for the record."""
+def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
+    """The entries, and each table's settings, for the record."""
     planned = {}
     settings = {"anchor": request.profile.settings["anchor"]}
     for name in request.experiments:

@@ -55,12 +55,13 @@ def parse_seeds(text: str) -> list[int]:
     return sorted({int(part) for part in parts})
 
 
-def parse_device(text: str) -> str:
+def parse_device(text: str, elsewhere: bool = False) -> str:
+    """`elsewhere`: the jobs run on other machines, so this one need not have the device."""
     kind, colon, index = text.partition(":")
     if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
         raise FsdError.unknown("device", text, ["cpu", "cuda", "cuda:0"])
     if kind == "cpu":
         return kind
-    if int(index or 0) >= (count := torch.cuda.device_count()):
+    if not elsewhere and int(index or 0) >= (count := torch.cuda.device_count()):
         raise FsdError(f"The device {text} is not available: torch sees {count} GPUs.")
     return text

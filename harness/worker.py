@@ -26,12 +26,14 @@ class Outcome:
     status: Literal["done", "skipped", "failed"]
     message: str = ""
     traceback: str = ""
+    hardware: dict[str, object] | None = None
+    """Where the job ran, if that was another machine."""
 
 
 def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
     """The job's key and outcome. Only a finished job is stored."""
     try:
-        with _fixed_conditions():
+        with fixed_conditions():
             store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
         return job.key, Outcome("skipped", str(refusal))
@@ -42,17 +44,17 @@ def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
 
 
 def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> tuple[str, Outcome]:
-    """`run_job` in a worker, for a job that the main process pickled."""
+    """`run_job` in a worker, for a job that the main process pickled, alone or in a dict."""
     try:
         restore(plugins)
         job = pickle.loads(packed)
     except (Exception, SystemExit) as error:
         return key, Outcome("failed", f"A worker cannot load it: {describe(error)}")
-    return run_job(job, store)
+    return run_job(job[key] if isinstance(job, dict) else job, store)
 
 
 @contextmanager
-def _fixed_conditions() -> Iterator[None]:
+def fixed_conditions() -> Iterator[None]:
     """These also undo what a plugin may do to torch's global settings, for the next job's sake."""
     threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
     torch.set_num_threads(THREADS)

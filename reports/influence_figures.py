@@ -80,7 +80,13 @@ def damping_figure(removals: Removals) -> Figure:
         major_formatter=ScalarFormatter(),
         minor_formatter=NullFormatter(),
     )
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(
+        handles.values(),
+        handles,
+        loc="outside lower center",
+        ncols=7 if len(tables) > 2 else 4,
+        frameon=False,
+    )
     stamp_as(figure, removals.title, pd.concat(tables))
     return figure
 

@@ -128,7 +128,10 @@ REMOVALS: dict[str, dict[str, type]] = {
 }
 """The tables of influence, which are gathered across data sets too."""
 
-TABLES = MEASURED | SEQUENTIAL | REMOVALS
+TIMINGS: dict[str, type] = {"work": str, "round": int, "seconds": float, "reference_seconds": float}
+"""Single rounds of `cost`, which only `fsdbench compare` reads."""
+
+TABLES = MEASURED | SEQUENTIAL | REMOVALS | {"timings": TIMINGS}
 
 
 def may_be_blank(column: str, row: dict[str, str], table: str = "") -> bool:

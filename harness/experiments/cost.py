@@ -13,11 +13,13 @@ from fsdbench.harness.anchors import Anchor
 from fsdbench.harness.experiments.planning import Entry
 from fsdbench.harness.formulas import paper_cost
 from fsdbench.harness.jobs import Job, Result
-from fsdbench.harness.meters import Meter, best_seconds
+from fsdbench.harness.meters import Meter, best_seconds, block_seconds
 from fsdbench.harness.methods import Method
 from fsdbench.harness.provenance import processor
 
 _FEWEST_CALLS = 32
+# Of the short rounds that `fsdbench compare` tests.
+_ROUNDS, _CALLS_A_ROUND = 12, 4
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,14 @@ def plan(
 ) -> list[Entry]:
     methods = [method.with_samples(settings.samples) for method in methods]
     machine = processor(anchor.device)
-    return [Entry(method, Costs(anchor, distance, settings, method, machine)) for method in methods]
+    jobs = [Costs(anchor, distance, settings, method, machine) for method in methods]
+    return [Entry(job.method, job, table) for job in jobs for table in (None, "timings")]
 
 
 @dataclass(frozen=True, eq=False)
 class Costs(Job):
+    """A row of `cost`, and then those of `timings`."""
+
     alone = True
 
     anchor: Anchor
@@ -88,14 +93,25 @@ class Costs(Job):
             differentiate(evaluated(batch).square().sum(), evaluated)
 
         # The metered passes come first, and are the warm-up for the timed ones.
-        with Meter() as fitting:
+        with Meter(device) as fitting:
             summary = fit()
         cached, calls = summary.working_nbytes, _whole_cycles(summary)
-        gradients, values = _metered(gradient, calls), _metered(value, calls)
+        gradients, values = (_metered(work, calls, device) for work in (gradient, value))
         plain()
         seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
         (reference,) = best_seconds([plain], _FEWEST_CALLS, settings.call_repeats, device)
+        rounds = block_seconds([value, plain, gradient], _CALLS_A_ROUND, _ROUNDS, device)
+        fits = [
+            (*best_seconds([fit], 1, 1, device), *best_seconds([plain], _CALLS_A_ROUND, 3, device))
+            for _ in range(settings.fit_repeats)
+        ]
+        timings = {
+            "value": [(own, beside) for own, beside, _ in rounds],
+            "gradient": [(own, beside) for _, beside, own in rounds],
+            "fit": fits,
+        }
         row = {
+            "table": "cost",
             "nbytes": summary.nbytes,
             "anchor_nbytes": summary.anchor_nbytes,
             **paper_cost(summary, examples),
@@ -104,14 +120,20 @@ class Costs(Job):
             "fit_peak_nbytes": fitting.peak_nbytes,
             "value_flops": round(values.flops / calls),
             "gradient_flops": round(gradients.flops / calls),
-            "fit_seconds": best_seconds([fit], 1, settings.fit_repeats, device)[0],
+            "fit_seconds": min(own for own, _ in fits),
             "value_seconds": seconds[0],
             "gradient_seconds": seconds[1],
             "reference_seconds": reference,
             "threads": torch.get_num_threads(),
-            "processor": self.processor,
+            "processor": processor(device),
         }
-        return Result([row])
+        samples = [
+            {"table": "timings", "work": work, "round": number}
+            | {"seconds": float(f"{own:.4g}"), "reference_seconds": float(f"{beside:.4g}")}
+            for work, pairs in timings.items()
+            for number, (own, beside) in enumerate(pairs, 1)
+        ]
+        return Result([row, *samples])
 
 
 def _whole_cycles(summary: Summary) -> int:
@@ -120,8 +142,8 @@ def _whole_cycles(summary: Summary) -> int:
     return cycle * -(-_FEWEST_CALLS // cycle)
 
 
-def _metered(work: Callable[[], None], calls: int) -> Meter:
-    meter = Meter()
+def _metered(work: Callable[[], None], calls: int, device: str) -> Meter:
+    meter = Meter(device)
     with meter:
         for _ in range(calls):
             work()

@@ -8,21 +8,30 @@ from digits import ROOT, write_digits
 
 
 @pytest.mark.skipif(os.name != "posix", reason="kills a process group")
-def test_a_run_killed_halfway_resumes_to_the_same_tables(tmp_path):
+def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
     write_digits(tmp_path / "data", train=200)
 
     def command(out, jobs):
         return [
-            *(sys.executable, ROOT / "run_all.py", "fidelity", "minimization", "--jobs", jobs),
+            *(sys.executable, ROOT / "run_all.py", "fidelity", "--jobs", jobs),
             *("--estimators", "bgln-s-var,ewc", "--out", tmp_path / out),
             *("--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"),
         ]
 
-    with subprocess.Popen(
-        command("killed", "2"), stderr=subprocess.PIPE, text=True, start_new_session=True
-    ) as process:
-        assert any(line.startswith("[10/") for line in process.stderr)
-        os.killpg(process.pid, signal.SIGKILL)
+    def stopped(stop):
+        """The workers share the pipe, so reading it to its end also waits for them to be gone."""
+        with subprocess.Popen(
+            command("killed", "2"), stderr=subprocess.PIPE, text=True, start_new_session=True
+        ) as process:
+            assert any(line.startswith("[5/") for line in process.stderr)
+            stop(process.pid)
+            return process.stderr.read(), process.wait()
+
+    # A terminal sends Ctrl-C to the workers too.
+    message, status = stopped(lambda pid: os.killpg(pid, signal.SIGINT))
+    assert (status, "Traceback" in message) == (130, False)
+    assert message.endswith("the same command goes on from here.\n")
+    stopped(lambda pid: os.kill(pid, signal.SIGKILL))
     assert not (tmp_path / "killed/tables").exists()
 
     resumed, whole = (
@@ -31,6 +40,6 @@ def test_a_run_killed_halfway_resumes_to_the_same_tables(tmp_path):
     )
     assert 0 < resumed.stderr.count(": done") <= whole.stderr.count(": done") - 10
     tables = sorted((tmp_path / "whole/tables").iterdir())
-    assert len(tables) == 5
+    assert len(tables) == 3
     for table in tables:
         assert (tmp_path / "killed/tables" / table.name).read_bytes() == table.read_bytes()

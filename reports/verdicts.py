@@ -1,0 +1,68 @@
+"""Whether one figure has regressed: the change must be both large and significant."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from fsdbench.reports import text
+from fsdbench.reports.statistics import Values
+
+LEVEL = 0.01
+"""Of the one-sided tests."""
+
+_COUNT_GROWTH = 1.05
+_LOST_POINTS = 1.0
+# A typical error grows by a quarter of itself, but no less than 1% and no more than 10% is asked.
+_ERROR_GROWTH, _LEAST_ERROR, _MOST_ERROR = 0.25, math.log(1.01), math.log(1.1)
+
+
+class Verdict(NamedTuple):
+    kind: Literal["same", "improved", "unclear", "regressed"]
+    """`unclear`: much worse, but not significantly."""
+    text: str
+
+
+def of_times(what: str, old: Values, new: Values, slowdown: float) -> Verdict:
+    """Each value is one round's time, divided by that of the reference workload beside it."""
+    ratio = np.median(new) / np.median(old)
+    side = "greater" if ratio > 1 else "less"
+    p = stats.mannwhitneyu(new, old, alternative=side).pvalue
+    words = f"{what} takes {ratio:.2f} times as long, from {len(old)} and {len(new)} rounds"
+    return _judged(words, math.log(ratio), math.log(slowdown), p)
+
+
+def of_errors(what: str, old: Values, new: Values) -> Verdict:
+    """Each value is the size of the logarithm of one pair's error. The two match pair by pair."""
+    before, after = np.median(old), np.median(new)
+    large = min(max(_ERROR_GROWTH * min(before, after), _LEAST_ERROR), _MOST_ERROR)
+    words = f"{what} went from {text.factor(math.exp(before))} to {text.factor(math.exp(after))}"
+    return _judged(words, after - before, large, _paired(new - old, after > before))
+
+
+def of_accuracies(what: str, old: Values, new: Values) -> Verdict:
+    lost = old.mean() - new.mean()
+    words = f"{what} went from {old.mean():.2f} to {new.mean():.2f}"
+    return _judged(words, lost, _LOST_POINTS, _paired(old - new, lost > 0))
+
+
+def of_counts(what: str, old: float, new: float) -> Verdict:
+    """For figures without noise."""
+    words = f"{what} went from {old:,.0f} to {new:,.0f}."
+    if new > _COUNT_GROWTH * old:
+        return Verdict("regressed", words)
+    return Verdict("improved" if old > _COUNT_GROWTH * new else "same", words)
+
+
+def _paired(differences: Values, upward: bool) -> float:
+    if not differences.any():
+        return 1
+    return float(stats.wilcoxon(differences, alternative="greater" if upward else "less").pvalue)
+
+
+def _judged(words: str, worsening: float, large: float, p: float) -> Verdict:
+    words += f" (p = {p:.1g})."
+    if worsening >= large:
+        return Verdict("regressed" if p < LEVEL else "unclear", words)
+    return Verdict("improved" if -worsening >= large and p < LEVEL else "same", words)
