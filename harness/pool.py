@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.externals.loky.backend.reduction import dumps
 
 from fsdbench.estimators import FsdError
@@ -114,6 +114,8 @@ def _interrupts_held() -> Iterator[None]:
 def _settle_in(parent: int) -> None:
     """Runs in a new worker, which then ends by itself if the main process is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # With psutil, loky takes a growth of 300 MB for a leak, and replaces the worker unasked.
+    process_executor._USE_PSUTIL = False
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -125,11 +125,11 @@ def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
     for name in request.experiments:
         for seed in request.seeds:
             for entry in _plan(request, name, seed):
-                table = entry.table or name
-                planned[table, seed if entry.seed is None else entry.seed, entry.method.label] = (
-                    entry
-                )
-                settings[table] = _written(request.profile, table if table in EXPERIMENTS else name)
+                own_seed = seed if entry.seed is None else entry.seed
+                for table in (entry.table or name, *entry.further_tables):
+                    planned[table, own_seed, entry.method.label] = entry
+                    source = table if table in EXPERIMENTS else name
+                    settings[table] = _written(request.profile, source)
     return planned, settings
 
 

@@ -36,7 +36,7 @@ def plan(
     methods = [method.with_samples(settings.samples) for method in methods]
     machine = processor(anchor.device)
     jobs = [Costs(anchor, distance, settings, method, machine) for method in methods]
-    return [Entry(job.method, job, table) for job in jobs for table in (None, "timings")]
+    return [Entry(job.method, job, further_tables=("timings",)) for job in jobs]
 
 
 @dataclass(frozen=True, eq=False)

@@ -127,7 +127,7 @@ class Point(Job):
         return [self.estimates, self.sweep, self.costs, self.measuring_time]
 
     def run(self, *needed: Result) -> Result:
-        pairs, checkpoints, (costs, *_), (measuring,) = (result.rows for result in needed)
+        pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)
         columns = (np.array([[pair[name] for pair in pairs]]) for name in ("true_fsd", "estimate"))
         scores = dict(zip(SCORES, score(*columns)[0].tolist(), strict=True))
         kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")

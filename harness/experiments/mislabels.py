@@ -4,7 +4,6 @@ Every training example is scored by the first-order limit of equation 12, which 
 optimizations in all. Some examples are then removed one by one, as a check on that limit.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -37,9 +36,8 @@ def plan_request(settings: Settings, request: Request, seed: int) -> Iterator[En
         return
     for removal in removals.removals(settings, request, seed, "mislabels", ("loss", "random")):
         job = Ranking(removal, settings.chains, settings.checks)
-        yield (entry := Entry(removal.method, job, distance=removal.base.distance))
-        if job.optimizes:
-            yield dataclasses.replace(entry, table=CHECKS)
+        further = (CHECKS,) if job.optimizes else ()
+        yield Entry(removal.method, job, distance=removal.base.distance, further_tables=further)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ class Entry:
     seed: int | None = None
     distance: str | None = None
     """These two are the request's, unless they are set."""
+    further_tables: tuple[str, ...] = ()
 
 
 class Experiment(Protocol):

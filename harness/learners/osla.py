@@ -40,7 +40,8 @@ class Osla(Learner):
         finish(self.train(network, examples, task, scenario, penalty))
         view = scenario.view(network, task)
         factors = fit("kfac", view, examples.inputs, distance=scenario.fisher_distance).state
-        own = prefixed(f"factors/{task}/", factors) | {f"count/{task}": torch.tensor(count)}
+        own = prefixed(f"factors/{task}/", factors)
+        own[f"count/{task}"] = torch.tensor(count, device=scenario.device)
         return state | own | weights(network)
 
     def penalty(

@@ -33,7 +33,7 @@ def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
         request = Request([], profile.on(dataset), anchor.data, [Method.from_spec("ewc")], [1])
         names = [name for name in EXPERIMENTS if name not in (*LEARNING, *REMOVING)]
         tables = {entry.table or name for name in names for entry in _plan(request, name, 1)}
-        assert tables == {*MEASURED, "timings"}
+        assert tables == set(MEASURED)
 
 
 @pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
