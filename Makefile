@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+BENCH := mkdir -p .benchmarks && $(BIN)/pytest tests/benchmarks --benchmark-quiet
 FOLDERS := estimators datasets harness reports
 
-.PHONY: run test lint typecheck install
+.PHONY: run test lint typecheck install bench bench-compare accept
 
 # Options go in ARGS: make run ARGS="--profile standard"
 run: $(INSTALLED)
@@ -11,6 +12,20 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# The timings become the ones that bench-compare starts from. Options go in ARGS: -k mixture
+bench: .venv/.peers
+	$(BENCH) --benchmark-json .benchmarks/new.json $(ARGS)
+	@mv .benchmarks/new.json .benchmarks/old.json
+
+bench-compare: .venv/.peers
+	@test -f .benchmarks/old.json || { echo "Run make bench on the old code first."; exit 2; }
+	$(BENCH) --benchmark-json .benchmarks/new.json $(ARGS)
+	$(BIN)/fsdbench compare .benchmarks/old.json .benchmarks/new.json
+
+# For when a change to an estimator's FLOPs, bytes or scores is meant.
+accept: $(INSTALLED)
+	$(BIN)/fsdbench baseline tests/baseline.json --accept
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,4 +42,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
+	@touch $@
+
+.venv/.peers: $(INSTALLED)
+	$(BIN)/pip install --editable ".[bench]"
 	@touch $@

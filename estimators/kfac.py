@@ -31,6 +31,8 @@ from fsdbench.estimators.precision import wide, widened
 from fsdbench.estimators.quadratic import quadratic_form
 from fsdbench.estimators.registry import register
 
+_BAND = 160
+
 
 @register("kfac")
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class _Factors:
         a = a.flatten(-3, -2)
         if self._layer.bias is not None:
             a = nn.functional.pad(a, (0, 1), value=1)
-        self._a += a.mT @ a
+        _add_upper(self._a, a)
         self._rows += a.shape[-2]
         if self._from_outputs and self._s.ndim == 1:
             self._s += a.shape[-2]
@@ -139,8 +141,24 @@ class _Factors:
     def add_backward(self, g: Tensor) -> None:
         if not self._from_outputs:
             g = g.movedim(0, -4).flatten(-4, -2)
-            self._s += g.mT @ g
+            _add_upper(self._s, g)
 
     def finish(self, count: int) -> State:
         key = "|".join(filter(None, (self._layer.weight, self._layer.bias)))
-        return {f"A/{key}": self._a.div_(max(1, self._rows)), f"S/{key}": self._s.div_(count)}
+        a, s = _mirror(self._a), self._s if self._from_outputs else _mirror(self._s)
+        return {f"A/{key}": a.div_(max(1, self._rows)), f"S/{key}": s.div_(count)}
+
+
+def _add_upper(total: Tensor, x: Tensor) -> None:
+    """Add xᵀx, in bands that start at the diagonal. That saves up to half of the products."""
+    for start in range(0, x.shape[-1], _BAND):
+        band = slice(start, start + _BAND)
+        total[..., band, start:] += x[..., band].mT @ x[..., start:]
+
+
+def _mirror(total: Tensor) -> Tensor:
+    """Fill in what `_add_upper` left out."""
+    for stop in range(_BAND, total.shape[-1], _BAND):
+        band = slice(stop - _BAND, stop)
+        total[..., stop:, band] = total[..., band, stop:].mT
+    return total

@@ -75,8 +75,7 @@ def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
-        for module in switched:
-            module.training = False
+        _set_modes(switched, False)
         # A training pass before our backward pass would update these in place, unseen by autograd.
         for module, buffers in statistics:
             module._buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
@@ -86,10 +85,17 @@ def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
-        for module in switched:
-            module.training = True
+        _set_modes(switched, True)
         for module, buffers in statistics:
             module._buffers.update(buffers)
+
+
+def _set_modes(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        if type(module).__setattr__ is nn.Module.__setattr__ and "training" in vars(module):
+            vars(module)["training"] = training  # Module's own way costs a tenth of a small step.
+        else:
+            module.training = training
 
 
 def plain_attention() -> AbstractContextManager[None]:

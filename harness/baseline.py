@@ -43,7 +43,7 @@ _COUNT_TOLERANCE = 0.02
 class _Problem:
     anchor: nn.Module
     data: Examples
-    models: list[nn.Module]
+    models: Sequence[nn.Module]
     truths: list[float]
 
 

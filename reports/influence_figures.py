@@ -33,13 +33,9 @@ def scatter_figure(removals: Removals) -> Figure:
         shown = own[(own["estimate"] > 0) & (own["true_influence"] > 0)]
         axes.set(xscale="log", yscale="log", xlim=across, ylim=up)
         axes.plot(across, across, color="0.25", lw=0.6, zorder=3)
-        marks = {
-            "c": [colors[d] for d in shown["dataset"]],
-            "lw": 0,
-            "alpha": 0.6,
-            "rasterized": True,
-        }
-        axes.scatter(shown["true_influence"], shown["estimate"], 4, **marks)
+        shades = [colors[dataset] for dataset in shown["dataset"]]
+        points = shown["true_influence"], shown["estimate"]
+        axes.scatter(*points, s=4, c=shades, lw=0, alpha=0.6, rasterized=True)
         missing = len(own) - len(shown)
         title_panel(axes, name, f"{missing} diverged or\nnot positive" * (missing > 0))
         for axis in (axes.xaxis, axes.yaxis):

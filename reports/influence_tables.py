@@ -108,7 +108,8 @@ def _by_data_set(removals: Removals, cell: Callable[[_Row], list[str]]) -> TextT
 
 
 def _left_out(row: _Row) -> str:
-    return f"{row['points_diverged']} of {row['points']} diverged" * (row["points_diverged"] > 0)
+    count = row["points_diverged"]
+    return f"{count} of {row['points']} diverged" if count else ""
 
 
 def _correlation(value: float) -> str:

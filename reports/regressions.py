@@ -172,7 +172,7 @@ def _lost_pieces(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Verdict]:
 
 def _unlike_runs(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     def setups(manifest: dict[str, Any]) -> dict[tuple[str, ...], set[str]]:
-        found = defaultdict(set)
+        found: dict[tuple[str, ...], set[str]] = defaultdict(set)
         for piece in manifest["pieces"]:
             run, table = manifest["runs"][piece["run"]], piece["experiment"]
             setup = [run["data"], run["settings"].get("anchor"), run["settings"].get(table)]

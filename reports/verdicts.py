@@ -35,7 +35,7 @@ def of_times(what: str, old: Values, new: Values, slowdown: float) -> Verdict:
 
 def of_errors(what: str, old: Values, new: Values) -> Verdict:
     """Each value is the size of the logarithm of one pair's error. The two match pair by pair."""
-    before, after = np.median(old), np.median(new)
+    before, after = float(np.median(old)), float(np.median(new))
     large = min(max(_ERROR_GROWTH * min(before, after), _LEAST_ERROR), _MOST_ERROR)
     words = f"{what} went from {text.factor(math.exp(before))} to {text.factor(math.exp(after))}"
     return _judged(words, after - before, large, _paired(new - old, after > before))

@@ -73,7 +73,7 @@ def search(settings: Settings, request: Request, entrant: Entrant) -> Entry:
 
 def remarks(request: Request, entries: Iterable[Entry]) -> Iterator[str]:
     """What to tell before a run: which values are not where the user may expect them."""
-    labels = defaultdict(dict[str, None])
+    labels: dict[str, dict[str, None]] = defaultdict(dict)
     for job in (entry.job for entry in entries):
         if isinstance(job, Attempt):
             labels[job.chosen_by][job.entrant.method.label] = None

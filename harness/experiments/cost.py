@@ -105,7 +105,7 @@ class Costs(Job):
             (*best_seconds([fit], 1, 1, device), *best_seconds([plain], _CALLS_A_ROUND, 3, device))
             for _ in range(settings.fit_repeats)
         ]
-        timings = {
+        timings: dict[str, Sequence[tuple[float, ...]]] = {
             "value": [(own, beside) for own, beside, _ in rounds],
             "gradient": [(own, beside) for _, beside, own in rounds],
             "fit": fits,

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, cast
 
 from torch import Tensor, nn
 
@@ -94,7 +94,7 @@ class Penalized(PenaltyOptions, Learner):
         if isinstance(samples, int) and isinstance(estimator, SampledEstimator | Ntk):
             visited = len(old) if shares else min(len(old), self.visits or len(old))
             samples = -(-samples // visited)
-            estimator = dataclasses.replace(estimator, **{"samples": samples})
+            estimator = dataclasses.replace(cast(Any, estimator), samples=samples)
         distance, summaries = Distance(self.distance, self.temperature), {}
         for own in old:
             prefix = f"task/{own}/anchor/" if self.anchors == "each" else NETWORK

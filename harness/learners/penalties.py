@@ -81,8 +81,13 @@ class SharedPass:
         self._slots = max(1, min(_MOST_SLOTS, POOL_LIMIT // (2 * nbytes)))
         self._row_size = row_size(first.anchor, trial.inputs, first.context_for(first.anchor, 0))
 
+    @property
+    def cycle(self) -> int:
+        """Calls from one refill of the pool to the next."""
+        return self._slots * self._reuse
+
     def __call__(self) -> Tensor:
-        refill, turn = divmod(self._calls, self._slots * self._reuse)
+        refill, turn = divmod(self._calls, self.cycle)
         if turn == 0:
             self._groups = []
             self._groups = list(self._fill(refill))

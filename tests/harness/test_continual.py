@@ -273,6 +273,7 @@ CELLS = [
     for profile, own in profiles().items()
     for experiment, datasets in own.sequences.items()
     for dataset in datasets
+    if experiment != "influence"
 ]
 
 

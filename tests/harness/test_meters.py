@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from fsdbench.harness.meters import Meter, best_seconds
@@ -25,3 +26,11 @@ def test_seconds_are_each_works_fastest_block_per_call(monkeypatch):
     clock = iter([0, 4, 10, 110, 200, 208, 300, 320])
     monkeypatch.setattr("fsdbench.harness.meters.time.perf_counter", lambda: next(clock))
     assert best_seconds([list, dict], calls=4, repeats=2, device="cpu") == [1, 5]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_peak_is_the_allocators():
+    old = torch.ones(2**16, device="cuda")
+    with Meter("cuda") as meter:
+        (old + 1) + 1
+    assert meter.peak_nbytes == 2 * old.nbytes

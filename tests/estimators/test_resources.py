@@ -1,0 +1,54 @@
+"""What a fit and a call may use, counted and never timed."""
+
+import pytest
+import torch
+from problems import NAMES, labelled, mlp, moved
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fsdbench.estimators import fit, kfac, mixture_fit
+from fsdbench.harness.meters import Meter
+
+# On a GPU, each of these waits for its result.
+_READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount"}
+
+
+class Reads(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen |= {func.overloadpacket.__name__} & _READS
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_between_refills_a_call_reads_no_value_back(name):
+    anchor = mlp(4, 5, 3)
+    summary, model = fit(name, anchor, labelled()), moved(anchor)
+    summary(model, draw=0)
+    with Reads() as reads:
+        (value := summary(model, draw=0)).backward()
+        assert not reads.seen
+        value.item()
+    assert reads.seen
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"exact"}))
+def test_ten_times_the_rows_take_no_more_working_memory(name, monkeypatch):
+    monkeypatch.setattr(mixture_fit, "_MOST_COORDINATES", 8000)  # Its sample grows up to this.
+    anchor, peaks = mlp(16, 32, 3), []
+    for rows in (2048, 20480):
+        data = labelled(rows, 16)
+        with Meter() as meter:
+            fit(name, anchor, data)
+        peaks.append(meter.peak_nbytes)
+    assert peaks[1] <= 1.15 * peaks[0]
+
+
+@pytest.mark.parametrize("band", [1, 2, 3])
+def test_kronecker_factors_in_bands_are_those_in_one_piece(band, monkeypatch):
+    anchor, data = mlp(4, 5, 3), labelled()
+    whole = fit("kfac", anchor, data, distance="kl").state
+    monkeypatch.setattr(kfac, "_BAND", band)
+    torch.testing.assert_close(fit("kfac", anchor, data, distance="kl").state, whole)
