@@ -64,8 +64,13 @@ def _locations(name: str) -> list[str]:
 def _is_loose(top: str) -> bool:
     if top in sys.stdlib_module_names:
         return False
+    return any(map(_is_outside_libraries, _locations(top)))
+
+
+@cache
+def _is_outside_libraries(location: str) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(not any(map(Path(at).is_relative_to, libraries)) for at in _locations(top))
+    return not any(map(Path(location).is_relative_to, libraries))
 
 
 @cache

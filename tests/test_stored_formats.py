@@ -43,7 +43,8 @@ def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
     folder = shutil.copytree(published, tmp_path / "results")
     build_report(folder)
     derived = [path.name for path in (folder / "tables").glob("*_scores.csv")]
-    assert len(derived) == 6
+    assert sorted(derived) == sorted(path.name for path in published.glob("tables/*_scores.csv"))
+    assert len(derived) >= 6
     for name in [*derived, "leaderboard.csv"]:
         found, expected = (pd.read_csv(at / "tables" / name) for at in (folder, published))
         pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)

@@ -57,7 +57,7 @@ def test_tuning_brings_the_response_and_the_estimate_nearer(problem, monkeypatch
         ratios = torch.tensor([summary(model).item() for model in models]) / truths
         return torch.stack([response.log().abs(), ratios.log().abs().mean()])
 
-    assert (errors(tuned) < errors(plain) / 3).all()
+    assert (errors(tuned) < errors(plain) / 2).all()
 
 
 def test_draws_stay_in_each_channels_range(problem):

@@ -279,9 +279,12 @@ CELLS = [
 
 @pytest.mark.parametrize(("profile", "experiment", "dataset"), CELLS)
 def test_every_cell_can_be_planned_and_the_quick_ones_need_no_search(profile, experiment, dataset):
-    tables = {table for table, _, _ in planned(profile, experiment, dataset)}
-    assert tables & {"continual", "toy", "uncertainty"}
-    assert profile != "quick" or "tuning" not in tables
+    cells = planned(profile, experiment, dataset)
+    assert {table for table, _, _ in cells} & {"continual", "toy", "uncertainty"}
+    refusing = {"frcl"} if "single-head" in dataset else set()
+    assert (
+        profile != "quick" or {label for table, _, label in cells if table == "tuning"} == refusing
+    )
 
 
 def test_the_shipped_values_are_the_best_of_the_published_searches():

@@ -97,9 +97,11 @@ def test_a_run_on_a_subset_says_so_and_takes_the_data_sets_overrides(run, tmp_pa
 
 @pytest.mark.parametrize("profile", profiles.profiles().values(), ids=list(profiles.profiles()))
 def test_overrides_change_the_settings_that_they_name_and_no_others(profile):
+    def leaves(table):
+        return pd.json_normalize(table, sep="|").to_dict("records")[0]
+
     for dataset, changes in profile.overrides.items():
         settings = profile.on(dataset).settings
-        for name, own in changes.items():
-            assert settings[name] == profile.settings[name] | own
+        assert leaves(settings) == leaves(profile.settings) | leaves(changes)
         assert dataclasses.asdict(Training(**settings["anchor"]))["lr"] > 0
-    assert profile.on("permuted-mnist").settings == profile.settings
+    assert profile.on("turned-some-other-way").settings == profile.settings
