@@ -1,9 +1,11 @@
 """Jobs as Slurm arrays, through submitit: one array for each round of jobs that are ready."""
 
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +25,7 @@ CLUSTER = "slurm"
 
 _LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize.
 _POLL_SECONDS = 1
+_QUEUE_SECONDS = 30  # Slurm asks not to be polled often.
 # Slurm warns a job this long before its time is up, and submitit then ends it.
 _WARNING_SECONDS = 5
 
@@ -51,6 +54,8 @@ class Arrays:
         self._store = JobStore(store.folder.resolve())
         self._running: dict[str, tuple[Job, Any]] = {}
         self._packs: list[Path] = []
+        self._absent: set[str] = set()
+        self._next_look = 0.0
 
     def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
         jobs = () if self._running else jobs[:_LONGEST_ARRAY]
@@ -58,14 +63,13 @@ class Arrays:
             return jobs
         import submitit  # An extra.
 
+        if "%" in str(self._store.folder):  # submitit would read it as a pattern.
+            raise FsdError(f"Slurm cannot log to a path with a % in it: {self._store.folder}")
         (root := self._store.folder / "slurm").mkdir(exist_ok=True)
         folder, settings = Path(tempfile.mkdtemp(prefix="array-", dir=root)), self._settings
         # In one file, the jobs share one copy of their data.
         self._packs.append(pack := folder / "jobs.pickle")
         pack.write_bytes(bytes(dumps({job.key: job for job in jobs})))
-        # submitit reads % in a folder's name as a pattern of its own.
-        if "%" in str(folder):
-            raise FsdError(f"Slurm cannot log to a path with a % in it: {folder}")
         executor = submitit.AutoExecutor(folder, cluster=CLUSTER, slurm_max_num_timeout=0)
         optional = {"slurm_partition": settings.partition, "gpus_per_node": settings.gpus}
         executor.update_parameters(
@@ -90,8 +94,8 @@ class Arrays:
         return jobs
 
     def wait(self) -> list[tuple[str, Outcome]]:
-        ended = [key for key, (_, submitted) in self._running.items() if submitted.done()]
-        if not ended:
+        ended = [key for key, (_, submitted) in self._running.items() if _has_ended(submitted)]
+        if not (ended := ended or self._vanished()):
             time.sleep(_POLL_SECONDS)
         return [(key, self._outcome(*self._running.pop(key))) for key in ended]
 
@@ -101,20 +105,38 @@ class Arrays:
         for pack in self._packs:
             pack.unlink(missing_ok=True)
 
+    def _vanished(self) -> list[str]:
+        """Jobs that were not in the queue at the last two looks, and have left no result."""
+        if CLUSTER != "slurm" or time.monotonic() < self._next_look:
+            return []
+        self._next_look = time.monotonic() + _QUEUE_SECONDS
+        command = ["squeue", "--me", "--noheader", "--array", "--format=%i"]
+        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        if queue.returncode:
+            return []
+        before, queued = self._absent, set(queue.stdout.split())
+        self._absent = {key for key, (_, own) in self._running.items() if own.job_id not in queued}
+        return sorted(before & self._absent)
+
     def _outcome(self, job: Job, submitted: Any) -> Outcome:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
-        try:
-            outcome: Outcome = submitted.result()
-        except (FailedJobError, UncompletedJobError):
-            if self._store.has(job):
-                return Outcome("done")
-            return Outcome(
-                "failed",
-                f"Slurm's job {submitted.job_id} crashed, or ran out of time or memory. "
-                f"Its log is {submitted.paths.stderr.name}, under .cache/slurm.",
-            )
-        return outcome
+        with suppress(FailedJobError, UncompletedJobError):
+            if _has_ended(submitted):
+                outcome: Outcome = submitted.result()
+                return outcome
+        if self._store.has(job):
+            return Outcome("done")
+        return Outcome(
+            "failed",
+            f"Slurm's job {submitted.job_id} crashed, or ran out of time or memory. "
+            f"Its log is {submitted.paths.stderr.name}, under .cache/slurm.",
+        )
+
+
+def _has_ended(submitted: Any) -> bool:
+    """Under Slurm, `done` would ask `sacct`, which fails on a cluster that keeps no accounts."""
+    return bool(submitted.paths.result_pickle.exists() if CLUSTER == "slurm" else submitted.done())
 
 
 def _run_element(pack: Path, key: str, store: JobStore, plugins: Snapshot, device: str) -> Outcome:

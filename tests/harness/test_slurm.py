@@ -9,6 +9,13 @@ from plugins import write_plugin
 from fsdbench.harness import slurm
 
 
+def install(scripts, folder, monkeypatch):
+    for name, line in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{line}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
 def test_the_same_tables_and_a_resubmission_runs_only_what_is_missing(
     run, tiny, tmp_path, monkeypatch
 ):
@@ -33,11 +40,8 @@ def test_the_same_tables_and_a_resubmission_runs_only_what_is_missing(
 
 @pytest.mark.skipif(os.name != "posix", reason="runs a shell script")
 def test_the_options_reach_sbatch_and_its_refusal_reaches_the_user(run, tmp_path, monkeypatch):
-    script = f'#!/bin/sh\ncp "$1" "{tmp_path}/script"; echo no room >&2; exit 1'
-    for name in ("sbatch", "srun"):
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    script = f'cp "$1" "{tmp_path}/script"; echo no room >&2; exit 1'
+    install({"sbatch": script, "srun": ""}, tmp_path, monkeypatch)
     flags = [
         "--slurm",
         "--partition",
@@ -57,6 +61,16 @@ def test_the_options_reach_sbatch_and_its_refusal_reaches_the_user(run, tmp_path
     lines = (tmp_path / "script").read_text().splitlines()
     for option in ("partition=long", "time=45", "gpus-per-node=1", "mem=3GB", "array=0-2%2"):
         assert f"#SBATCH --{option}" in lines
+
+
+@pytest.mark.skipif(os.name != "posix", reason="runs a shell script")
+def test_a_job_that_vanishes_from_a_cluster_without_accounts_fails(run, tmp_path, monkeypatch):
+    scripts = {"sbatch": "echo Submitted batch job 7", "sacct": "exit 1", "squeue": "", "srun": ""}
+    install(scripts, tmp_path, monkeypatch)
+    monkeypatch.setattr(slurm, "_QUEUE_SECONDS", 0)
+    done = run("fidelity", "--estimators", "ewc", "--slurm")
+    assert done.status == 1
+    assert "Slurm's job 7 crashed" in done.err
 
 
 @pytest.mark.parametrize(
