@@ -295,7 +295,9 @@ def test_the_shipped_values_are_the_best_of_the_published_searches():
     for key, trials in searches.items():
         expected.add(key, read_method(key[2]), best_of(trials))
     shipped = TunedValues.read(SHIPPED).entries
-    assert expected.entries == {key: own for key, own in shipped.items() if key[0] == "standard"}
+    assert expected.entries.items() <= shipped.items()
+    unpublished = {key[1:] for key in shipped.keys() - searches.keys() if key[0] == "standard"}
+    assert unpublished == {("permuted-mnist", "mixture"), ("permuted-mnist", "bgln-s")}
     assert {len(trials) for trials in searches.values()} == {15}
 
 
