@@ -30,6 +30,7 @@ _TARGETS = [
         for name in ("bgln-s", "mixture")
         for rows in (128, 256)
     ),
+    ("50 removals: one by one ÷ together", "removals[1]", "removals[50]", "≥ 2"),
     ("ewc's fit: the fastest peer ÷ ours", "peer_fit[ewc-*]", "fit[ewc-mlp]", "≥ 1.3"),
     ("kfac's fit: the fastest peer ÷ ours", "peer_fit[kfac-*]", "fit[kfac-mlp]", "≥ 1.3"),
     ("ntk's value ÷ curvlinops' Jacobian", "jacobian[ntk]", "jacobian[curvlinops]", "≤ 1"),

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from problems import mlp
 from speed_problems import problem
 from torch.nn import functional
 
 from fsdbench.estimators import fit, true_fsd
+from fsdbench.estimators.response import Response
 from fsdbench.harness.learners.interface import Scenario
 from fsdbench.harness.learners.penalties import SharedPass
 
@@ -62,6 +64,18 @@ def test_pairs(timed, name, scale):
         return [summary(own, draw=0) / true_fsd(anchor, own, data) for own in models]
 
     assert timed(pairs, rounds=6)[-1] == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("together", [1, 50])
+def test_removals(timed, together):
+    """Five steps for each of 50 removed points, on the influence experiment's network."""
+    inputs, targets = torch.randn(1000, 8), torch.randn(1000, 1)
+    summary = fit("exact", mlp(8, 128, 128, 1).float(), inputs, samples=128)
+    response = Response(
+        summary.anchor, lambda m, k: summary(m, draw=k), 1000, "euclidean", 0, 0.01, 5
+    )
+    found = timed(lambda: response.solve(inputs[:50], targets[:50], together), rounds=6)
+    assert not found.diverged.any()
 
 
 def test_help(timed):
