@@ -7,8 +7,10 @@ import pandas as pd
 
 from fsdbench.reports import influence_chapter as influence_parts
 from fsdbench.reports.advice import advise
+from fsdbench.reports.claims import check_claims
 from fsdbench.reports.comparisons import SCORERS, read_comparisons
 from fsdbench.reports.continual_chapter import FIGURES, ContinualChapter, continual_chapter
+from fsdbench.reports.exports import export_tables
 from fsdbench.reports.figure_files import FigureFiles
 from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
 from fsdbench.reports.folder import read_manifest, table_path
@@ -41,6 +43,7 @@ class Report:
     page: Path
     continual: list[ContinualChapter] = field(default_factory=list)
     influence: list[InfluenceChapter] = field(default_factory=list)
+    claims: pd.DataFrame | None = None
 
 
 def build_report(folder: Path) -> Report:
@@ -80,13 +83,20 @@ def build_report(folder: Path) -> Report:
     continual = [continual_chapter(one, manifest["runs"], files) for one in comparisons]
     influence = [influence_chapter(one, manifest["runs"], files) for one in removals]
     files.remove_stale([*(s for s, _ in _FIGURES.values()), *FIGURES, *influence_parts.FIGURES])
-    page, html = folder / "index.html", render_page(chapters, manifest, continual, influence)
+    claims = check_claims(every)
+    _write_table(table_path(folder, "claims"), [claims])
+    export_tables(folder / "exports", chapters, continual, influence, claims)
+    page, html = (
+        folder / "index.html",
+        render_page(chapters, manifest, continual, influence, claims),
+    )
     page.write_text(html, encoding="utf-8", errors="backslashreplace")
-    return Report(chapters, page, continual, influence)
+    return Report(chapters, page, continual, influence, claims)
 
 
 def _write_table(path: Path, parts: list[pd.DataFrame]) -> None:
     if parts:
+        path.parent.mkdir(exist_ok=True)
         pd.concat(parts).to_csv(path, index=False, lineterminator="\n", float_format="%.10g")
     else:
         path.unlink(missing_ok=True)

@@ -76,7 +76,9 @@ def _scored(folder: Path, study: Study) -> Study:
     if "continual_matrix" in tables:
         tables["continual_matrix"] = _with_runs(tables["continual_matrix"], tables.get("continual"))
     scores = {name: score(tables[name]) for name, score in SCORERS.items() if name in tables}
-    return replace(study, tables=tables, scores=scores)
+    shortened = "continual" in scores and scores["continual"]["shortened"].any()
+    less = ["the epochs a task († in Table 1)"] if shortened else []
+    return replace(study, tables=tables, scores=scores, reductions=less)
 
 
 def _named(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:

@@ -143,7 +143,8 @@ def accuracy_bytes_figure(comparison: Comparison) -> Figure:
     handles = [Line2D([], [], ls="", ms=4.5, mew=0.6, **style) for style in styles.values()]
     names = [literal(name, 32) for name in styles]
     figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False, fontsize=6.5)
-    stamp_as(figure, comparison.title, pd.concat(study.tables["continual"] for study in studies))
+    runs = pd.concat(study.tables["continual"] for study in studies)
+    stamp_as(figure, comparison.title, runs, studies)
     return figure
 
 
@@ -196,4 +197,4 @@ def _name_ends(axes: Axes, ends: dict[str, float], styles: dict[str, dict[str, A
 def _stamp_showcase(figure: Figure, study: Study, rows: pd.DataFrame) -> None:
     other = lineup.benchmark_of(study.dataset) != lineup.CIFAR
     data = lineup.titled(study.dataset) + ", not Split CIFAR" * other
-    stamp_as(figure, f"{data}, {study.profile} profile, {study.distance} distance", rows)
+    stamp_as(figure, f"{data}, {study.profile} profile, {study.distance} distance", rows, [study])

@@ -13,11 +13,10 @@ from fsdbench.reports import lineup, text
 from fsdbench.reports.comparisons import Comparison
 from fsdbench.reports.published import MEMORY, POSTER, quote
 from fsdbench.reports.studies import Study
-from fsdbench.reports.tables import Line, TextTable
+from fsdbench.reports.tables import SHORTENED, Line, TextTable
 
 _Row = dict[str, Any]
 _Cell = Callable[[_Row], list[str]]
-_SHORTENED = "† Shortened: fewer epochs a task than the method's authors took."
 _SUBSET = "A subset of Split CIFAR cannot be compared with the values published for the whole."
 _CHOSEN = {"file": "from a file", "search": "searched here", "user": "set by hand"}
 
@@ -187,7 +186,7 @@ def _table(
             own = [row for row in column.rows if row["label"] == label]
             for cell_lines, row in zip(cells, chain(own, repeat({})), strict=False):
                 if "†" in cell_lines[0]:
-                    footnotes.add(_SHORTENED)
+                    footnotes.add(SHORTENED)
                 if published and (
                     quoted := quote(*published, label, column.dataset, row.get("tasks"))
                 ):

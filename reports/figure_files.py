@@ -1,13 +1,14 @@
-"""Writing a report's figures: their file names, and the removal of stale ones."""
+"""Writing a report's figures, as PNG and PDF."""
 
-import hashlib
-import re
-from collections.abc import Callable, Iterable
+import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from matplotlib.figure import Figure
+from PIL import Image
 
+from fsdbench.reports.file_names import FileNames
 from fsdbench.reports.theme import themed
 
 
@@ -20,33 +21,25 @@ class _Subject(Protocol):
 Subject = TypeVar("Subject", bound=_Subject)
 
 
-class FigureFiles:
-    """The first figure of a kind gets the plain name. Later ones add their subject to it."""
-
+class FigureFiles(FileNames):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._drawn: set[str] = set()
+        super().__init__(folder, (".png", ".pdf"))
 
     def draw(self, stem: str, draw: Callable[[Subject], Figure], subject: Subject) -> Path:
-        """Writes a PNG and a PDF, and returns the PNG's path."""
-        if stem in self._drawn:
-            words = subject.words
-            plain = re.fullmatch(r"[a-z0-9-]{1,100}", words)
-            stem += f"--{words if plain else hashlib.sha256(words.encode()).hexdigest()[:12]}"
-        self._drawn.add(stem)
-        path = self._folder / f"{stem}.png"
-        self._folder.mkdir(exist_ok=True)
+        """Returns the PNG's path."""
+        png, pdf = self.new(stem, subject.words)
         with themed():
             figure = draw(subject)
-            figure.savefig(path)
+            _save_with_palette(figure, png)
             figure.set_layout_engine("none")  # The layout is done, and is most of the work.
             # Without a date, the same tables give the same file.
-            figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
-        return path
+            figure.savefig(pdf, metadata={"CreationDate": None})
+        return png
 
-    def remove_stale(self, stems: Iterable[str]) -> None:
-        """Of the figures of these kinds, those that were not drawn now."""
-        ours = re.compile(rf"({'|'.join(stems)})(--.+)?\.(png|pdf)")
-        for path in self._folder.glob("*"):
-            if ours.fullmatch(path.name) and path.stem not in self._drawn:
-                path.unlink()
+
+def _save_with_palette(figure: Figure, path: Path) -> None:
+    """256 colours take under half the bytes, in the file and in the page that embeds it."""
+    figure.savefig(buffer := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
+    with Image.open(buffer) as image:
+        colors = image.convert("RGB").quantize(256, Image.Quantize.MEDIANCUT)
+        colors.save(path, dpi=image.info["dpi"])

@@ -44,7 +44,7 @@ def scatter_figure(removals: Removals) -> Figure:
     labels = [literal(lineup.titled(dataset), 32) for dataset in colors]
     spacing = {"borderaxespad": 0, "columnspacing": 0.6, "handletextpad": 0, "fontsize": 6}
     figure.legend(handles, labels, loc="upper left", ncols=5, frameon=False, **spacing)
-    stamp_as(figure, removals.title, table)
+    stamp_as(figure, removals.title, table, removals.having("influence"))
     return figure
 
 
@@ -83,7 +83,7 @@ def damping_figure(removals: Removals) -> Figure:
         ncols=7 if len(tables) > 2 else 4,
         frameon=False,
     )
-    stamp_as(figure, removals.title, pd.concat(tables))
+    stamp_as(figure, removals.title, pd.concat(tables), removals.having("influence"))
     return figure
 
 

@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fsdbench.reports import text
 from fsdbench.reports.advice import Advice
+from fsdbench.reports.claims import HOW_JUDGED, claims_table, tally
 from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.influence_chapter import InfluenceChapter
 from fsdbench.reports.notes import Note
@@ -50,6 +51,7 @@ def render_page(
     manifest: dict[str, Any],
     continual: Sequence[ContinualChapter] = (),
     influence: Sequence[InfluenceChapter] = (),
+    claims: pd.DataFrame | None = None,
 ) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -62,13 +64,19 @@ def render_page(
         "embedded": lambda png: (
             f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}"
         ),
+        "claims_table": claims_table,
+        "tally": tally,
         "json": json.dumps,
         "nbytes": text.nbytes,
         "seconds": text.seconds,
     }
-    environment.globals["not_run"] = text.NOT_RUN
+    environment.globals |= {"not_run": text.NOT_RUN, "how_judged": HOW_JUDGED}
     return environment.get_template("page.jinja").render(
-        chapters=chapters, continual=continual, influence=influence, runs=_provenance(manifest)
+        chapters=chapters,
+        continual=continual,
+        influence=influence,
+        claims=claims,
+        runs=_provenance(manifest),
     )
 
 

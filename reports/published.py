@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fsdbench.reports.lineup import WIDE, benchmark_of
 
@@ -13,6 +14,9 @@ FIGURE_4: dict[str, dict[str, float]] = _DATA["figure-4"]
 TABLE_4: dict[str, dict[str, str]] = _DATA["table-4"]
 MEMORY: dict[str, str] = _DATA["memory"]
 POSTER: dict[str, dict[str, str]] = _DATA["accuracy"]["poster"]
+TABLE_8: list[str] = _DATA["table-8"]
+STATED: dict[str, float] = _DATA["stated"]
+SETTINGS: list[dict[str, Any]] = _DATA["settings"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ def quote(
             marks = "".join(caveat["mark"] for caveat in own)
             return Quote(f"{source} {value}{marks}", [f"{c['mark']} {c['text']}" for c in own])
     return None
+
+
+def published_accuracy(source: str, label: str, benchmark: str) -> float:
+    return float(_DATA["accuracy"][source][label][benchmark].partition("±")[0])
 
 
 def published_epochs(estimator: str, label: str, dataset: str) -> float:

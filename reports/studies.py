@@ -1,7 +1,7 @@
 """A result folder split into studies, each with its raw tables and scores."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from fsdbench.reports.folder import PIECE, read_rows, table_path
 from fsdbench.reports.frontier_scores import ablation_scores, frontier_scores
 from fsdbench.reports.linearization_scores import linearization_scores
 from fsdbench.reports.minimization_scores import minimization_scores
+from fsdbench.reports.reductions import reductions
 from fsdbench.reports.schema import STUDY, TABLES
 
 _SCORERS: dict[str, tuple[Callable[[pd.DataFrame], pd.DataFrame], list[str]]] = {
@@ -45,6 +46,8 @@ class Study:
     """Their records in `run.json`."""
     score: str = "accuracy"
     """What the tables' `accuracy` columns hold."""
+    reductions: Sequence[str] = ()
+    """Phrases that say where its settings fall short of the papers'."""
 
     @property
     def title(self) -> str:
@@ -84,7 +87,8 @@ def unscored_studies(
         }
         runs = (manifest["runs"][piece["run"]] for piece in pieces[key])
         score = next((run["score"] for run in runs if "score" in run), "accuracy")
-        studies.append(Study(key[0], key[1], key[2], tables, {}, pieces[key], score))
+        less = reductions(key[1], pieces[key], manifest["runs"])
+        studies.append(Study(key[0], key[1], key[2], tables, {}, pieces[key], score, less))
     return sorted(studies, key=_precedence)
 
 

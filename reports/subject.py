@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdbench.reports import text
+from fsdbench.reports.reductions import as_sentence
 from fsdbench.reports.studies import Study
 
 # An anchor should close at least this share of the gap between a constant guess and 100%.
@@ -16,7 +17,7 @@ def facts_for(study: Study, runs: dict[str, Any]) -> list[str]:
         mean = sum(anchor["score"] for anchor in anchors) / len(anchors)
         split = anchors[0]["split"]
         facts.append(f"The anchor's {study.score} on task 1 is {text.percent(mean)} ({split} set).")
-    return facts
+    return [*facts, as_sentence(study.reductions)] if study.reductions else facts
 
 
 def data_notes(study: Study, runs: dict[str, Any]) -> list[str]:

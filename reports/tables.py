@@ -11,6 +11,8 @@ from fsdbench.reports.published import FIGURE_4
 from fsdbench.reports.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
 from fsdbench.reports.studies import Study
 
+SHORTENED = "† Shortened: fewer epochs a task than the method's authors took."
+
 _Cell = Callable[[pd.Series], str]
 
 
@@ -29,6 +31,8 @@ class TextTable:
     lines: list[Line]
     corner: str = "Estimator"
     footnotes: list[str] = field(default_factory=list)
+    prose: bool = False
+    """Whether its cells are sentences, which wrap."""
 
 
 def leaderboard_table(study: Study, board: pd.DataFrame) -> TextTable:

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from fsdbench.reports.build import Report
+from fsdbench.reports.claims import tally
 from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.continual_tables import accuracy_table
 from fsdbench.reports.influence_chapter import InfluenceChapter
@@ -54,6 +55,8 @@ def print_report(report: Report) -> None:
             say(f"  {advice.reason}{close}\n  {advice.price}")
         tell(chapter.notes)
     say()
+    if report.claims is not None and report.claims["measured"].any():
+        say(f"Checks of the papers' claims: {tally(report.claims)}.")
     say(f"Report: {report.page.resolve()}")
 
 

@@ -1,6 +1,7 @@
 """Numbers as people read them, and users' text made safe for a terminal."""
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -62,6 +63,11 @@ def seconds(value: float) -> str:
     if math.isnan(value):
         return BLANK
     return f"{significant(1e3 * value, 2)} ms" if value < 0.995 else f"{significant(value, 2)} s"
+
+
+def seeds(values: Iterable[int]) -> str:
+    distinct = sorted(set(values))
+    return f"seed{'s' * (len(distinct) > 1)} {', '.join(map(str, distinct))}"
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:

@@ -1,6 +1,7 @@
 """One look for all figures. An estimator keeps its colour and marker everywhere."""
 
 import zlib
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
+from fsdbench.reports import text
+from fsdbench.reports.reductions import as_sentence
 from fsdbench.reports.studies import Study
 
 WIDTH = 7.0
@@ -91,12 +94,13 @@ def themed() -> AbstractContextManager[None]:
 
 
 def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
-    """Say on the figure which data, profile and seeds it shows."""
-    stamp_as(figure, study.title, table)
+    """Say on the figure which data, profile and seeds it shows, and with what reductions."""
+    stamp_as(figure, study.title, table, [study])
 
 
-def stamp_as(figure: Figure, title: str, table: pd.DataFrame) -> None:
-    seeds = sorted(set(table["seed"]))
-    listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    line = literal(f"{title}, {listed}", most=130)
-    figure.suptitle(line, x=0.995, ha="right", fontsize=6.5, color="0.35")
+def stamp_as(
+    figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study] = ()
+) -> None:
+    less = as_sentence(phrase for study in studies for phrase in study.reductions)
+    lines = [literal(line, most=130) for line in (f"{title}, {text.seeds(table['seed'])}", less)]
+    figure.suptitle("\n".join(lines).strip(), x=0.995, ha="right", fontsize=6.5, color="0.35")

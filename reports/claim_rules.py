@@ -1,0 +1,118 @@
+"""From a claim's comparisons and the measurements to its verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from fsdbench.reports import lineup
+from fsdbench.reports.evidence import Measure, Sample, find_study, sample
+from fsdbench.reports.studies import Study
+
+REPRODUCED, NOT_REPRODUCED, NOT_TESTED = "reproduced", "not reproduced", "not tested at this scale"
+
+ENOUGH_SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Rule:
+    """By each measure, each of `ours` is ahead of each of `rivals`."""
+
+    benchmarks: Sequence[str]
+    """Several are pooled."""
+    measures: Sequence[Measure]
+    ours: Sequence[str]
+    rivals: Sequence[str | float]
+    """Labels, or a published value."""
+    allowance: float = 0
+    """The points by which ours may be behind."""
+    share: float = 1
+    """For a cost: ours must be below this share of a rival's."""
+    subset_counts: bool = False
+
+    @property
+    def text(self) -> str:
+        rivals = _listed([r if isinstance(r, str) else f"the published {r:g}" for r in self.rivals])
+        relation = "below" if self.measures[0].is_cost else "above"
+        if self.allowance:
+            relation = f"at most {self.allowance:g} point{'s' * (self.allowance != 1)} below"
+        elif self.share != 1:
+            relation = f"below {self.share:.0%} of"
+        titles = _listed([measure.title for measure in self.measures])
+        return f"{titles[0].upper()}{titles[1:]}: {_listed(self.ours)} {relation} {rivals}."
+
+
+@dataclass(frozen=True)
+class Finding:
+    datasets: list[str]
+    profiles: list[str]
+    measured: list[str]
+    """Each method's mean, with its count of seeds."""
+    verdict: str
+    reason: str
+
+
+def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
+    found = [find_study(studies, rule.measures[0], name) for name in rule.benchmarks]
+    used = [study for study in found if study is not None]
+    if len(used) < len(found):
+        lacking = [name for name, own in zip(rule.benchmarks, found, strict=True) if own is None]
+        reason = f"No standard or paper run on {_listed(lacking)}."
+        return Finding(list(rule.benchmarks), [], [], NOT_TESTED, reason)
+    measured, missing, failed, close = [], [], [], []
+    for measure in rule.measures:
+        samples: dict[str | float, Sample] = {}
+        for label in (label for label in (*rule.ours, *rule.rivals) if isinstance(label, str)):
+            if (own := sample(used, measure, label)) is None:
+                missing.append(label)
+            else:
+                samples[label] = own
+                measured.append(_shown(label, own, measure, named=len(rule.measures) > 1))
+        for ours, rival in product(rule.ours, rule.rivals):
+            if ours in samples and (rival in samples or not isinstance(rival, str)):
+                mine = samples[ours].by_seed
+                theirs = samples[rival].by_seed if isinstance(rival, str) else None
+                holds = _holds(rule, measure, mine, theirs or dict.fromkeys(mine, float(rival)))
+                pair = f"{ours} against {rival}"
+                failed += [pair] * (holds is False)
+                close += [pair] * (holds is None)
+    if not rule.subset_counts and any(lineup.is_subset(study.dataset) for study in used):
+        verdict, reason = NOT_TESTED, "Only a subset of the data was run."
+    elif failed:
+        verdict, reason = NOT_REPRODUCED, f"Fails for {_listed(failed)}."
+    elif missing:
+        verdict, reason = NOT_TESTED, f"Not run, or run with several settings: {_listed(missing)}."
+    elif close:
+        verdict, reason = NOT_TESTED, f"Too close to tell: {_listed(close)}."
+    else:
+        verdict, reason = REPRODUCED, ""
+    profiles = sorted({study.profile for study in used})
+    return Finding([study.dataset for study in used], profiles, measured, verdict, reason)
+
+
+def _holds(
+    rule: Rule, measure: Measure, ours: dict[int, float], theirs: dict[int, float]
+) -> bool | None:
+    """None: the seeds disagree, or they are few and the gap is within the noise."""
+    shared = ours.keys() & theirs.keys()
+    if len(shared) >= ENOUGH_SEEDS:
+        pairs, noise = [(ours[seed], theirs[seed]) for seed in shared], 0.0
+    else:
+        pairs = list(product(ours.values(), theirs.values()))
+        noise = math.log(measure.noise) if measure.is_cost else measure.noise
+    handicap = rule.allowance + math.log(rule.share)
+    leads = [measure.merit(mine) - measure.merit(other) + handicap for mine, other in pairs]
+    if all(lead > noise for lead in leads):
+        return True
+    return False if all(lead < -noise for lead in leads) else None
+
+
+def _shown(label: str, own: Sample, measure: Measure, named: bool) -> str:
+    values = list(own.by_seed.values())
+    mean = "no score" if any(map(math.isnan, values)) else measure.show(measure.mean(values))
+    return f"{label}{f', {measure.title}' * named} {mean} ({len(values)}){'†' * own.shortened}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    *rest, last = dict.fromkeys(items)
+    return f"{', '.join(rest)} and {last}" if rest else last

@@ -1,0 +1,219 @@
+"""The two papers' checkable claims, in our words, each with the rules that test it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fsdbench.reports import evidence as by
+from fsdbench.reports import lineup
+from fsdbench.reports.claim_rules import ENOUGH_SEEDS, Rule, judge
+from fsdbench.reports.published import POSTER, STATED, TABLE_4, published_accuracy
+from fsdbench.reports.studies import Study
+from fsdbench.reports.tables import SHORTENED, Line, TextTable
+
+HOW_JUDGED = (
+    f"A comparison is settled if it comes out the same way on each of {ENOUGH_SEEDS} or more shared "
+    "seeds. With fewer, every seed must be clear of the other method's by "
+    f"{by.ACCURACY.noise} points of accuracy, {by.PEARSON.noise} in influence's scores, "
+    f"{by.RANKING.noise} in fidelity's Spearman, or a ratio of {by.FACTOR.noise} in the factor, "
+    f"{by.TOY_ERROR.noise} in the toy's error and {by.PENALTY_FSD.noise} in the true FSD. A run "
+    "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
+    "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
+    "means, with the count of seeds in brackets."
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    key: str
+    source: str
+    statement: str
+    rules: Sequence[Rule]
+
+
+_SPLIT, _PERMUTED = "split-mnist", "permuted-mnist"
+_PAPERS = (_SPLIT, _PERMUTED, lineup.CIFAR)
+_UCI = list(TABLE_4["bgln-d"])
+_WITH_CORESETS = ["fromp", "s-fsvi"]
+
+
+def _bgln(benchmark: str, suffix: str = "") -> list[str]:
+    """The paper runs no BGLN-D on CIFAR."""
+    return [f"bgln-{kind}{suffix}" for kind in ("s" if benchmark == lineup.CIFAR else "sd")]
+
+
+def _near_published(source: str, label: str, benchmark: str, printed_as: str = "") -> Rule:
+    value = published_accuracy(source, label, printed_as or benchmark)
+    return Rule([benchmark], [by.ACCURACY], [label], [value], allowance=0.5)
+
+
+def _less_memory(measure: by.Measure, benchmark: str) -> Rule:
+    share = 1 - STATED["memory_saved"]
+    return Rule([benchmark], [measure], ["bgln-s"], _WITH_CORESETS, share=share, subset_counts=True)
+
+
+CLAIMS = [
+    Claim(
+        "closer-than-ntk",
+        "paper, Figure 3a",
+        "BGLN is closer to the true FSD than NTK.",
+        [Rule([_PERMUTED], [by.FACTOR], _bgln(_PERMUTED), ["ntk"])],
+    ),
+    Claim(
+        "minimizes-better",
+        "paper, Figure 3b",
+        "BGLN minimizes the true FSD better than EWC and NTK.",
+        [
+            Rule([_PERMUTED], [by.PENALTY_FSD], ["bgln-d", "bgln-d-cw"], [rival])
+            for rival in ("ewc", "ntk")
+        ],
+    ),
+    Claim(
+        "activations-over-parameters",
+        "paper, Figure 4",
+        "On one coreset, linearized activations rank pairs better than NTK.",
+        [Rule([lineup.CIFAR], [by.RANKING], ["laftr"], ["ntk"], subset_counts=True)],
+    ),
+    Claim(
+        "keeps-the-curve",
+        "paper, Figure 1",
+        "In one dimension, BGLN keeps task 1 better than other methods.",
+        [Rule(["toy-curve"], [by.TOY_ERROR], _bgln("toy-curve"), ["ewc", "ntk"])],
+    ),
+    Claim(
+        "bgln-accuracy",
+        "paper, Table 1",
+        "BGLN reaches the accuracies printed. Its authors' code has the wide network.",
+        [
+            *(_near_published("paper", label, _SPLIT) for label in _bgln(_SPLIT)),
+            _near_published("paper", "bgln-s", lineup.WIDE, _PERMUTED),
+            _near_published("paper", "bgln-s", lineup.CIFAR),
+        ],
+    ),
+    Claim(
+        "class-wise-helps",
+        "paper, Section 5.1",
+        "Class-wise statistics help.",
+        [
+            Rule([_PERMUTED], [by.FACTOR], ["bgln-s-cw"], ["bgln-s"]),
+            Rule([_PERMUTED], [by.PENALTY_FSD], ["bgln-d-cw"], ["bgln-d"]),
+            *(Rule([name], [by.ACCURACY], ["bgln-s-cw"], ["bgln-s"]) for name in _PAPERS),
+        ],
+    ),
+    Claim(
+        "diagonal-costs-little",
+        "paper, Section 5.4",
+        "A diagonal covariance costs little. The paper's own largest loss is under 2 points.",
+        [Rule([name], [by.ACCURACY], ["bgln-s-var"], ["bgln-s"], allowance=2) for name in _PAPERS],
+    ),
+    Claim(
+        "beats-parametric",
+        "paper, Section 5.1",
+        "BGLN beats the parametric methods.",
+        [Rule([name], [by.ACCURACY], _bgln(name), ["ewc", "osla", "vcl"]) for name in _PAPERS],
+    ),
+    Claim(
+        "rivals-non-parametric",
+        "paper, Section 5.1",
+        "BGLN rivals the non-parametric methods.",
+        [Rule([name], [by.ACCURACY], _bgln(name), _WITH_CORESETS, allowance=1) for name in _PAPERS],
+    ),
+    Claim(
+        "forgets-less",
+        "paper, Table 2",
+        "On MNIST, BGLN forgets less than FROMP and S-FSVI.",
+        [Rule([name], [by.TRANSFER], _bgln(name), _WITH_CORESETS) for name in _PAPERS[:2]],
+    ),
+    Claim(
+        "ntk-leads-on-cifar",
+        "paper, Section 5.1",
+        "On Split CIFAR, NTK beats the earlier methods.",
+        [Rule([lineup.CIFAR], [by.ACCURACY], ["ntk"], ["ewc", *_WITH_CORESETS])],
+    ),
+    Claim(
+        "less-memory",
+        "paper, Section 1",
+        f"BGLN needs {STATED['memory_saved']:.0%} less memory than the non-parametric methods. "
+        "Bytes include the covariance and the anchors' weights.",
+        [_less_memory(by.BYTES, name) for name in _PAPERS],
+    ),
+    Claim(
+        "fewer-datapoints",
+        "paper, Figure 2",
+        "The same, where a mean and a covariance count as two datapoints, and weights as none.",
+        [_less_memory(by.DATAPOINTS, lineup.CIFAR)],
+    ),
+    Claim(
+        "influence-correlates",
+        "paper, Section 1",
+        f"BGLN's influence estimates correlate over {STATED['correlation']:.0%} with the truth.",
+        [Rule(_UCI, [by.LEAST_PEARSON], ["bgln-d"], [STATED["correlation"]])],
+    ),
+    Claim(
+        "influence-beats-rivals",
+        "paper, Table 4",
+        "BGLN's influence estimates beat EWC's and CG's.",
+        [Rule(_UCI, [by.PEARSON, by.SPEARMAN], ["bgln-d"], [rival]) for rival in ("ewc", "cg")],
+    ),
+    Claim(
+        "finds-mislabels",
+        "paper, Figure 6",
+        "The PBRF and BGLN find wrong labels sooner than chance.",
+        [Rule(["mnist"], [by.AREA], ["pbrf", "bgln-s"], ["random"])],
+    ),
+    Claim(
+        "s-fsvi-accuracy",
+        "poster, its table",
+        "S-FSVI reaches the accuracies printed.",
+        [_near_published("poster", "s-fsvi", name) for name in POSTER["s-fsvi"]],
+    ),
+    Claim(
+        "s-fsvi-leads",
+        "poster, its table",
+        "S-FSVI beats FROMP and VCL.",
+        [
+            Rule([name], [by.ACCURACY], ["s-fsvi"], [rival])
+            for name in POSTER["s-fsvi"]
+            for rival in ("fromp", "vcl-coreset")
+        ],
+    ),
+]
+
+
+def check_claims(studies: Sequence[Study]) -> pd.DataFrame:
+    """`claims.csv`: a row for each rule of each claim."""
+    rows = []
+    for claim in CLAIMS:
+        for rule in claim.rules:
+            finding = judge(rule, studies)
+            rows.append(
+                {"claim": claim.key, "source": claim.source, "statement": claim.statement}
+                | {"dataset": ", ".join(finding.datasets), "profile": ", ".join(finding.profiles)}
+                | {"rule": rule.text, "measured": "; ".join(finding.measured)}
+                | {"verdict": finding.verdict, "reason": finding.reason}
+            )
+    return pd.DataFrame(rows)
+
+
+def claims_table(claims: pd.DataFrame) -> TextTable:
+    lines = [
+        Line(
+            "\n".join(filter(None, [row["dataset"], row["profile"]])),
+            [
+                row["rule"],
+                row["measured"].replace("; ", "\n"),
+                "\n".join(filter(None, [row["verdict"], row["reason"]])),
+            ],
+            False,
+            f"{row['statement']} ({row['source']})",
+        )
+        for row in claims.to_dict("records")
+    ]
+    footnotes = [SHORTENED] if claims["measured"].str.contains("†").any() else []
+    return TextTable(["Rule", "Measured", "Verdict"], lines, "Data", footnotes, prose=True)
+
+
+def tally(claims: pd.DataFrame) -> str:
+    counts = claims["verdict"].value_counts().sort_index(ascending=False)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())

@@ -1,0 +1,157 @@
+"""The scores that claims are judged by, seed by seed, from the real benchmarks only."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+import pandas as pd
+
+from fsdbench.reports import lineup, text
+from fsdbench.reports.fidelity_scores import SCORES, score
+from fsdbench.reports.influence_scores import influence_scores, mislabel_scores
+from fsdbench.reports.minimization_scores import minimization_scores
+from fsdbench.reports.studies import Study
+from fsdbench.reports.toy_scores import toy_scores
+
+PROFILES = ("paper", "standard")
+"""Those that count as evidence, the fuller one first."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    table: str
+    of_seed: Callable[[pd.DataFrame], float]
+    """From one method's rows of one seed. NaN if it diverged or missed its target."""
+    show: Callable[[float], str]
+    noise: float
+    """The least lead that counts where seeds are few. For a cost, a ratio."""
+    is_cost: bool = False
+    """Lower is better, and values are compared by their ratio."""
+    mean: Callable[[Sequence[float]], float] = fmean
+    """Over seeds, as the tables take it."""
+    pool: Callable[[Sequence[float]], float] = fmean
+    """Over data sets."""
+    distance: str | None = None
+
+    def merit(self, value: float) -> float:
+        """Higher is better, and differences can be compared."""
+        if math.isnan(value):
+            return -math.inf
+        if not self.is_cost:
+            return value
+        return -math.log(value) if value > 0 else math.inf
+
+
+class Sample(NamedTuple):
+    by_seed: dict[int, float]
+    shortened: bool = False
+
+
+def find_study(studies: Sequence[Study], measure: Measure, benchmark: str) -> Study | None:
+    """The fullest run on that benchmark. Only Split CIFAR may be met by a subset."""
+    fitting = [
+        study
+        for study in studies
+        if study.profile in PROFILES
+        and measure.table in study.tables
+        and measure.distance in (None, study.distance)
+        and benchmark == (lineup.CIFAR if lineup.is_subset(study.dataset) else study.dataset)
+    ]
+    return min(
+        fitting,
+        key=lambda s: (s.dataset != benchmark, PROFILES.index(s.profile), s.dataset),
+        default=None,
+    )
+
+
+def sample(studies: Sequence[Study], measure: Measure, label: str) -> Sample | None:
+    """Pooled over the studies. None unless each has that method, with one setting."""
+    each, shortened = [], False
+    for study in studies:
+        table = study.tables[measure.table]
+        rows = table[(table["label"] == label) & table["headline"]]
+        if rows["name"].nunique() != 1:
+            return None
+        each.append({seed: float(measure.of_seed(own)) for seed, own in rows.groupby("seed")})
+        if measure.table == "continual" and not measure.is_cost:
+            scores = study.scores["continual"]
+            shortened |= bool(scores["shortened"][scores["label"] == label].any())
+    seeds = sorted(set.intersection(*map(set, each)))
+    by_seed = {seed: _pooled(measure, [own[seed] for own in each]) for seed in seeds}
+    return Sample(by_seed, shortened) if by_seed else None
+
+
+def _pooled(measure: Measure, values: list[float]) -> float:
+    return math.nan if any(map(math.isnan, values)) else measure.pool(values)
+
+
+def _column(
+    name: str, scores: Callable[[pd.DataFrame], pd.DataFrame] = lambda rows: rows
+) -> Callable[[pd.DataFrame], float]:
+    return lambda rows: float(scores(rows)[name].iloc[0])
+
+
+def _fidelity(name: str) -> Callable[[pd.DataFrame], float]:
+    def of_seed(rows: pd.DataFrame) -> float:
+        true, estimate = (rows[[column]].to_numpy().T for column in ("true_fsd", "estimate"))
+        return float(score(true, estimate)[0, SCORES.index(name)])
+
+    return of_seed
+
+
+def _influence(name: str) -> Callable[[pd.DataFrame], float]:
+    return _column(name, lambda rows: influence_scores(rows, intervals=False))
+
+
+def _last_datapoints(matrix: pd.DataFrame) -> float:
+    return float(matrix["datapoints"][matrix["learned"] == matrix["tasks"]].max())
+
+
+def _geometric_mean(values: Sequence[float]) -> float:
+    return float(math.prod(values) ** (1 / len(values)))
+
+
+_two, _three = "{:z.2f}".format, "{:.3f}".format
+
+FACTOR = Measure(
+    "factor", "fidelity", _fidelity("factor"), text.factor, 1.1, True, distance="euclidean"
+)
+RANKING = Measure("Spearman", "fidelity", _fidelity("spearman"), _three, 0.05, distance="euclidean")
+PENALTY_FSD = Measure(
+    "true FSD under the penalty",
+    "minimization",
+    _column("true_fsd", minimization_scores),
+    text.significant,
+    noise=3,
+    is_cost=True,
+    mean=_geometric_mean,
+    distance="euclidean",
+)
+ACCURACY = Measure("accuracy", "continual", _column("accuracy"), _two, 0.5, distance="tuned")
+TRANSFER = Measure(
+    "backward transfer", "continual", _column("backward_transfer"), _two, 0.5, distance="tuned"
+)
+BYTES = Measure(
+    "stored bytes", "continual", _column("nbytes"), text.nbytes, 1, True, distance="tuned"
+)
+DATAPOINTS = Measure(
+    "datapoints", "continual_matrix", _last_datapoints, "{:,.0f}".format, 1, True, distance="tuned"
+)
+TOY_ERROR = Measure(
+    "error on task 1",
+    "toy",
+    _column("task1_error", toy_scores),
+    text.significant,
+    noise=1.5,
+    is_cost=True,
+    distance="tuned",
+)
+PEARSON = Measure("mean Pearson", "influence", _influence("pearson"), _three, 0.01)
+SPEARMAN = Measure("mean Spearman", "influence", _influence("spearman"), _three, 0.01)
+LEAST_PEARSON = Measure("least Pearson", "influence", _influence("pearson"), _three, 0.01, pool=min)
+AREA = Measure(
+    "area", "mislabels", _column("area", lambda rows: mislabel_scores(rows, None)), _three, 0.01
+)
