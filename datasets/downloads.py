@@ -4,17 +4,34 @@ import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from http.client import HTTPException
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
 
 _TIMEOUT_SECONDS = 30
+_HELD_BACK = ContextVar("held back", default=False)
+
+
+class NotDownloaded(FsdError):
+    """The data is missing, and downloads are held back."""
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    token = _HELD_BACK.set(True)
+    try:
+        yield
+    finally:
+        _HELD_BACK.reset(token)
 
 
 @contextmanager
 def downloading(title: str, folder: Path, remedy: str, files: Sequence[str]) -> Iterator[Path]:
     """Gives a scratch folder within `folder`, from which whole files are to be moved."""
+    if _HELD_BACK.get():
+        raise NotDownloaded(f"{title} is not in {folder}.")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none.
     try:

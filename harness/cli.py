@@ -4,6 +4,7 @@ import inspect
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,7 +48,11 @@ _INTERRUPTED = 130  # As shells have it for Ctrl-C.
 @with_reading_flags
 def run(
     experiments: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(EXPERIMENTS)}. Default: all.")
+        list[str] | None,
+        typer.Argument(
+            help=f"Any of {', '.join(EXPERIMENTS)}; or a figure or table of the papers, such as "
+            "figure-3a or table-4. Default: all."
+        ),
     ] = None,
     profile: Annotated[str, typer.Option(help="quick, standard or paper.")] = "quick",
     out: Annotated[Path, typer.Option(help="The result folder to add to.")] = Path("results"),
@@ -102,6 +107,9 @@ def run(
     time: scale_flags.Minutes = None,
     gpus: scale_flags.Gpus = None,
     memory: scale_flags.Gigabytes = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the jobs and their cost, and run none.")
+    ] = False,
     *,
     reading: "ReadOptions",
 ) -> None:
@@ -110,21 +118,21 @@ def run(
 
     chosen = load_profile(profile)
     tuning = experiments is _TUNING
-    for name in experiments or ():
-        if name not in EXPERIMENTS and not tuning:
-            raise FsdError.unknown("experiment", name, EXPERIMENTS)
 
     from joblib import cpu_count
 
+    from fsdbench.datasets.downloads import without_downloads
     from fsdbench.estimators.distances import Distance
+    from fsdbench.harness import exhibits, selection
     from fsdbench.harness import run as runner
-    from fsdbench.harness import selection
     from fsdbench.harness.experiments.tuning import save
     from fsdbench.harness.requests import default_experiments, plan_requests
-    from fsdbench.harness.results import claim
+    from fsdbench.harness.results import claim, store_of
     from fsdbench.harness.subjects import Choice
     from fsdbench.harness.tuned import TunedValues
 
+    asked = _TUNING if tuning else list(map(exhibits.canonical, experiments or ()))
+    parts = exhibits.parts_of(asked)
     cluster = scale_flags.choose_slurm(
         slurm, jobs, timeout, device, partition=partition, time=time, gpus=gpus, memory=memory
     )
@@ -146,22 +154,31 @@ def run(
     _warn(*plugins.warnings, *plugins.failures)
     values = tuned or out / "tuned.toml"
     given = {"estimators": estimators, "seeds": seeds, "distance": distance}
-    names = experiments or default_experiments(chosen, choice, _warn)
+    names = [part.experiment for part in parts] or default_experiments(chosen, choice, _warn)
     has_values = values.exists() or (tuned is not None and not tuning)
     has_values = has_values and any(name in LEARNING for name in names)
-    requests = plan_requests(
-        [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
-        chosen,
-        choice,
-        methods=selection.choose_methods(estimators, plugins, learners=True),
-        seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
-        distance=Distance("euclidean" if distance is None else distance).name,
-        device=selection.parse_device(device, elsewhere=slurm),
-        plugins=plugins.loaded,
-        say=_warn,
-        named=[name for name, value in given.items() if value is not None],
-        tuned=TunedValues.read(values) if has_values else None,
-    )
+    with without_downloads() if dry_run else nullcontext():
+        requests = plan_requests(
+            [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
+            chosen,
+            choice,
+            methods=selection.choose_methods(estimators, plugins, learners=True),
+            seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
+            distance=Distance("euclidean" if distance is None else distance).name,
+            device=selection.parse_device(device, elsewhere=slurm),
+            plugins=plugins.loaded,
+            say=_warn,
+            named=[name for name, value in given.items() if value is not None],
+            tuned=TunedValues.read(values) if has_values else None,
+            parts=parts,
+        )
+    if dry_run:
+        from fsdbench.harness.dry_run import describe_jobs
+
+        for line in describe_jobs(requests, store_of(out), "cpu" if slurm else requests[0].device):
+            print(printable(line))
+        _warn(*plugins.failures)
+        raise typer.Exit(1 if plugins.failures else 0)
     processes = jobs or min(cpu_count(), _MOST_DEFAULT_PROCESSES)
     with claim(out) as store:
         try:
@@ -174,6 +191,8 @@ def run(
         for request, own in zip(requests, each, strict=True):
             warnings += save(request, own, values) if tuning else ()
         report(out)
+    for line in exhibits.whereabouts(asked, out):
+        print(printable(line))
     if tuning:
         _warn(*warnings)
         print(printable(f"Tuned values: {values.resolve()}"))

@@ -11,6 +11,7 @@ from fsdbench.datasets import DATASETS
 from fsdbench.estimators import available
 from fsdbench.estimators.options import Option, format_options
 from fsdbench.harness.architectures import NETWORKS
+from fsdbench.harness.exhibits import EXHIBITS
 from fsdbench.harness.experiments import CONTROLS, EXPERIMENTS
 from fsdbench.harness.learners import LEARNERS, learner_kind
 from fsdbench.harness.learners.interface import Schedule
@@ -36,6 +37,7 @@ def print_listing() -> None:
     _print(console, "Learners", [*learners, *shared])
     _print(console, "Controls for influence", [(n, what) for n, (_, what) in CONTROLS.items()])
     _print(console, "Experiments", EXPERIMENTS.items())
+    _print(console, "Figures and tables", [(n, e.description) for n, e in EXHIBITS.items()])
     data = [(name, printable(e.description), printable(e.network)) for name, e in DATASETS.items()]
     _print(console, "Data sets", data)
     _print(console, "Networks", [(name, printable(e.description)) for name, e in NETWORKS.items()])

@@ -9,6 +9,7 @@ import torch
 
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
+from fsdbench.harness.exhibits import Part
 from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
 from fsdbench.harness.experiments.continual import remarks
 from fsdbench.harness.methods import Method
@@ -32,8 +33,12 @@ def plan_requests(
     say: Callable[[str], None],
     named: Collection[str] = (),
     tuned: TunedValues | None = None,
+    parts: Sequence[Part] = (),
 ) -> list[Request]:
-    """Loads and checks everything, so that bad input raises `FsdError` before any job."""
+    """Loads and checks everything, so that bad input raises `FsdError` before any job.
+
+    An experiment that has `parts` is narrowed to those.
+    """
     for method in methods if "estimators" in named else ():
         if not any(map(method.takes_part_in, experiments)):
             own = sorted(filter(method.takes_part_in, EXPERIMENTS))
@@ -44,7 +49,8 @@ def plan_requests(
             f"In {' and '.join(removing)}, the distance follows from the loss, not from --distance."
         )
     requests = []
-    for (dataset, is_toy), names in _groups(experiments, profile, choice).items():
+    for (dataset, is_toy), own_parts in _groups(experiments, parts, profile, choice).items():
+        names = list(dict.fromkeys(part.experiment for part in own_parts))
         subject = load_subject(Choice() if is_toy else choice, dataset)
         data = subject.data
         if choice.data_dir is not None and DATASETS[dataset].embedded and not is_toy:
@@ -64,6 +70,7 @@ def plan_requests(
             plugins,
             named,
             tuned,
+            own_parts,
         )
         if data.tasks < 2 and set(names) - set(REMOVING):
             raise FsdError(
@@ -113,14 +120,17 @@ def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], N
 
 
 def _groups(
-    experiments: Sequence[str], profile: Profile, choice: Choice
-) -> dict[tuple[str, bool], list[str]]:
-    """The experiments by data set, and by whether that is a toy's, which no flag changes."""
+    experiments: Sequence[str], parts: Sequence[Part], profile: Profile, choice: Choice
+) -> dict[tuple[str, bool], list[Part]]:
+    """The work by data set, and by whether that is a toy's, which no flag changes."""
     groups = defaultdict(list)
     for name in experiments:
+        own = [part for part in parts if part.experiment == name] or [Part(name)]
         datasets = [profile.dataset if choice.dataset is None else choice.dataset]
         if choice.is_left_to_the_profile or name == "toy":
             datasets = profile.datasets_of(name)
-        for dataset in datasets:
-            groups[dataset, name == "toy"].append(name)
+        places = [(at, part) for at in datasets for part in own if part.covers(at)]
+        # The user's own data takes the paper's place, and so does a stand-in for Split CIFAR.
+        for dataset, part in places or [(datasets[0], part) for part in own]:
+            groups[dataset, name == "toy"].append(part)
     return groups

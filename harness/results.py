@@ -42,10 +42,14 @@ class Piece:
     method: Method | None = None
 
 
+def store_of(folder: Path) -> JobStore:
+    return JobStore(folder / ".cache")
+
+
 @contextmanager
 def claim(folder: Path) -> Iterator[JobStore]:
     """Hold the folder for one run. What would stop the results from being added stops it now."""
-    store = JobStore(folder / ".cache")
+    store = store_of(folder)
     try:
         if not (folder / "run.json").exists():
             for name in ("index.html", "tables", "figures"):

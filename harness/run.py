@@ -11,6 +11,7 @@ from fsdbench.estimators.options import format_options
 from fsdbench.harness.anchors import Anchor, Weights
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.executor import execute
+from fsdbench.harness.exhibits import Part
 from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
 from fsdbench.harness.experiments.planning import Entry, Experiment
 from fsdbench.harness.jobs import Row, digest
@@ -46,6 +47,8 @@ class Request:
     """Which of `estimators`, `seeds` and `distance` the user chose, rather than the defaults."""
     tuned: TunedValues | None = None
     """Values that come before the shipped ones."""
+    parts: Sequence[Part] = ()
+    """If there are any, only what one of them wants is run."""
 
     def anchor(self, seed: int) -> Anchor:
         training = Training(**self.profile.settings["anchor"])
@@ -124,13 +127,19 @@ def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
     settings = {"anchor": request.profile.settings["anchor"]}
     for name in request.experiments:
         for seed in request.seeds:
-            for entry in _plan(request, name, seed):
+            for entry in _wanted(request, name, _plan(request, name, seed)):
                 own_seed = seed if entry.seed is None else entry.seed
                 for table in (entry.table or name, *entry.further_tables):
                     planned[table, own_seed, entry.method.label] = entry
                     source = table if table in EXPERIMENTS else name
                     settings[table] = _written(request.profile, source)
     return planned, settings
+
+
+def _wanted(request: Request, name: str, entries: list[Entry]) -> list[Entry]:
+    parts = [part for part in request.parts if part.experiment == name] or [Part(name)]
+    named = "estimators" in request.named
+    return [e for e in entries if any(p.wants(e.table or name, e.method, named) for p in parts)]
 
 
 def _plan(request: Request, name: str, seed: int) -> list[Entry]:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets import DATASETS, Task, TaskSequence, load_dataset
+from fsdbench.datasets.downloads import NotDownloaded
 from fsdbench.datasets.files import UserData, read_data
 from fsdbench.datasets.given import GivenTasks, given_tasks
+from fsdbench.datasets.outlines import outline
 from fsdbench.datasets.reading import ReadOptions
 from fsdbench.datasets.registry import is_built_in, module_of
 from fsdbench.datasets.tasks import Loss
@@ -154,7 +156,12 @@ def _from_factory(factory: ModelFactory, choice: Choice, notes: list[str]) -> _F
 
 
 def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSequence:
-    data, entry = load_dataset(name, data_dir), DATASETS[name]
+    entry = DATASETS.find(name)
+    try:
+        data = load_dataset(name, data_dir)
+    except NotDownloaded as missing:  # In a dry run only.
+        notes.append(f"{missing} A run would download it, so {name} has its official size here.")
+        return outline(name, entry.network)
     if data.name != name:
         notes.append(f"The files are not the official ones, so the data is named {data.name}.")
     if is_built_in(entry):
