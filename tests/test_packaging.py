@@ -28,7 +28,7 @@ def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", "-c", "commit.gpgsign=no"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Source"]):
