@@ -110,6 +110,7 @@ def _holds(
 def _shown(label: str, own: Sample, measure: Measure, named: bool) -> str:
     values = list(own.by_seed.values())
     mean = "no score" if any(map(math.isnan, values)) else measure.show(measure.mean(values))
+    label += " (authors' settings)" * own.authors_settings
     return f"{label}{f', {measure.title}' * named} {mean} ({len(values)}){'†' * own.shortened}"
 
 

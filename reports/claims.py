@@ -13,14 +13,15 @@ from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import SHORTENED, Line, TextTable
 
 HOW_JUDGED = (
-    f"A comparison is settled if it comes out the same way on each of {ENOUGH_SEEDS} or more shared "
-    "seeds. With fewer, every seed must be clear of the other method's by "
+    f"A comparison is settled if it comes out the same way on each of {ENOUGH_SEEDS} or more "
+    "shared seeds. With fewer, every seed must be clear of the other method's by "
     f"{by.ACCURACY.noise} points of accuracy, {by.PEARSON.noise} in influence's scores, "
     f"{by.RANKING.noise} in fidelity's Spearman, or a ratio of {by.FACTOR.noise} in the factor, "
     f"{by.TOY_ERROR.noise} in the toy's error and {by.PENALTY_FSD.noise} in the true FSD. A run "
     "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
     "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
-    "means, with the count of seeds in brackets."
+    "means, with the count of seeds in brackets. On Permuted MNIST, S-FSVI and FROMP count with "
+    "their authors' settings, where those were run."
 )
 
 

@@ -116,7 +116,7 @@ def accuracy_bytes_figure(comparison: Comparison) -> Figure:
     """Final accuracy against all stored bytes, a panel per data set. Upper left is better."""
     studies = scored_studies(comparison)
     points = [study.scores["continual"].dropna(subset="accuracy") for study in studies]
-    styles = _styles(pd.concat(points))
+    styles, limits = _styles(pd.concat(points)), _bytes_limits(pd.concat(points)["nbytes"])
     rows = math.ceil(len(studies) / 3)
     columns = math.ceil(len(studies) / rows)
     figure = Figure((WIDTH, 0.5 + 2.3 * rows + 1.3 * _LINE * math.ceil(len(styles) / 4)))
@@ -125,7 +125,7 @@ def accuracy_bytes_figure(comparison: Comparison) -> Figure:
         errors = (100 - own["accuracy"]).clip(lower=_LEAST_ERROR)
         for name, size, error in zip(own["name"], own["nbytes"], errors, strict=True):
             axes.plot(size, error, ms=4.5, mew=0.6, alpha=0.9, **styles[name])
-        axes.set(xscale="log", xlim=_bytes_limits(own["nbytes"]), axisbelow=True)
+        axes.set(xscale="log", xlim=limits, axisbelow=True)
         axes.set(yscale="log", ylim=(1.6 * errors.max(), errors.min() / 1.6))
         subs = (1, 2, 5) if errors.max() < 300 * errors.min() else (1,)
         axes.xaxis.set(major_locator=LogLocator(numticks=4), major_formatter=EngFormatter("B"))
@@ -164,9 +164,9 @@ def _strict_means(groups: Any) -> pd.Series:
 
 
 def _bytes_limits(sizes: pd.Series) -> tuple[float, float]:
-    """Wide enough to hold a power of ten, and so a tick."""
+    """Wide enough to hold two powers of ten, and so two ticks."""
     low, high = (sizes[sizes > 0].agg(["min", "max"]) * [1 / 1.5, 1.5]).fillna(1)
-    stretch = max(1, 12 * low / high) ** 0.5
+    stretch = max(1, 110 * low / high) ** 0.5
     return low / stretch, high * stretch
 
 

@@ -18,6 +18,14 @@ from fsdbench.reports.toy_scores import toy_scores
 PROFILES = ("paper", "standard")
 """Those that count as evidence, the fuller one first."""
 
+AUTHORS_SETTINGS = {
+    "permuted-mnist": {
+        "s-fsvi": "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]",
+        "fromp": "fromp[batch_size=128,decay=none,lr=0.001,strength=1.0]",
+    }
+}
+"""Where such a cell was run, it speaks for the method in place of the common schedule's."""
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -48,6 +56,7 @@ class Measure:
 class Sample(NamedTuple):
     by_seed: dict[int, float]
     shortened: bool = False
+    authors_settings: bool = False
 
 
 def find_study(studies: Sequence[Study], measure: Measure, benchmark: str) -> Study | None:
@@ -69,19 +78,22 @@ def find_study(studies: Sequence[Study], measure: Measure, benchmark: str) -> St
 
 def sample(studies: Sequence[Study], measure: Measure, label: str) -> Sample | None:
     """Pooled over the studies. None unless each has that method, with one setting."""
-    each, shortened = [], False
+    each, shortened, is_theirs = [], False, False
     for study in studies:
         table = study.tables[measure.table]
         rows = table[(table["label"] == label) & table["headline"]]
+        theirs = table[table["label"] == AUTHORS_SETTINGS.get(study.dataset, {}).get(label)]
+        if len(theirs):
+            rows, is_theirs = theirs, True
         if rows["name"].nunique() != 1:
             return None
         each.append({seed: float(measure.of_seed(own)) for seed, own in rows.groupby("seed")})
         if measure.table == "continual" and not measure.is_cost:
             scores = study.scores["continual"]
-            shortened |= bool(scores["shortened"][scores["label"] == label].any())
+            shortened |= bool(scores["shortened"][scores["label"].isin(rows["label"])].any())
     seeds = sorted(set.intersection(*map(set, each)))
     by_seed = {seed: _pooled(measure, [own[seed] for own in each]) for seed in seeds}
-    return Sample(by_seed, shortened) if by_seed else None
+    return Sample(by_seed, shortened, is_theirs) if by_seed else None
 
 
 def _pooled(measure: Measure, values: list[float]) -> float:

@@ -41,5 +41,5 @@ def _save_with_palette(figure: Figure, path: Path) -> None:
     """256 colours take under half the bytes, in the file and in the page that embeds it."""
     figure.savefig(buffer := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
     with Image.open(buffer) as image:
-        colors = image.convert("RGB").quantize(256, Image.Quantize.MEDIANCUT)
+        colors = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
         colors.save(path, dpi=image.info["dpi"])

@@ -14,10 +14,12 @@ _LATEX = str.maketrans(
     | {mark: rf"\textsuperscript{{{own}}}" for mark, own in zip("ᵃᵇᶜᵈᵉ²", "abcde2", strict=True)}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
-    | {'"': r"\texttt{\char34}", "–": "--", "“": "``", "”": "''", "†": r"\dag{}"}
+    | {'"': r"\texttt{\char34}", "–": "--", "’": "'", "“": "``", "”": "''", "†": r"\dag{}"}
     | {"±": r"$\pm$", "×": r"$\times$", "÷": r"$\div$", "∞": r"$\infty$", "★": r"$\star$"}
-    | {"Σ": r"$\Sigma$", "ₗ": "$_l$"}
+    | {"Σ": r"$\Sigma$", "ₗ": "$_l$", "…": r"\ldots{}", "µ": r"$\mu$", "—": "---"}
 )
+# pdflatex stops at most letters beyond Latin-1, and at these few within it.
+_BEYOND_TEX = re.compile(r"[^ -~À-ÿ]|[ÐðÞþ]")
 _PACKAGES = "% Needs \\usepackage{booktabs, graphicx, longtable}."
 
 
@@ -88,7 +90,8 @@ def _markdown(text: str) -> str:
 def _latex(text: str) -> str:
     # TeX would join two hyphens into a dash.
     parts = re.split(r"(?<=-)(?=-)", printable(text).replace("\n", " "))
-    return "{}".join(part.translate(_LATEX) for part in parts)
+    escaped = "{}".join(part.translate(_LATEX) for part in parts)
+    return _BEYOND_TEX.sub(lambda sign: f"<U+{ord(sign[0]):04X}>".translate(_LATEX), escaped)
 
 
 def _stack(cell: str, side: str, align: str, prose: bool) -> str:

@@ -25,4 +25,4 @@ def reductions(dataset: str, pieces: Iterable[dict[str, Any]], runs: dict[str, A
 def as_sentence(phrases: Iterable[str]) -> str:
     """Empty if there are none."""
     listed = "; ".join(dict.fromkeys(phrases))
-    return f"Less than the papers': {listed}." if listed else ""
+    return f"Reduced from the papers: {listed}." if listed else ""

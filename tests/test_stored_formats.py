@@ -45,6 +45,6 @@ def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
     derived = [path.name for path in (folder / "tables").glob("*_scores.csv")]
     assert sorted(derived) == sorted(path.name for path in published.glob("tables/*_scores.csv"))
     assert len(derived) >= 6
-    for name in [*derived, "leaderboard.csv"]:
+    for name in [*derived, "leaderboard.csv", "claims.csv"]:
         found, expected = (pd.read_csv(at / "tables" / name) for at in (folder, published))
         pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)
