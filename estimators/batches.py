@@ -1,5 +1,6 @@
 """The user's data as a checked stream of fixed-size batches."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -124,6 +125,12 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
     if isinstance(data, Tensor | np.ndarray | Mapping):
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
+        if isinstance(data, list) and not has_keys and _look_alike(*data):
+            warnings.warn(
+                "This list is read as (inputs, labels). If it holds two batches, join them with "
+                "torch.cat; if it is a pair, pass a tuple.",
+                stacklevel=4,
+            )
         return [data]
     if isinstance(data, tuple) and has_keys:
         return [data]
@@ -141,6 +148,11 @@ def _is_pair(inputs: object, labels: object) -> bool:
     return all(isinstance(one, arrays) for one in several) and (
         labels is None or isinstance(labels, arrays)
     )
+
+
+def _look_alike(first: Any, second: Any) -> bool:
+    both = all(isinstance(one, Tensor | np.ndarray) for one in (first, second))
+    return both and (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype)
 
 
 def _select(item: Any, input_key: Keys | None, label_key: Key | None) -> tuple[Any, Tensor | None]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.operations import RESHAPES, is_idle_dropout
+from fsdbench.estimators.operations import ACTIVATIONS, RESHAPES, is_idle_dropout
 from fsdbench.estimators.tracing import Trace, trace
 
 
 @dataclass(frozen=True)
 class Link:
-    """A linear layer's parameter names, and the number of the ReLU call that follows it."""
+    """A linear layer's parameter names, and which activation call is the ReLU after it."""
 
     weight: str
     bias: str | None
@@ -29,10 +29,10 @@ def read_chain(anchor: nn.Module, inputs: Tensor) -> list[Link]:
     names = {id(parameter): name for name, parameter in anchor.named_parameters()}
     traced = trace(anchor, inputs)
     links: list[Link] = []
-    current, relus = traced.inputs, 0
+    current, gates = traced.inputs, 0
     needed = set(map(id, traced.leading_to_outputs()))
     for call in traced.calls:
-        relus += call.name == "relu"
+        gates += call.name in ACTIVATIONS  # Each has its rates, even one that leads nowhere.
         if id(call) not in needed or not (call.live or call.name == "relu"):
             continue
         if len(call.live) != 1 or call.live[0] is not current:
@@ -47,7 +47,7 @@ def read_chain(anchor: nn.Module, inputs: Tensor) -> list[Link]:
                 raise _no_chain(f"{call.where} gets several rows per example")
             links.append(Link(names[id(weight)], names.get(id(bias))))
         elif call.name == "relu" and links and links[-1].relu is None:
-            links[-1] = dataclasses.replace(links[-1], relu=relus - 1)
+            links[-1] = dataclasses.replace(links[-1], relu=gates - 1)
         elif call.name == "getitem" and links and (head := _head(current, call.args[1], traced)):
             links[-1] = dataclasses.replace(links[-1], head=head)
         elif not (is_idle_dropout(call) or call.name in RESHAPES):

@@ -42,6 +42,15 @@ class Distance:
         z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
         if self.name == "euclidean":
             return (z1 - z0).square().sum() / (2 * len(z0))
+        value = self._kl(z0, z1)
+        if dtype == torch.float64:
+            return value
+        # Near the anchor, KL is second-order small, and float32's rounding would swamp it. Its
+        # gradient is first-order, and keeps the cheaper precision.
+        precise = self._kl(z0.detach().double(), z1.detach().double())
+        return value + (precise - value.detach()).nan_to_num(0, 0, 0).to(dtype)
+
+    def _kl(self, z0: Tensor, z1: Tensor) -> Tensor:
         log_p = (z0 / self.temperature).log_softmax(-1)
         log_q = (z1 / self.temperature).log_softmax(-1)
         # A class masked with −∞ has no mass and adds nothing; its gap alone would be NaN.

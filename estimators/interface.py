@@ -1,6 +1,7 @@
 """What an estimator implements, and what it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
@@ -83,3 +84,8 @@ class Estimator(ABC):
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
         """The FSD as a 0-dim tensor. Touch `model` only by calling it or reading its parameters."""
+
+
+def under(prefix: str, state: Mapping[str, Tensor]) -> State:
+    """The part of a state whose names begin with `prefix`, without it."""
+    return {k.removeprefix(prefix): tensor for k, tensor in state.items() if k.startswith(prefix)}

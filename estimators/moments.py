@@ -5,7 +5,7 @@ The state, with K groups (classes, or 1) and d input values:
     share        (K,)               each group's share of the examples
     mean         (K, *input shape)
     covariance   (K, d, d)          or `variance` (K, d); both divide by N, not N − 1
-    rate/<i>     (K, *shape)        how often each unit of ReLU call i is on
+    rate/<i>     (K, *shape)        how often each unit of activation call i is on
 """
 
 from collections.abc import Iterator

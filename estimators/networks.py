@@ -22,6 +22,8 @@ Network: TypeAlias = Callable[[Tensor], Tensor]
 # Rows per forward pass where a large tensor goes through a network; fewer if they are images.
 CHUNK_ROWS = 1024
 _CHUNK_PIXEL_VALUES = 2**20
+# Below this, an output may be a masked logit. Masks of −10⁴ are common.
+_MASKED = -9e3
 
 
 def require_module(network: object, role: str) -> None:
@@ -198,10 +200,16 @@ def require_rowwise(network: nn.Module, inputs: Tensor, role: str) -> None:
 
 
 def _apart(first: Tensor, second: Tensor) -> bool:
-    """By more than rounding. Masked logits do not count."""
+    """By more than rounding."""
     rounding = torch.finfo(first.dtype).eps if first.is_floating_point() else 0
+    return differ(first, second, max(1e-3, 4 * rounding))
+
+
+def differ(first: Tensor, second: Tensor, share: float) -> bool:
+    """By more than a share of their size. Masked logits would dwarf it, and do not count."""
     first, second = (values.double().nan_to_num(0, 0, 0) for values in (first, second))
-    return bool((first - second).norm() > max(1e-3, 4 * rounding) * first.norm())
+    counted = (first > _MASKED) | ((first - second).abs() > share * first.abs())
+    return bool((first - second)[counted].norm() > share * first[counted].norm())
 
 
 def require_finite(network: nn.Module, role: str) -> None:

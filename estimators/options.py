@@ -93,6 +93,12 @@ def require_positive(estimator: object, *names: str) -> None:
             raise FsdError(f"The option {name!r} must be at least 1, not {value}.")
 
 
+def require_above_zero(estimator: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(estimator, name)) is not None and not value > 0:
+            raise FsdError(f"The option {name!r} must be above 0, not {value}.")
+
+
 def _choices(hint: Any) -> list[Any]:
     """The types and literal values that an annotation admits, with `str` last."""
     origin = typing.get_origin(hint)

@@ -3,6 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,11 @@ class Probe:
         """`run` in bounded memory, for a model that computes `size` numbers for each row."""
         network = pinned(model, self.inputs.device)
         return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
+
+    def run_bounded(self, model: nn.Module, size: int) -> Tensor:
+        """At once, if that fits."""
+        fits = fits_at_once(len(self.inputs), size)
+        return self.run(model) if fits else self.run_in_passes(model, size)
 
     def select(self, rows: Tensor | slice) -> "Probe":
         gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
@@ -99,6 +105,10 @@ class SampledEstimator(Estimator):
     ) -> Tensor:
         probe = self.probe(state, anchor, context)
         size = row_size(anchor, probe.inputs, context)
-        if fits_at_once(len(probe.inputs), size):
-            return context.distance(probe.outputs, probe.run(model))
-        return context.distance(probe.outputs, probe.run_in_passes(model, size))
+        return context.distance(probe.outputs, probe.run_bounded(model, size))
+
+
+def shares_passes(estimator: Estimator) -> TypeGuard[SampledEstimator]:
+    """Whether its estimate is just the distance on its probe, which can then join others."""
+    is_plain = type(estimator).estimate is SampledEstimator.estimate
+    return isinstance(estimator, SampledEstimator) and is_plain

@@ -5,12 +5,13 @@ it would give wrong numbers. So it also holds a few of the anchor's outputs on f
 """
 
 import math
+import warnings
 
 import torch
 from torch import nn
 
 from fsdbench.estimators.errors import FsdError
-from fsdbench.estimators.networks import checked_forward, evaluating, placement
+from fsdbench.estimators.networks import checked_forward, differ, evaluating, placement
 
 _ROWS, _VALUES = 2, 64
 
@@ -43,9 +44,32 @@ def require_signature(
     found = signature(anchor, input_shape)
     rounding = max(torch.finfo(dtype).eps for dtype in (saved_dtype, placement(anchor)[0]))
     # The floor leaves room for GPUs, whose float32 convolutions may keep ten bits only.
-    tolerance = max(1e-2, 16 * rounding) * math.hypot(*saved)
-    if found is None or len(found) != len(saved) or math.dist(found, saved) > tolerance:
+    share = max(1e-2, 16 * rounding)
+    if found is None or len(found) != len(saved) or differ(_tensor(saved), _tensor(found), share):
         raise FsdError(
             "With the anchor's weights, the model does not give the anchor's outputs. "
             "Pass a model of the architecture that the summary was fitted on."
         )
+
+
+def _tensor(values: list[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def activations_of(anchor: nn.Module) -> dict[str, type]:
+    return {name: type(module) for name, module in anchor.named_modules() if _activates(module)}
+
+
+def warn_of_other_activations(expected: dict[str, type], model: nn.Module, estimator: str) -> None:
+    """For estimators that take the model to be the anchor with other weights."""
+    for name, module in model.named_modules():
+        if expected.get(name, type(module)) is not type(module) and _activates(module):
+            warnings.warn(
+                f"{name!r} is {type(module).__name__} in the model and {expected[name].__name__} "
+                f"in the anchor, which {estimator} cannot see. Use coreset or mixture.",
+                stacklevel=4,
+            )
+
+
+def _activates(module: nn.Module) -> bool:
+    return type(module).__module__ == nn.ReLU.__module__

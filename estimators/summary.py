@@ -14,7 +14,7 @@ from fsdbench.estimators.discovery import create
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.errors import FsdError, Unsupported
 from fsdbench.estimators.footprint import nbytes_beyond
-from fsdbench.estimators.interface import Context, Estimator, State
+from fsdbench.estimators.interface import Context, Estimator, State, under
 from fsdbench.estimators.networks import (
     evaluating,
     frozen_copy,
@@ -29,9 +29,17 @@ from fsdbench.estimators.precision import wide
 from fsdbench.estimators.randomness import derive_seed, private_randomness
 from fsdbench.estimators.registry import name_of
 from fsdbench.estimators.selection import Selection
-from fsdbench.estimators.signature import require_signature, signature
+from fsdbench.estimators.signature import (
+    activations_of,
+    require_signature,
+    signature,
+    warn_of_other_activations,
+)
 
 FORMAT_VERSION = 1
+
+# These take the anchor's activations for granted.
+_BLIND_TO_ACTIVATIONS = ("bgln-", "ewc", "kfac", "laftr", "ntk", "weights")
 
 
 class Summary:
@@ -84,6 +92,8 @@ class Summary:
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
         require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
+        if self.name.startswith(_BLIND_TO_ACTIVATIONS):
+            warn_of_other_activations(self._activations, model, self.name)
         return dataclasses.replace(self._context, draw=self.calls if draw is None else int(draw))
 
     @property
@@ -171,7 +181,7 @@ class Summary:
             cache = self.estimator.prepare(state, self.selection.view(anchor), context)
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
-        self.state, self.anchor = state, anchor
+        self.state, self.anchor, self._activations = state, anchor, activations_of(anchor)
         self._context = dataclasses.replace(context, stream="call", cache=dict(cache))
 
 
@@ -191,7 +201,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
     anchor = frozen_copy(model)
     try:
         estimator = create(header["estimator"], **header["options"])
-        weights = _under("anchor/", tensors)
+        weights = under("anchor/", tensors)
         require_same_shapes(weights, tensors_of(anchor))
         with torch.no_grad():
             for name, tensor in tensors_of(anchor).items():
@@ -201,7 +211,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         raise FsdError(f"Cannot load {path}: {error}") from error
     return Summary(
         estimator,
-        _follow(estimator, _under("state/", tensors), saved_dtype, anchor),
+        _follow(estimator, under("state/", tensors), saved_dtype, anchor),
         anchor,
         Distance(**header["distance"]),
         header["seed"],
@@ -210,10 +220,6 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         header["calls"],
         selection,
     )
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): tensor for k, tensor in tensors.items() if k.startswith(prefix)}
 
 
 def _follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:

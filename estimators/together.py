@@ -11,7 +11,7 @@ from fsdbench.estimators.errors import FsdError
 from fsdbench.estimators.gating import join_gates
 from fsdbench.estimators.networks import evaluating, placement, tensors_of
 from fsdbench.estimators.passes import fits_at_once, row_size
-from fsdbench.estimators.sampled import Probe, SampledEstimator
+from fsdbench.estimators.sampled import Probe, shares_passes
 from fsdbench.estimators.summary import Summary
 
 
@@ -25,8 +25,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
     with evaluating(model, placement(summaries[0].anchor)[1]):
         for index, summary in enumerate(summaries):
             estimator = summary.estimator
-            plain = type(estimator).estimate is SampledEstimator.estimate
-            if isinstance(estimator, SampledEstimator) and plain:
+            if shares_passes(estimator):
                 context = summary.context_for(model, None)
                 anchor = summary.selection.view(summary.anchor)
                 probe = estimator.probe(summary.state, anchor, context)
