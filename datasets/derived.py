@@ -23,7 +23,16 @@ def describe(inputs: Array) -> str:
         return "exchange the token ids that occur, but for 0"
     if inputs.ndim > 3:
         return "permute the pixels, alike in all channels"
+    if inputs[0].size == 1:
+        return "mirror the one column within its range"
     return "permute the columns, each rescaled to the range of its new place"
+
+
+def count_distinct(inputs: Array, tasks: int) -> int:
+    """A few columns, pixels or token ids have fewer arrangements than there are tasks."""
+    some = inputs[:: max(1, len(inputs) // 200)]
+    later = (rearrangement(inputs, task)(some) for task in range(2, tasks + 1))
+    return len({own.tobytes() for own in (some, *later)})
 
 
 def rearrangement(inputs: Array, task: int) -> Rearrangement:

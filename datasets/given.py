@@ -99,8 +99,13 @@ def given_tasks(
         classes = 1 + max(int(part.labels.max(initial=0)) for part in every)
     notes = []
     if len(parts) == 1:
-        derived.rearrangement(first.inputs, 2)  # Refuses now what cannot be rearranged.
+        distinct = derived.count_distinct(first.inputs, _TASKS_WITH_DERIVED)
         notes.append(f"Later tasks are derived from task 1: they {derived.describe(first.inputs)}.")
+        if distinct < _TASKS_WITH_DERIVED:
+            notes.append(
+                f"Only {distinct} of the {_TASKS_WITH_DERIVED} tasks differ, so continual learning "
+                "will understate forgetting. Give later tasks of your own."
+            )
     return GivenTasks(
         name,
         network,

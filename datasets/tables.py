@@ -65,6 +65,9 @@ def read_table(path: Path, options: ReadOptions) -> Stored:
             _refuse_identifier(columns, column, table[:, position])
 
     notes = [*text.notes, *layout.notes]
+    if comments := [r.line for r in text if r.is_comment and r.line > layout.sample[0].line]:
+        count = f"{len(comments):,} line{'s' * (len(comments) > 1)}"
+        notes.append(f"Skipped {count} as comments ('# '), the first at line {comments[0]}.")
     if numbers.mark == ",":
         notes.append("Read commas as decimal marks.")
     notes += [f"Dropped {columns.title(column)}, an unnamed index." for column in index]

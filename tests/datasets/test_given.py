@@ -75,3 +75,9 @@ def test_derived_images_keep_their_colours_and_tokens_their_padding():
 def test_faults_are_named(given, message):
     with pytest.raises(FsdError, match=message):
         tasks(*given)
+
+
+@pytest.mark.parametrize(("columns", "distinct"), [(1, [2]), (2, [3]), (5, [])])
+def test_a_note_says_where_derived_tasks_repeat(columns, distinct):
+    notes = tasks((X[:, :columns], Y)).notes
+    assert [int(note.split()[1]) for note in notes if "tasks differ" in note] == distinct

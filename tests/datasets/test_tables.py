@@ -248,3 +248,8 @@ def test_the_size_limit(read, monkeypatch, pack):
 def test_real_tables(name, shape, mean):
     data = read_data(REAL_DATA / "uci" / f"{name}.txt", target="last")
     assert (data.inputs.shape, float(data.labels.mean())) == (shape, pytest.approx(mean, abs=1e-3))
+
+
+def test_rows_that_look_like_comments_are_counted(read):
+    found = read("kind,a,b\nred,1.5,2\n# 3 red,3.5,1\nblue,0.5,7\n# 3 red,4,4\n", target="kind")
+    assert "Skipped 2 lines as comments ('# '), the first at line 3." in " ".join(found.notes)
