@@ -24,7 +24,7 @@ from fsdbench.harness.meters import Meter
 from fsdbench.harness.methods import Method
 from fsdbench.harness.training import train
 from fsdbench.harness.worker import fixed_conditions
-from fsdbench.reports.fidelity_scores import SCORES, score
+from fsdbench.reports.fidelity_scores import scores_of
 
 FORMAT_VERSION = 1
 PROBLEMS = ("mlp", "cnn")
@@ -114,9 +114,7 @@ def _figures(method: Method, problem: _Problem) -> Figures:
     with Meter() as gradient:
         if (estimate := narrow(model, draw=0)).requires_grad:
             estimate.backward()
-    scores = dict(
-        zip(SCORES, score(np.array([problem.truths]), np.array([estimates]))[0], strict=True)
-    )
+    scores = scores_of(problem.truths, estimates)
     return {
         "nbytes": narrow.nbytes - narrow.anchor_nbytes,
         "fit_flops": fitting.flops,

@@ -39,7 +39,7 @@ def execute(
             if job.key in outcomes or job.key in missing:
                 continue
             if store.has(job):
-                outcomes[job.key] = Outcome("done")
+                outcomes[job.key] = Outcome("done", was_stored=True)
             else:
                 missing[job.key] = job
                 visit(job.needs())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
@@ -20,15 +20,14 @@ class Part:
     benchmark: str | None = None
     labels: Collection[str] | None = None
     """`mixture` and plugins are always among them."""
-    table: str | None = None
+    name: str = ""
+    """The one that was asked for."""
 
     def covers(self, dataset: str) -> bool:
         return self.benchmark in (None, dataset, benchmark_of(dataset))
 
-    def wants(self, table: str, method: Method, named: bool) -> bool:
+    def wants(self, method: Method, named: bool) -> bool:
         """`named`: the user chose the methods."""
-        if self.table not in (None, table):
-            return False
         if self.labels is None or named or method.label in (*self.labels, "mixture"):
             return True
         return not method.is_built_in
@@ -67,7 +66,7 @@ EXHIBITS = {
     "figure-3b": Exhibit("The true FSD under each penalty.", _FIGURE_3[1:], ["figure-3b"]),
     "figure-4": Exhibit(
         "Linearized activations against NTK.",
-        [Part("linearization", table="fidelity")],
+        [Part("linearization")],
         ["figure-4"],
     ),
     "figure-5": Exhibit(
@@ -103,7 +102,9 @@ def canonical(name: str) -> str:
 
 def parts_of(names: Sequence[str]) -> list[Part]:
     return [
-        p for name in names for p in (EXHIBITS[name].parts if name in EXHIBITS else [Part(name)])
+        replace(part, name=name)
+        for name in names
+        for part in (EXHIBITS[name].parts if name in EXHIBITS else [Part(name)])
     ]
 
 

@@ -58,9 +58,10 @@ class Pool:
         wait(self._running, min(max(left, 0), 3600), FIRST_COMPLETED)
         ended = []
         for future, (key, worker, deadline) in list(self._running.items()):
-            if future.done() and future.exception() is None:
+            is_done = future.done()  # Read once, as it can change between two readings.
+            if is_done and future.exception() is None:
                 ended.append(future.result())
-            elif future.done() or time.monotonic() >= deadline:
+            elif is_done or time.monotonic() >= deadline:
                 ended.append((key, Outcome("failed", self._fault(future))))
                 self._dismiss(worker)
             else:

@@ -131,6 +131,8 @@ def _groups(
             datasets = profile.datasets_of(name)
         places = [(at, part) for at in datasets for part in own if part.covers(at)]
         # The user's own data takes the paper's place, and so does a stand-in for Split CIFAR.
-        for dataset, part in places or [(datasets[0], part) for part in own]:
+        placed = {part.name for _, part in places}
+        places += [(datasets[0], part) for part in own if part.name not in placed]
+        for dataset, part in places:
             groups[dataset, name == "toy"].append(part)
     return groups

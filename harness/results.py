@@ -52,7 +52,7 @@ def claim(folder: Path) -> Iterator[JobStore]:
     store = store_of(folder)
     try:
         if not (folder / "run.json").exists():
-            for name in ("index.html", "tables", "figures"):
+            for name in ("index.html", "tables", "figures", "exports"):
                 if (folder / name).exists():
                     raise FsdError(
                         f"{folder} has {name} but no run.json, so it is not a result folder. "
@@ -87,6 +87,10 @@ def add_pieces(folder: Path, pieces: Sequence[Piece], run_id: str, run: dict[str
             if piece.outcome.status == "failed":
                 record = records.get((experiment, key), record)
             else:
+                earlier = [row for row in rows if piece_key(row) == key]
+                old = records.get((experiment, key))
+                if old and piece.outcome.was_stored and _is_unchanged(piece, earlier, old):
+                    record["run"] = old["run"]  # It names the machine that did the work.
                 rows = [row for row in rows if piece_key(row) != key]
                 rows += [{**piece.columns, **row} for row in piece.rows]
             outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
@@ -96,6 +100,13 @@ def add_pieces(folder: Path, pieces: Sequence[Piece], run_id: str, run: dict[str
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
     _write_manifest(folder, manifest)
+
+
+def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:
+    same_code = all(record.get(name) == value for name, value in piece.origin.items())
+    pairs = zip(piece.rows, rows, strict=False)
+    same_rows = all(old.get(name) == value for new, old in pairs for name, value in new.items())
+    return same_code and len(rows) == len(piece.rows) and same_rows
 
 
 def _write_rows(path: Path, rows: list[Row]) -> None:

@@ -139,7 +139,7 @@ def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
 def _wanted(request: Request, name: str, entries: list[Entry]) -> list[Entry]:
     parts = [part for part in request.parts if part.experiment == name] or [Part(name)]
     named = "estimators" in request.named
-    return [e for e in entries if any(p.wants(e.table or name, e.method, named) for p in parts)]
+    return [e for e in entries if any(p.wants(e.method, named) for p in parts)]
 
 
 def _plan(request: Request, name: str, seed: int) -> list[Entry]:

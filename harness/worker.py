@@ -4,7 +4,7 @@ import pickle
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -28,6 +28,8 @@ class Outcome:
     traceback: str = ""
     hardware: dict[str, object] | None = None
     """Where the job ran, if that was another machine."""
+    was_stored: bool = field(default=False, compare=False)
+    """An earlier run did the job."""
 
 
 def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:

@@ -53,7 +53,8 @@ class Finding:
 
 
 def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
-    found = [find_study(studies, rule.measures[0], name) for name in rule.benchmarks]
+    labels = [label for label in (*rule.ours, *rule.rivals) if isinstance(label, str)]
+    found = [find_study(studies, rule.measures[0], name, labels) for name in rule.benchmarks]
     used = [study for study in found if study is not None]
     if len(used) < len(found):
         lacking = [name for name, own in zip(rule.benchmarks, found, strict=True) if own is None]
@@ -62,7 +63,7 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     measured, missing, failed, close = [], [], [], []
     for measure in rule.measures:
         samples: dict[str | float, Sample] = {}
-        for label in (label for label in (*rule.ours, *rule.rivals) if isinstance(label, str)):
+        for label in labels:
             if (own := sample(used, measure, label)) is None:
                 missing.append(label)
             else:
@@ -81,7 +82,7 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     elif failed:
         verdict, reason = NOT_REPRODUCED, f"Fails for {_listed(failed)}."
     elif missing:
-        verdict, reason = NOT_TESTED, f"Not run, or run with several settings: {_listed(missing)}."
+        verdict, reason = NOT_TESTED, f"No result with one setting: {_listed(missing)}."
     elif close:
         verdict, reason = NOT_TESTED, f"Too close to tell: {_listed(close)}."
     else:

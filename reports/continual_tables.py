@@ -97,13 +97,13 @@ def transfer_table(comparison: Comparison) -> TextTable | None:
     )
 
 
+def is_on_the_poster(dataset: str) -> bool:
+    return lineup.benchmark_of(dataset) in POSTER["s-fsvi"] and dataset != lineup.WIDE
+
+
 def poster_table(comparison: Comparison) -> TextTable | None:
     """The S-FSVI poster's rows and columns, if S-FSVI is among the methods."""
-    columns = [
-        column
-        for column in _columns(comparison)
-        if lineup.benchmark_of(column.dataset) in POSTER["s-fsvi"] and column.dataset != lineup.WIDE
-    ]
+    columns = [column for column in _columns(comparison) if is_on_the_poster(column.dataset)]
     if "s-fsvi" not in _methods(columns).values():
         return None
     return _table(columns, _accuracy, ("accuracy", ["poster"]), labels=list(POSTER))

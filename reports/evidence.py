@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fsdbench.reports import lineup, text
-from fsdbench.reports.fidelity_scores import SCORES, score
+from fsdbench.reports.fidelity_scores import scores_of
 from fsdbench.reports.influence_scores import influence_scores, mislabel_scores
 from fsdbench.reports.minimization_scores import minimization_scores
 from fsdbench.reports.studies import Study
@@ -43,6 +43,8 @@ class Measure:
     pool: Callable[[Sequence[float]], float] = fmean
     """Over data sets."""
     distance: str | None = None
+    needs_a_finish: bool = False
+    """A run that diverged says nothing of it, and so counts as not run."""
 
     def merit(self, value: float) -> float:
         """Higher is better, and differences can be compared."""
@@ -59,8 +61,15 @@ class Sample(NamedTuple):
     authors_settings: bool = False
 
 
-def find_study(studies: Sequence[Study], measure: Measure, benchmark: str) -> Study | None:
-    """The fullest run on that benchmark. Only Split CIFAR may be met by a subset."""
+def find_study(
+    studies: Sequence[Study], measure: Measure, benchmark: str, labels: Sequence[str]
+) -> Study | None:
+    """The run with the most of these methods, then the fullest. Split CIFAR may be a subset."""
+
+    def rank(study: Study) -> tuple[int, bool, int, str]:
+        lacking = sum(not len(_rows(study, measure, label)) for label in labels)
+        return lacking, study.dataset != benchmark, PROFILES.index(study.profile), study.dataset
+
     fitting = [
         study
         for study in studies
@@ -69,30 +78,31 @@ def find_study(studies: Sequence[Study], measure: Measure, benchmark: str) -> St
         and measure.distance in (None, study.distance)
         and benchmark == (lineup.CIFAR if lineup.is_subset(study.dataset) else study.dataset)
     ]
-    return min(
-        fitting,
-        key=lambda s: (s.dataset != benchmark, PROFILES.index(s.profile), s.dataset),
-        default=None,
-    )
+    return min(fitting, key=rank, default=None)
+
+
+def _rows(study: Study, measure: Measure, label: str) -> pd.DataFrame:
+    table = study.tables[measure.table]
+    theirs = table[table["label"] == AUTHORS_SETTINGS.get(study.dataset, {}).get(label)]
+    return theirs if len(theirs) else table[(table["label"] == label) & table["headline"]]
 
 
 def sample(studies: Sequence[Study], measure: Measure, label: str) -> Sample | None:
     """Pooled over the studies. None unless each has that method, with one setting."""
     each, shortened, is_theirs = [], False, False
     for study in studies:
-        table = study.tables[measure.table]
-        rows = table[(table["label"] == label) & table["headline"]]
-        theirs = table[table["label"] == AUTHORS_SETTINGS.get(study.dataset, {}).get(label)]
-        if len(theirs):
-            rows, is_theirs = theirs, True
+        rows = _rows(study, measure, label)
         if rows["name"].nunique() != 1:
             return None
+        is_theirs |= bool((rows["label"] != label).any())
         each.append({seed: float(measure.of_seed(own)) for seed, own in rows.groupby("seed")})
         if measure.table == "continual" and not measure.is_cost:
             scores = study.scores["continual"]
             shortened |= bool(scores["shortened"][scores["label"].isin(rows["label"])].any())
     seeds = sorted(set.intersection(*map(set, each)))
     by_seed = {seed: _pooled(measure, [own[seed] for own in each]) for seed in seeds}
+    if measure.needs_a_finish and any(map(math.isnan, by_seed.values())):
+        return None
     return Sample(by_seed, shortened, is_theirs) if by_seed else None
 
 
@@ -107,15 +117,12 @@ def _column(
 
 
 def _fidelity(name: str) -> Callable[[pd.DataFrame], float]:
-    def of_seed(rows: pd.DataFrame) -> float:
-        true, estimate = (rows[[column]].to_numpy().T for column in ("true_fsd", "estimate"))
-        return float(score(true, estimate)[0, SCORES.index(name)])
-
-    return of_seed
+    return lambda rows: scores_of(rows["true_fsd"], rows["estimate"])[name]
 
 
 def _influence(name: str) -> Callable[[pd.DataFrame], float]:
-    return _column(name, lambda rows: influence_scores(rows, intervals=False))
+    of_finished = _column(name, lambda rows: influence_scores(rows, intervals=False))
+    return lambda rows: math.nan if rows["diverged"].any() else of_finished(rows)
 
 
 def _last_datapoints(matrix: pd.DataFrame) -> float:
@@ -147,10 +154,24 @@ TRANSFER = Measure(
     "backward transfer", "continual", _column("backward_transfer"), _two, 0.5, distance="tuned"
 )
 BYTES = Measure(
-    "stored bytes", "continual", _column("nbytes"), text.nbytes, 1, True, distance="tuned"
+    "stored bytes",
+    "continual",
+    _column("nbytes"),
+    text.nbytes,
+    1,
+    True,
+    distance="tuned",
+    needs_a_finish=True,
 )
 DATAPOINTS = Measure(
-    "datapoints", "continual_matrix", _last_datapoints, "{:,.0f}".format, 1, True, distance="tuned"
+    "datapoints",
+    "continual_matrix",
+    _last_datapoints,
+    "{:,.0f}".format,
+    1,
+    True,
+    distance="tuned",
+    needs_a_finish=True,
 )
 TOY_ERROR = Measure(
     "error on task 1",

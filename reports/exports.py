@@ -10,8 +10,10 @@ import pandas as pd
 from fsdbench.reports import lineup, markup
 from fsdbench.reports.claims import HOW_JUDGED, claims_table
 from fsdbench.reports.continual_chapter import ContinualChapter
+from fsdbench.reports.continual_tables import is_on_the_poster
 from fsdbench.reports.file_names import FileNames
 from fsdbench.reports.influence_chapter import InfluenceChapter
+from fsdbench.reports.notes import Note
 from fsdbench.reports.page import Chapter
 from fsdbench.reports.published import TABLE_8
 from fsdbench.reports.reductions import as_sentence
@@ -25,7 +27,7 @@ _CAPTIONS = {
     "fidelity": "Estimates against the true FSD, with 95% intervals",
     "minimization": "The lowest true FSD at which task 2 was learned, with the range over seeds",
     "cost": "Memory and time",
-    "frontier": "Accuracy against memory and time. A star marks the Pareto front",
+    "frontier": "Accuracy against memory and time. A star marks the Pareto front for bytes",
     "ablation": "The factor for each kind of input and gate, with 95% intervals",
     "figure-4": "Linearized activations against parameters. The paper's values are quoted",
     "linearization": "The error of each linearization, layer by layer",
@@ -68,9 +70,9 @@ def export_tables(
     claims: pd.DataFrame,
 ) -> None:
     exports = [
-        *(export for chapter in chapters for export in _of_study(chapter)),
-        *(export for chapter in continual for export in _of_continual(chapter)),
-        *(export for chapter in influence for export in _of_influence(chapter)),
+        *(_noted(own, chapter.notes) for chapter in chapters for own in _of_study(chapter)),
+        *(_noted(own, chapter.notes) for chapter in continual for own in _of_continual(chapter)),
+        *(_noted(own, chapter.notes) for chapter in influence for own in _of_influence(chapter)),
         _Export("claims", claims_table(claims), "", HOW_JUDGED),
     ]
     names = FileNames(folder, (".md", ".tex"))
@@ -81,6 +83,12 @@ def export_tables(
         ):
             path.write_text(write(table, caption), encoding="utf-8", newline="\n")
     names.remove_stale(_CAPTIONS)
+
+
+def _noted(export: _Export, notes: Sequence[Note]) -> _Export:
+    """With the cautions and failures that the page has beside the table."""
+    texts = [f"Of this run: {note.text}" for note in notes if note.kind != "skipped"]
+    return export._replace(table=replace(export.table, footnotes=[*export.table.footnotes, *texts]))
 
 
 def _of_study(chapter: Chapter) -> Iterator[_Export]:
@@ -98,7 +106,10 @@ def _of_continual(chapter: ContinualChapter) -> Iterator[_Export]:
         origin = _origin(studies, "continual")
         for key, name in _CONTINUAL.items():
             if key in chapter.tables:
-                yield _Export(name, chapter.tables[key], comparison.words, origin)
+                shown = [s for s in studies if key != "poster" or is_on_the_poster(s.dataset)]
+                yield _Export(
+                    name, chapter.tables[key], comparison.words, _origin(shown, "continual")
+                )
         transfer = chapter.tables["transfer"]
         if lines := [line for line in transfer.lines if line.name in TABLE_8]:
             yield _Export("table-8", replace(transfer, lines=lines), comparison.words, origin)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fsdbench.reports.schema import GROUP
 from fsdbench.reports.statistics import (
@@ -25,13 +25,19 @@ def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for key, group in table.groupby(GROUP):
         seeds = [pairs.sort_values(["task", "lr", "steps"]) for _, pairs in group.groupby("seed")]
-        each = [score(*(p[[c]].to_numpy().T for c in ("true_fsd", "estimate")))[0] for p in seeds]
+        each = [list(scores_of(own["true_fsd"], own["estimate"]).values()) for own in seeds]
         low, high = _interval(seeds, np.mean(each, axis=0))
         row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
         for name, *values in zip(SCORES, np.mean(each, axis=0), low, high, strict=True):
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
         rows.append(row)
     return pd.DataFrame(rows)
+
+
+def scores_of(true: ArrayLike, estimate: ArrayLike) -> dict[str, float]:
+    """`score` for one set of pairs, by name."""
+    pairs = np.array([true, estimate], np.float64)[:, None]
+    return dict(zip(SCORES, score(*pairs)[0].tolist(), strict=True))
 
 
 def score(true: Values, estimate: Values) -> Values:

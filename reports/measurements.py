@@ -14,7 +14,7 @@ from rich import box
 from rich.table import Table
 
 from fsdbench.reports import text
-from fsdbench.reports.fidelity_scores import BANDS, SCORES, score
+from fsdbench.reports.fidelity_scores import BANDS, scores_of
 from fsdbench.reports.studies import Study
 
 FORMAT_VERSION = 1
@@ -79,9 +79,8 @@ class Measurement:
             if len(rows) < LEAST_SCORED or any(row.estimate is None for row in rows):
                 continue
             pairs = pd.DataFrame(rows)
-            values = score(*(pairs[[c]].to_numpy(float).T for c in ("true_fsd", "estimate")))[0]
             own = {"estimator": rows[0].estimator, "label": label, "pairs": len(rows)}
-            scores[label] = own | dict(zip(SCORES, values.tolist(), strict=True))
+            scores[label] = own | scores_of(pairs["true_fsd"], pairs["estimate"])
             if len(rows) < BANDS * _LEAST_PER_BAND:
                 scores[label]["band_spearman"] = math.nan
         return scores

@@ -143,6 +143,10 @@ def _judge(
     elif table == "continual_matrix":
         yield verdicts.of_accuracies(f"{title}: the accuracy", *pair("accuracy"))
     else:
+        if table == "influence":
+            yield verdicts.of_counts(
+                f"{title}: the count of diverged points", *pair("diverged").sum(1)
+            )
         with np.errstate(all="ignore"):
             errors = log_errors(pair(true), pair("estimate"))
         errors = np.nan_to_num(errors, nan=_WORST_ERROR).clip(-_WORST_ERROR, _WORST_ERROR)

@@ -98,9 +98,7 @@ def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
     stamp_as(figure, study.title, table, [study])
 
 
-def stamp_as(
-    figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study] = ()
-) -> None:
+def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
     less = as_sentence(phrase for study in studies for phrase in study.reductions)
     lines = [literal(line, most=130) for line in (f"{title}, {text.seeds(table['seed'])}", less)]
     figure.suptitle("\n".join(lines).strip(), x=0.995, ha="right", fontsize=6.5, color="0.35")

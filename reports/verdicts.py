@@ -14,6 +14,8 @@ LEVEL = 0.01
 
 _COUNT_GROWTH = 1.05
 _LOST_POINTS = 1.0
+# Fewer pairs than this cannot reach the level, so a far larger loss counts without a test.
+_LEAST_PAIRS, _LOST_BEYOND_DOUBT = 7, 5.0
 # A typical error grows by a quarter of itself, but no less than 1% and no more than 10% is asked.
 _ERROR_GROWTH, _LEAST_ERROR, _MOST_ERROR = 0.25, math.log(1.01), math.log(1.1)
 
@@ -44,6 +46,8 @@ def of_errors(what: str, old: Values, new: Values) -> Verdict:
 def of_accuracies(what: str, old: Values, new: Values) -> Verdict:
     lost = old.mean() - new.mean()
     words = f"{what} went from {old.mean():.2f} to {new.mean():.2f}"
+    if np.count_nonzero(old - new) < _LEAST_PAIRS and lost >= _LOST_BEYOND_DOUBT:
+        return Verdict("regressed", f"{words}.")
     return _judged(words, lost, _LOST_POINTS, _paired(old - new, lost > 0))
 
 

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -21,7 +20,7 @@ from fsdbench.harness.experiments.planning import Entry
 from fsdbench.harness.jobs import Job, Result, Row
 from fsdbench.harness.meters import best_seconds
 from fsdbench.harness.methods import Method
-from fsdbench.reports.fidelity_scores import SCORES, score
+from fsdbench.reports.fidelity_scores import scores_of
 from fsdbench.reports.minimization_scores import minimization_scores
 from fsdbench.reports.schema import GROUP
 
@@ -128,8 +127,7 @@ class Point(Job):
 
     def run(self, *needed: Result) -> Result:
         pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)
-        columns = (np.array([[pair[name] for pair in pairs]]) for name in ("true_fsd", "estimate"))
-        scores = dict(zip(SCORES, score(*columns)[0].tolist(), strict=True))
+        scores = scores_of(*([pair[name] for pair in pairs] for name in ("true_fsd", "estimate")))
         kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")
         row = {name: value if math.isfinite(value) else None for name, value in scores.items()}
         row |= _penalty(checkpoints) | {name: costs[name] for name in kept}

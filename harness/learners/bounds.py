@@ -8,14 +8,13 @@ from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.examples import pack, unpack
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.harness.learners.interface import (
     Learner,
     Predictor,
     Scenario,
     finish,
     prefixed,
-    under,
     weights,
 )
 from fsdbench.harness.losses import loss_of

@@ -20,9 +20,9 @@ from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.interface import State
-from fsdbench.estimators.networks import CHUNK_ROWS, evaluating, forward
-from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.interface import State, under
+from fsdbench.estimators.networks import CHUNK_ROWS
+from fsdbench.estimators.options import require_above_zero, require_positive
 from fsdbench.estimators.precision import widened
 from fsdbench.harness.learners import gp_algebra as gp
 from fsdbench.harness.learners.gp_memory import (
@@ -31,7 +31,6 @@ from fsdbench.harness.learners.gp_memory import (
     evened,
     recall,
     remember,
-    require_above_zero,
     require_one_label,
 )
 from fsdbench.harness.learners.interface import (
@@ -41,9 +40,9 @@ from fsdbench.harness.learners.interface import (
     Scenario,
     finish,
     require_finite,
-    under,
     weights,
 )
+from fsdbench.harness.learners.linear_layers import last_layer
 from fsdbench.harness.training import outputs_of
 
 
@@ -145,24 +144,7 @@ class Frcl(Learner):
 def feature_network(state: State, scenario: Scenario, inputs: Tensor) -> nn.Module:
     """The network without its last layer, with the state's weights if it has any."""
     network = scenario.build()
-    calls: list[tuple[nn.Module, Tensor]] = []
-    names = {module: name for name, module in network.named_modules() if name}
-    hooks = [
-        module.register_forward_hook(lambda layer, _, result: calls.append((layer, result)))
-        for module in names
-        if isinstance(module, nn.Linear)
-    ]
-    with torch.no_grad(), evaluating(network, scenario.device):
-        outputs = forward(network, inputs[[0, 0]])
-    for hook in hooks:
-        hook.remove()
-    last = next((layer for layer, result in calls if result is outputs), None)
-    if last is None or sum(layer is last for layer, _ in calls) != 1:
-        raise Unsupported(
-            "frcl puts its GPs in place of the last layer, so the network must return the result "
-            "of a torch.nn.Linear inside it, which serves nothing else."
-        )
-    network.set_submodule(names[last], nn.Identity())
+    network.set_submodule(last_layer(network, inputs, "frcl"), nn.Identity())
     if stored := under(NETWORK, state):
         network.load_state_dict(stored)
     return network

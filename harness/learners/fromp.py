@@ -17,9 +17,9 @@ from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import fit
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import evaluating, forward
-from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.options import require_above_zero, require_positive
 from fsdbench.estimators.precision import widened
 from fsdbench.estimators.strata import rank_within
 from fsdbench.harness.learners.fromp_kernel import probability_kernels
@@ -30,7 +30,6 @@ from fsdbench.harness.learners.gp_memory import (
     evened,
     recall,
     remember,
-    require_above_zero,
     require_one_label,
 )
 from fsdbench.harness.learners.interface import (
@@ -39,7 +38,6 @@ from fsdbench.harness.learners.interface import (
     finish,
     prefixed,
     require_finite,
-    under,
     weights,
 )
 from fsdbench.harness.training import outputs_of

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators import Unsupported
 from fsdbench.estimators.examples import pack, unpack
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import evaluating, forward
-from fsdbench.harness.learners.interface import Scenario, prefixed, under
+from fsdbench.harness.learners.interface import Scenario, prefixed
 
 _ALIKE_IN_BOTH_MODES = (nn.Sequential, nn.Linear, nn.ReLU, nn.Flatten, nn.Identity)
 
@@ -55,9 +55,3 @@ def require_one_label(name: str, examples: Examples, scenario: Scenario) -> None
     if examples.labels.ndim != 1:
         shape = tuple(examples.labels.shape[1:])
         raise Unsupported(f"{name} needs one label for each example, not labels of shape {shape}.")
-
-
-def require_above_zero(learner: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(learner, name)) is not None and not value > 0:
-            raise FsdError(f"The option {name!r} must be above 0, not {value}.")

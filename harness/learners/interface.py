@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.interface import State
-from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.interface import State, under
+from fsdbench.estimators.options import require_above_zero, require_positive
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.harness.heads import Head
 from fsdbench.harness.losses import loss_of
@@ -96,8 +96,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs", "batch_size")
-        if self.lr <= 0:
-            raise FsdError(f"The option 'lr' must be above 0, not {self.lr}.")
+        require_above_zero(self, "lr")
         for name in ("strength", "least_steps"):
             if getattr(self, name) < 0:
                 raise FsdError(f"The option {name!r} cannot be below 0.")
@@ -167,7 +166,6 @@ class Learner(Schedule, ABC):
         task: int,
         scenario: Scenario,
         penalty: Callable[[], Tensor] | None = None,
-        clip: float | None = None,
     ) -> Iterator[int]:
         """`descend` on the task's loss, plus `strength` times the penalty."""
         view = scenario.view(network.train(), task)
@@ -177,7 +175,7 @@ class Learner(Schedule, ABC):
             return value if penalty is None else value.add(penalty(), alpha=self.strength)
 
         return self.descend(
-            network.parameters(), objective, examples, task, scenario, clip=clip, network=network
+            network.parameters(), objective, examples, task, scenario, network=network
         )
 
 
@@ -192,14 +190,9 @@ def require_finite(tensors: Iterable[Tensor]) -> None:
         raise Diverged
 
 
-def under(prefix: str, state: Mapping[str, Tensor]) -> State:
-    """The part of a state whose names begin with `prefix`, without it."""
-    return {k.removeprefix(prefix): tensor for k, tensor in state.items() if k.startswith(prefix)}
-
-
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> State:
     return {prefix + name: tensor.detach() for name, tensor in tensors.items()}
 
 
-def weights(network: nn.Module, prefix: str = NETWORK) -> State:
-    return prefixed(prefix, network.state_dict())
+def weights(network: nn.Module) -> State:
+    return prefixed(NETWORK, network.state_dict())

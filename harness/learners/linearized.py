@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import checked_forward, evaluating, forward, placement
-from fsdbench.harness.learners.interface import NETWORK, Scenario, under, weights
+from fsdbench.harness.learners.interface import NETWORK, Scenario, weights
 from fsdbench.harness.learners.linear_layers import last_layer, mlp_layers
 from fsdbench.harness.learners.mean_field import Layer, MeanFieldMlp
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Summary, fit
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.kfac import Kfac
 from fsdbench.estimators.networks import freeze
 from fsdbench.estimators.options import require_positive
-from fsdbench.harness.learners.interface import Learner, Scenario, finish, prefixed, under, weights
+from fsdbench.harness.learners.interface import Learner, Scenario, finish, prefixed, weights
 from fsdbench.harness.learners.penalties import visiting
 
 

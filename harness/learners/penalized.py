@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Estimator, SampledEstimator, Summary, Unsupported, fit
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import freeze
 from fsdbench.estimators.ntk import Ntk
 from fsdbench.estimators.options import require_positive
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.estimators.registry import name_of
+from fsdbench.estimators.sampled import shares_passes
 from fsdbench.harness.formulas import paper_datapoints
 from fsdbench.harness.learners.interface import (
     NETWORK,
@@ -32,7 +33,6 @@ from fsdbench.harness.learners.interface import (
     Schedule,
     finish,
     prefixed,
-    under,
     weights,
 )
 from fsdbench.harness.learners.penalties import SharedPass, visiting
@@ -87,8 +87,7 @@ class Penalized(PenaltyOptions, Learner):
     ) -> Callable[[], Tensor]:
         """The sum over the tasks before `task`, for `network` as it is at each call."""
         estimator, old = self.estimator, range(1, task)
-        shares = isinstance(estimator, SampledEstimator)
-        shares = shares and type(estimator).estimate is SampledEstimator.estimate
+        shares = shares_passes(estimator)
         samples = getattr(estimator, "samples", None)
         # Other estimators may have used `samples` for their summaries, or mean something else.
         if isinstance(samples, int) and isinstance(estimator, SampledEstimator | Ntk):

@@ -1,4 +1,4 @@
-"""Σᵢ D(θ, θᵢ, pᵢ), the sum over old tasks in equation 2, at a cost that does not grow with them."""
+"""Σᵢ D(θ, θᵢ, pᵢ), the sum over old tasks in equation 2: in one shared pass, or by visits."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from fsdbench.estimators import FsdError, Probe, SampledEstimator, Summary
 from fsdbench.estimators.examples import choose_rows
 from fsdbench.estimators.footprint import tensors_in
 from fsdbench.estimators.networks import evaluating
-from fsdbench.estimators.passes import fits_at_once, row_size
+from fsdbench.estimators.passes import row_size
 from fsdbench.estimators.randomness import derive_seed
 from fsdbench.estimators.sampled import POOL_LIMIT
 from fsdbench.estimators.together import form_of, join_probes
@@ -98,10 +98,7 @@ class SharedPass:
 
     def _value(self, group: _Group, slot: int) -> Tensor:
         probe = group.slots[slot]
-        if fits_at_once(len(probe.inputs), self._row_size):
-            outputs = probe.run(self._network)
-        else:
-            outputs = probe.run_in_passes(self._network, self._row_size)
+        outputs = probe.run_bounded(self._network, self._row_size)
         if group.columns is not None:
             outputs = outputs.gather(1, group.columns)
         return group.tasks * self._distance(probe.outputs, outputs)

@@ -22,21 +22,14 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators import Unsupported
 from fsdbench.estimators.examples import pack, unpack
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import forward
-from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.options import require_above_zero, require_positive
 from fsdbench.estimators.randomness import private_randomness
 from fsdbench.estimators.strata import rank_within
-from fsdbench.harness.learners.interface import (
-    Learner,
-    Predictor,
-    Scenario,
-    finish,
-    prefixed,
-    under,
-)
+from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, finish, prefixed
 from fsdbench.harness.learners.linearized import Moments, Posterior, twice_kl
 from fsdbench.harness.learners.mean_field import draw_seed, expected_loss, predict, sample_logits
 from fsdbench.harness.training import outputs_of
@@ -84,9 +77,7 @@ class SFsvi(Learner):
         super().__post_init__()
         require_positive(self, "size", "contexts", "second_contexts", "first_contexts")
         require_positive(self, "samples", "prediction_samples", "first_epochs")
-        for name in ("prior_variance", "first_lr", "box"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise FsdError(f"The option {name!r} must be above 0, not {value}.")
+        require_above_zero(self, "prior_variance", "first_lr", "box")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         scenario.require_classes("S-FSVI")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError
 from fsdbench.estimators.interface import State
+from fsdbench.estimators.options import require_above_zero
 from fsdbench.harness.learners.interface import Learner, Scenario, weights
 from fsdbench.harness.learners.vectors import flat, trainable
 from fsdbench.harness.losses import loss_of
@@ -28,8 +28,7 @@ class SynapticIntelligence(Learner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.xi <= 0:
-            raise FsdError(f"The option 'xi' must be above 0, not {self.xi}.")
+        require_above_zero(self, "xi")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.network(state).train()

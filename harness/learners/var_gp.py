@@ -23,13 +23,13 @@ from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.interface import State
+from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.networks import CHUNK_ROWS
-from fsdbench.estimators.options import require_positive
+from fsdbench.estimators.options import require_above_zero, require_positive
 from fsdbench.estimators.precision import widened
 from fsdbench.harness.learners import gp_algebra as gp
-from fsdbench.harness.learners.gp_memory import require_above_zero, require_one_label
-from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, finish, under
+from fsdbench.harness.learners.gp_memory import require_one_label
+from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, finish
 from fsdbench.harness.learners.var_gp_posterior import Inducing, Posterior
 from fsdbench.harness.learners.yogi import Yogi
 

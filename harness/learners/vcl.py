@@ -17,19 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators import Unsupported
 from fsdbench.estimators.errors import describe
 from fsdbench.estimators.examples import pack, unpack
-from fsdbench.estimators.interface import State
-from fsdbench.estimators.options import require_positive
-from fsdbench.harness.learners.interface import (
-    Learner,
-    Predictor,
-    Scenario,
-    finish,
-    prefixed,
-    under,
-)
+from fsdbench.estimators.interface import State, under
+from fsdbench.estimators.options import require_above_zero, require_positive
+from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, finish, prefixed
 from fsdbench.harness.learners.linear_layers import last_layer, mlp_layers
 from fsdbench.harness.learners.mean_field import (
     MeanField,
@@ -61,8 +54,7 @@ class Vcl(Learner):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "samples", "prediction_samples", "start_epochs")
-        if self.prior_variance <= 0:
-            raise FsdError("The option 'prior_variance' must be above 0.")
+        require_above_zero(self, "prior_variance")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.build()

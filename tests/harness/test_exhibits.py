@@ -69,7 +69,7 @@ def test_table_8_runs_its_own_cells_and_mixture(planned):
     ("name", "expected"),
     [
         ("figure-1", {("toy-curve", "toy")}),
-        ("figure-4", {("split-cifar", "fidelity")}),
+        ("figure-4", {("split-cifar", "fidelity"), ("split-cifar", "linearization")}),
         ("figure-5", {("split-cifar", "continual"), ("split-cifar", "continual_matrix")}),
     ],
 )
@@ -131,3 +131,26 @@ def test_an_outline_has_the_shape_of_its_data(tmp_path, name):
     outline = outlines.outline(name, real.network)
     for field in ("tasks", "classes", "features", "input_shape", "multi_head", "loss"):
         assert getattr(outline, field) == getattr(real, field)
+
+
+def test_two_names_together_run_what_each_would(planned):
+    each = [planned(name, profile="quick") for name in ("figure-2", "table-8")]
+    assert planned("figure-2", "table-8", profile="quick") == each[0] | each[1]
+
+
+def test_somebody_elses_exports_are_left_alone(run, tmp_path):
+    (tmp_path / "out/exports").mkdir(parents=True)
+    done = run("fidelity")
+    assert (done.status, "has exports but no run.json" in done.err) == (2, True)
+
+
+def test_a_rerun_from_the_store_keeps_the_record_of_who_did_the_work(run, tmp_path):
+    arguments, path = ["fidelity", "--estimators", "ewc"], tmp_path / "out/run.json"
+    run(*arguments)
+    manifest = json.loads(path.read_text())
+    (record,) = manifest["runs"].values()
+    record["hardware"]["processor"] = "a cluster's node"
+    manifest["runs"], manifest["pieces"][0]["run"] = {"earlier": record}, "earlier"
+    path.write_text(json.dumps(manifest))
+    assert run(*arguments).status == 0
+    assert json.loads(path.read_text()) == manifest

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from digits import ROOT
-from folders import continual, cost, failed, fidelity, piece, write
+from folders import continual, cost, failed, fidelity, influence, piece, write
 from plugins import write_plugin
 
 
@@ -136,3 +136,14 @@ def test_real_folders_hold_what_compare_reads(run, command, tmp_path):
     assert run("cost", "--estimators", "weights").status == 0
     done = command("compare", tmp_path / "out", tmp_path / "out")
     assert (done.status, done.out) == (0, "0 of 7 comparisons regressed.\n")
+
+
+@pytest.mark.parametrize(("accuracy", "is_flagged"), [(50, True), (97, False)])
+def test_a_collapse_on_too_few_tasks_for_a_test(compare, accuracy, is_flagged):
+    old, new = (continual("a", [[99], [last, 99]]) for last in (99, accuracy))
+    assert bool(regressed(compare(old, new))) == is_flagged
+
+
+def test_influence_that_now_diverges(compare):
+    (line,) = regressed(compare([influence("a")], [influence("a", lost=2)]))
+    assert "diverged points went from 0 to 2" in line

@@ -11,6 +11,8 @@ from fsdbench.reports.claims import CLAIMS, check_claims
 from fsdbench.reports.comparisons import read_comparisons
 from fsdbench.reports.evidence import AUTHORS_SETTINGS
 from fsdbench.reports.folder import read_manifest
+from fsdbench.reports.published import TABLE_4
+from fsdbench.reports.removals import read_removals
 from fsdbench.reports.studies import read_studies
 
 TASKS = {"permuted-mnist": 10, "split-cifar": 6, "split-cifar-subset-0123abcd": 6}
@@ -130,3 +132,24 @@ def test_the_page_and_the_table_have_every_claim(tmp_path):
     assert list(table["verdict"][table["verdict"] != NOT_TESTED]) == [NOT_REPRODUCED]
     assert all(claim.statement in page.text for claim in CLAIMS)
     assert "Fails for s-fsvi against 99.54." in page.text
+
+
+def test_a_paper_run_of_other_methods_erases_no_verdict(finding):
+    pieces = [*runs("s-fsvi", [50]), *runs("mine", [99.9], profile="paper")]
+    assert finding("s-fsvi-accuracy", "99.54", *pieces)["verdict"] == NOT_REPRODUCED
+
+
+def test_rivals_that_diverged_say_nothing_of_memory(finding):
+    pieces = [*runs("bgln-s", [90]), *runs("fromp", [None]), *runs("s-fsvi", [None])]
+    assert finding("less-memory", "", *pieces)["verdict"] == NOT_TESTED
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(0, REPRODUCED), (5, NOT_REPRODUCED)])
+def test_points_that_diverged_count_against_a_method(tmp_path, lost, verdict):
+    pieces = [
+        folders.influence("bgln-d", lost, dataset=name, profile="standard")
+        for name in TABLE_4["bgln-d"]
+    ]
+    (removals,) = read_removals(tmp_path, read_manifest(folders.write(tmp_path, *pieces)))
+    claims = check_claims(removals.studies).set_index("claim")
+    assert claims["verdict"]["influence-correlates"] == verdict

@@ -105,3 +105,8 @@ def test_table_8_has_the_ablations_and_stale_tables_go(tmp_path):
     assert "| bgln-s-var | -7.00" in table
     assert "ewc" not in table
     assert [(exports / name).exists() for name in ("table-4.tex", "mine.tex")] == [False, True]
+
+
+def test_a_table_keeps_the_pages_cautions(tmp_path):
+    build_report(folders.write(tmp_path, folders.cost("a", 9), folders.cost("b", 9, "another CPU")))
+    assert "different processors" in (tmp_path / "exports/cost.tex").read_text("utf-8")

@@ -114,6 +114,17 @@ def uncertainty(label, points, **keywords):
     return piece("uncertainty", label, rows, **_sequential(label, "toy-plane", keywords))
 
 
+def influence(label, lost=0, **keywords):
+    """Ten points, with perfect estimates, but for the first `lost`, which diverged."""
+    rows = [
+        {"method": label, "damping": 0.001, "point": point, "true_influence": 1.0 + point}
+        | {"estimate": None if point < lost else 1.0 + point, "diverged": point < lost}
+        | {"residual": None, "seconds": 1.0, "base_lr": 0.1}
+        for point in range(10)
+    ]
+    return piece("influence", label, rows, **keywords)
+
+
 def _sequential(label, dataset, keywords):
     estimator = label.partition("[")[0]
     columns = {"estimator": estimator, "headline": label == estimator}

@@ -165,10 +165,15 @@ def test_a_single_head_needs_every_class_in_each_task():
 
 
 @pytest.mark.parametrize(
-    "build", [lambda outputs: nn.Linear(4, outputs), lambda outputs: mlp(outputs).append(nn.Tanh())]
+    "build",
+    [
+        lambda outputs: nn.Linear(4, outputs),
+        lambda outputs: mlp(outputs).append(nn.Tanh()),
+        lambda outputs: mlp(outputs).append(nn.ReLU(inplace=True)),
+    ],
 )
 def test_it_refuses_a_network_without_a_last_linear_layer(build):
-    with pytest.raises(Unsupported, match="last layer"):
+    with pytest.raises(Unsupported, match="ends in a trainable Linear layer"):
         learn_all(Frcl(), [noise_task(1)], scenario_of(build))
 
 

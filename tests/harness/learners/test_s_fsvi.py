@@ -9,8 +9,9 @@ from torch.distributions import Normal, kl_divergence
 from fsdbench.datasets import Examples, load_dataset
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.examples import unpack
+from fsdbench.estimators.interface import under
 from fsdbench.harness.architectures import Architecture
-from fsdbench.harness.learners.interface import Scenario, under
+from fsdbench.harness.learners.interface import Scenario
 from fsdbench.harness.learners.linearized import Posterior
 from fsdbench.harness.learners.mean_field import sample_logits
 from fsdbench.harness.learners.s_fsvi import SFsvi
