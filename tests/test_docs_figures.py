@@ -1,0 +1,116 @@
+"""The manual's tables of results agree with `docs/results`, to the digits that they show."""
+
+import re
+from functools import cache
+
+import pandas as pd
+import pytest
+from digits import ROOT
+
+UNITS = {"": 1, "B": 1, "kB": 1e3, "MB": 1e6, "ms": 1e-3}
+CIFAR = "split-cifar-subset-11f4de4b"
+BENCHMARKS = {"Split MNIST": "split-mnist", "Single head": "split-mnist-single-head"}
+BENCHMARKS |= {"Fashion": "split-fashion", "Permuted": "permuted-mnist"}
+BENCHMARKS |= {"Permuted, 2×512": "permuted-mnist-wide", "CIFAR subset": CIFAR}
+
+
+@cache
+def published(name):
+    return pd.read_csv(ROOT / f"docs/results/tables/{name}.csv")
+
+
+def select(table, **wanted):
+    rows = published(table)
+    return rows[(rows[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+
+
+def one(table, **wanted):
+    (row,) = select(table, **wanted).to_dict("records")
+    return row
+
+
+def rows_of(page, heading):
+    """Of the table that has this heading: each row's first cell, and its others by heading."""
+    tables = re.findall(r"(?:^\|.*\n)+", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+    cells = [[re.findall(r"\| *(.*?) *(?=\|)", line) for line in t.splitlines()] for t in tables]
+    headings, _, *rows = next(table for table in cells if heading in table[0])
+    assert rows
+    for first, *others in rows:
+        label = re.match(r"`(.*?)`", first)
+        yield label[1] if label else first, dict(zip(headings[1:], others, strict=True))
+
+
+def assert_shows(cell, *values):
+    shown = re.findall(r"(-?\d+(?:\.(\d+))?)(?: (B|kB|MB|ms))?", cell)
+    for (number, decimals, unit), value in zip(shown, values, strict=True):
+        assert float(number) == pytest.approx(value / UNITS[unit], abs=0.501 / 10 ** len(decimals))
+
+
+def test_the_readmes_leaderboard():
+    for label, cells in rows_of("README.md", "Penalty FSD"):
+        row = one("frontier_scores", name=label)
+        for cell, column in zip(
+            cells.values(), ("factor", "penalty_fsd", "state_nbytes"), strict=True
+        ):
+            assert_shows(cell, row[column])
+
+
+def test_the_whole_leaderboard():
+    for label, cells in rows_of("docs/results.md", "Band"):
+        scores = one("fidelity_scores", name=label, dataset="permuted-mnist")
+        cost = one("cost_scores", name=label)
+        values = [scores[name] for name in ("factor", "spearman", "kendall", "band_spearman")]
+        values.append(one("minimization_scores", name=label)["true_fsd"])
+        values += [cost["nbytes"] - cost["anchor_nbytes"], cost["gradient_seconds"]]
+        assert_shows(" | ".join(cells.values()), *values)
+
+
+def test_accuracy_against_memory():
+    mixtures, coresets = (
+        select("frontier_scores", estimator=name).sort_values("state_nbytes").to_dict("records")
+        for name in ("mixture", "coreset")
+    )
+    rows = rows_of("docs/results.md", "Stored images")
+    for (size, cells), *both in zip(rows, mixtures, coresets, strict=True):
+        values = [row[column] for column in ("factor", "penalty_fsd") for row in both]
+        assert_shows(
+            " | ".join([size, *list(cells.values())[1:]]), both[0]["state_nbytes"], *values
+        )
+
+
+def test_the_ablation():
+    for inputs, cells in rows_of("docs/results.md", "Bernoulli gates"):
+        for cell, gates in zip(cells.values(), ("real", "anchor", "bernoulli"), strict=True):
+            row = one("ablation_scores", inputs=inputs.split()[0].lower(), gates=gates)
+            assert_shows(cell, row["factor"])
+
+
+def test_fidelity_on_cifar():
+    for label, cells in rows_of("docs/results.md", "Paper's Kendall"):
+        row = one("fidelity_scores", name=label, dataset=CIFAR)
+        for name in ("Factor", "Spearman", "Kendall"):
+            assert_shows(cells[name], row[name.lower()])
+
+
+def test_influence():
+    for label, cells in rows_of("docs/results.md", "`housing`"):
+        for dataset, cell in cells.items():
+            row = one("influence_scores", label=label, dataset=dataset.strip("`"), damping=0.001)
+            assert_shows(cell, *pd.Series(row)[["pearson", "spearman", "factor"]].dropna())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/continual-results.md"])
+def test_continual_accuracies(page):
+    for label, cells in rows_of(page, "Single head"):
+        for heading, cell in cells.items():
+            rows = select("continual_scores", label=label, dataset=BENCHMARKS[heading])
+            assert_shows(cell, *rows[["accuracy", "accuracy_std"]].stack().dropna())
+
+
+def test_the_counts_of_verdicts():
+    rows = dict(rows_of("docs/papers.md", "Not tested"))
+    assert list(rows) == list(published("claims")["claim"].unique())
+    for claim, cells in rows.items():
+        verdicts = select("claims", claim=claim)["verdict"]
+        for heading in ("Reproduced", "Not reproduced", "Not tested"):
+            assert int(cells[heading] or 0) == verdicts.str.startswith(heading.lower()).sum()
