@@ -57,7 +57,7 @@ def plan(
 
 def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> Iterator[Method]:
     """Each method, and its variants if it has a `budget` or a `size` that the user left unset."""
-    inputs = anchor.examples(1).inputs
+    inputs = dataclasses.replace(anchor, device="cpu").examples(1).inputs  # Planning needs no GPU.
     values = inputs[0].numel()
     # A coreset's table of levels is not held against it, so that it gets the whole budget.
     example_nbytes = values * (1 if "codes" in pack(inputs[:1000]) else inputs.element_size())

@@ -144,7 +144,12 @@ class Frcl(Learner):
 def feature_network(state: State, scenario: Scenario, inputs: Tensor) -> nn.Module:
     """The network without its last layer, with the state's weights if it has any."""
     network = scenario.build()
-    network.set_submodule(last_layer(network, inputs, "frcl"), nn.Identity())
+    if not (name := last_layer(network, inputs, "frcl")):
+        raise Unsupported(
+            "frcl needs a network that ends in a trainable Linear layer and learns features before "
+            "it. This one is that layer alone."
+        )
+    network.set_submodule(name, nn.Identity())
     if stored := under(NETWORK, state):
         network.load_state_dict(stored)
     return network

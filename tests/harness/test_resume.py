@@ -40,6 +40,11 @@ def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
     )
     assert 0 < resumed.stderr.count(": done") <= whole.stderr.count(": done") - 10
     tables = sorted((tmp_path / "whole/tables").iterdir())
-    assert len(tables) == 3
+    assert [table.stem for table in tables] == [
+        "claims",
+        "fidelity",
+        "fidelity_scores",
+        "leaderboard",
+    ]
     for table in tables:
         assert (tmp_path / "killed/tables" / table.name).read_bytes() == table.read_bytes()

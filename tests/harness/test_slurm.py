@@ -64,6 +64,13 @@ def test_the_options_reach_sbatch_and_its_refusal_reaches_the_user(run, tmp_path
 
 
 @pytest.mark.skipif(os.name != "posix", reason="runs a shell script")
+def test_every_experiment_is_planned_on_a_login_node_without_a_gpu(run, tmp_path, monkeypatch):
+    install({"sbatch": "echo no room >&2; exit 1", "srun": ""}, tmp_path, monkeypatch)
+    done = run("--estimators", "coreset", "--slurm", "--device", "cuda")
+    assert "Slurm refused the jobs: no room" in done.err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="runs a shell script")
 def test_a_job_that_vanishes_from_a_cluster_without_accounts_fails(run, tmp_path, monkeypatch):
     scripts = {"sbatch": "echo Submitted batch job 7", "sacct": "exit 1", "squeue": "", "srun": ""}
     install(scripts, tmp_path, monkeypatch)
