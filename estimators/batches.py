@@ -134,6 +134,9 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
         return [data]
     if isinstance(data, tuple) and has_keys:
         return [data]
+    for part in data[:2] if isinstance(data, tuple | list) else [data]:
+        if hasattr(part, "to_numpy"):
+            raise FsdError(f"The data holds a {type(part).__name__}. Pass its .to_numpy().")
     raise FsdError(
         "The data must be a tensor, an (inputs, labels) pair, a dict of tensors, a Dataset or a "
         f"DataLoader, not this {type(data).__name__}."

@@ -1,6 +1,7 @@
 """Distances ρ between two networks' outputs (equation 1)."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,15 @@ from fsdbench.estimators.errors import FsdError, Unsupported
 from fsdbench.estimators.precision import wide, widened
 
 DISTANCES = ("euclidean", "kl")
+SECOND_SOFTMAX = (
+    "The network's outputs are probabilities, and 'kl' applies a second softmax. "
+    "Have it return logits or log-probabilities."
+)
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    slack = max(1e-4, 2 * torch.finfo(outputs.dtype).eps)
+    return bool(outputs.min() >= 0 and (widened(outputs).sum(-1) - 1).abs().max() <= slack)
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,10 @@ class Distance:
                 "The 'kl' distance needs two or more logits on the last axis, but the outputs "
                 f"have shape {tuple(outputs.shape)}. Use 'euclidean'."
             )
+
+    def warn_of_probabilities(self, outputs: Tensor, stacklevel: int) -> None:
+        if self.name == "kl" and are_probabilities(outputs):
+            warnings.warn(SECOND_SOFTMAX, stacklevel=stacklevel + 1)
 
     def hessian_root(self, outputs: Tensor, chunk: int = 32) -> Iterator[Tensor]:
         """Vectors vₖ with Σₖ vₖvₖᵀ = H, each example's Hessian of ρ in z₁ at z₁ = z₀ = `outputs`.

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler
 
 from fsdbench.estimators.batches import Batches, Data
 from fsdbench.estimators.errors import FsdError
@@ -68,6 +69,7 @@ def self_influence(
     ):
         batches = Batches(examples, dtype, device, input_key=input_key, label_key=label_key)
         inputs, labels = _read(batches, summary)
+        _require_one_order(examples, inputs, next(iter(batches))[0])
         if chains is None:
             found = response.solve(inputs, labels)
         else:
@@ -117,6 +119,15 @@ def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:
         wrong = (labels != labels.long()) | (labels.long() < 0) | (labels.long() >= classes)
         _refuse(wrong, f"has a label that is no class number from 0 to {classes - 1}")
     return inputs, labels
+
+
+def _require_one_order(examples: Data, inputs: Tensor, first_again: Tensor) -> None:
+    shuffles = isinstance(getattr(examples, "sampler", None), RandomSampler | SubsetRandomSampler)
+    if shuffles or not torch.equal(inputs[: len(first_again)], first_again):
+        raise FsdError(
+            "The examples change from one reading to the next, so no score could be matched to "
+            "its row. Turn off shuffling and random augmentation."
+        )
 
 
 def _refuse(flags: Tensor, fault: str) -> None:

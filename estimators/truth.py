@@ -54,11 +54,13 @@ def true_fsd(
     ):
         for inputs, _ in batches:
             old, new = map(Selection(batches.parts, output_key).view, (anchor, model))
-            z0 = checked_forward(old, inputs, "anchor").double()
+            z0 = checked_forward(old, inputs, "anchor")
             z1 = checked_forward(new, inputs, "model").double()
             if count == 0:
                 require_rowwise(old, inputs[:3], "anchor")
-            total += float(rho(z0, z1)) * len(inputs)
+                rho.require_outputs(z0)
+                rho.warn_of_probabilities(z0, stacklevel=2)
+            total += float(rho(z0.double(), z1)) * len(inputs)
             if not math.isfinite(total):
                 raise FsdError(
                     "The networks' outputs give no finite distance on rows "

@@ -11,6 +11,7 @@ from digits import ROOT
 from problems import NAMES, mlp
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
 
 from fsdbench.estimators import FsdError, fit, load, self_influence
 from fsdbench.estimators.response import Response
@@ -221,3 +222,16 @@ def test_on_a_gpu(chains):
     expected = self_influence(summary, (inputs, labels), chains=chains).scores
     found = self_influence(summary.to("cuda"), (inputs, labels), chains=chains).scores
     torch.testing.assert_close(found, expected, rtol=0.2 if chains else 1e-6, atol=0)
+
+
+def test_scores_come_in_the_examples_order_or_not_at_all():
+    anchor, inputs, labels = classes()
+    summary, rows = fit("exact", anchor, inputs, distance="kl"), TensorDataset(inputs, labels)
+    scores = [
+        self_influence(summary, own, steps=2).scores for own in (DataLoader(rows, 5), rows.tensors)
+    ]
+    torch.testing.assert_close(*scores)
+    shuffled = DataLoader(rows, 5, shuffle=True)
+    for loader in (shuffled, DataLoader(rows, batch_sampler=shuffled.batch_sampler)):
+        with pytest.raises(FsdError, match="Turn off shuffling"):
+            self_influence(summary, loader, steps=2)

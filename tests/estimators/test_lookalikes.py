@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import pandas as pd
 import pytest
 import torch
 from problems import mlp, moved
@@ -82,3 +83,22 @@ def test_kl_near_the_anchor_is_not_lost_in_float32s_rounding(inputs, temperature
     expected = functional.kl_div(q, p, log_target=True, reduction="batchmean").item()
     summary = fit("exact", anchor.float(), inputs, distance="kl", temperature=temperature)
     assert summary(model.float()).item() == pytest.approx(expected, rel=0.01, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_probabilities_under_kl_get_a_warning(inputs, dtype):
+    anchor = mlp(4, 9, 3).append(nn.Softmax(1)).to(dtype)
+    for function, first in ((fit, "weights"), (true_fsd, anchor)):
+        with pytest.warns(UserWarning, match="second softmax") as caught:
+            function(first, anchor, inputs, distance="kl")
+        assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        fit("weights", anchor, inputs)
+        fit("weights", anchor[:-1].append(nn.LogSoftmax(1)), inputs, distance="kl")
+
+
+def test_a_data_frame_is_named(inputs):
+    frame = pd.DataFrame(inputs.numpy())
+    for data in (frame, (frame, frame[0]), (inputs, frame[0])):
+        with pytest.raises(FsdError, match=r"a (DataFrame|Series)\. Pass its \.to_numpy"):
+            fit("weights", mlp(4, 9, 3), data)
