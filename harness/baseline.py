@@ -111,6 +111,8 @@ def _figures(method: Method, problem: _Problem) -> Figures:
             narrow(model, draw=0)
         with Meter() as value:
             narrow(model, draw=0)
+    if not all(map(math.isfinite, estimates)):
+        raise FsdError("Its estimates are not all finite numbers.")
     with Meter() as gradient:
         if (estimate := narrow(model, draw=0)).requires_grad:
             estimate.backward()

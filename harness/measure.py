@@ -16,7 +16,7 @@ from fsdbench.datasets.files import UserData, read_data
 from fsdbench.datasets.inputs import show
 from fsdbench.datasets.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
-from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.distances import SECOND_SOFTMAX, Distance, are_probabilities
 from fsdbench.estimators.errors import describe
 from fsdbench.estimators.networks import contents, placement
 from fsdbench.estimators.options import format_options
@@ -143,15 +143,8 @@ def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
             "Either it is random in eval mode (F.dropout without training=self.training?), or it "
             "holds random tensors or layers that state_dict() lacks."
         )
-    if (
-        request.distance.name == "kl"
-        and first.min() >= 0
-        and (first.sum(-1) - 1).abs().max() < 1e-4
-    ):
-        raise FsdError(
-            "The model's outputs are probabilities, and 'kl' would apply a second softmax. "
-            "Have it return logits or log-probabilities."
-        )
+    if request.distance.name == "kl" and are_probabilities(first):
+        raise FsdError(SECOND_SOFTMAX)
 
 
 def _outputs(network: nn.Module, inputs: Tensor, key: Key | None, seed: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The commands `baseline` and `compare`. Each imports what it needs when it runs."""
 
 import math
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -32,10 +33,18 @@ def baseline(
     methods = choose_methods(estimators, plugins)
     if estimators is None:
         own = [method for method in methods if not method.is_built_in] or methods
-        methods = choose_methods(",".join([*stored, *(method.label for method in own)]), plugins)
+        try:
+            methods = choose_methods(",".join([*stored, *(m.label for m in own)]), plugins)
+        except FsdError as error:
+            raise FsdError(f"In {file}: {error} A plugin needs its --plugin.") from error
     count = 0
     for method in methods:
-        found = measure(method)
+        try:
+            found = measure(method)
+        except Exception as error:
+            if not isinstance(error, FsdError):
+                traceback.print_exc()
+            raise FsdError(f"{method.label} failed, and nothing was written. {error}") from error
         for change in (listed := list(changes(method.label, stored.get(method.label), found))):
             print(printable(change))
         if listed:  # The others keep their figures, so that small drifts cannot add up.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.distances import SECOND_SOFTMAX, Distance, are_probabilities
 from fsdbench.estimators.errors import describe
 from fsdbench.estimators.networks import frozen_copy
 from fsdbench.estimators.randomness import private_randomness
@@ -125,12 +125,14 @@ def _require_distance(data: TaskSequence, distance: str, outputs: Tensor) -> lis
             )
         return []
     Distance(distance).require_outputs(outputs)
-    if outputs.min() < 0 or (outputs.sum(-1) - 1).abs().max() > 1e-4:
+    if not are_probabilities(outputs):
         return []
-    fault = "The network's outputs are probabilities, and {} applies a second softmax."
     if distance == "kl":
-        raise FsdError(f"{fault.format('kl')} Have it return logits or log-probabilities.")
-    return [f"{fault.format('training')} Logits train better."]
+        raise FsdError(SECOND_SOFTMAX)
+    return [
+        "The network's outputs are probabilities, and training applies a second softmax. "
+        "Logits train better."
+    ]
 
 
 def _require_training(data: TaskSequence, model: nn.Module, few: Examples) -> None:

@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,19 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         typed = {name: _cell(experiment, row, name, kind, where) for name, kind in kinds.items()}
         rows.append(row | typed)
     return rows
+
+
+def unlisted_rows(
+    experiment: str, rows: Iterable[Mapping[Any, Any]], pieces: Iterable[Mapping[str, Any]]
+) -> str:
+    """A sentence if a table has more or fewer rows than its pieces say, and else nothing."""
+    found = Counter(map(piece_key, rows))
+    listed = Counter({piece_key(p): p["rows"] for p in pieces if p["experiment"] == experiment})
+    labels = sorted({label for *_, label, _, _ in (found - listed) + (listed - found)})
+    return bool(labels) * (
+        f"{experiment}.csv does not have the rows that run.json lists for {', '.join(labels)}. "
+        "Run them again."
+    )
 
 
 def _cell(table: str, row: dict[str, str], column: str, kind: type, where: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fsdbench.reports import ReportError, verdicts
-from fsdbench.reports.folder import read_manifest, read_rows
+from fsdbench.reports.folder import read_manifest, read_rows, unlisted_rows
 from fsdbench.reports.schema import STUDY
 from fsdbench.reports.statistics import Values, log_errors
 from fsdbench.reports.verdicts import Verdict
@@ -70,7 +70,7 @@ def _folders(old: Path, new: Path, slowdown: float) -> tuple[list[Verdict], list
     manifests = read_manifest(old), read_manifest(new)
     found, remarks = list(_lost_pieces(*manifests)), list(_unlike_runs(*manifests))
     for table in _COMPARED:
-        before, after = _methods(old, table), _methods(new, table)
+        before, after = _methods(old, manifests[0], table), _methods(new, manifests[1], table)
         lacking = []
         for key, rows in before.items():
             own = []
@@ -90,9 +90,12 @@ def _folders(old: Path, new: Path, slowdown: float) -> tuple[list[Verdict], list
     return found, remarks
 
 
-def _methods(folder: Path, table: str) -> dict[_Key, pd.DataFrame]:
+def _methods(folder: Path, manifest: dict[str, Any], table: str) -> dict[_Key, pd.DataFrame]:
+    found = read_rows(folder, table)
+    if fault := unlisted_rows(table, found, manifest["pieces"]):  # Lost rows would hide a change.
+        raise ReportError(f"In {folder}, {fault}")
     rows = defaultdict(list)
-    for row in read_rows(folder, table):
+    for row in found:
         rows[tuple(row[column] for column in (*STUDY, "label", "options"))].append(row)
     return {key: pd.DataFrame(own) for key, own in rows.items()}
 

@@ -147,3 +147,31 @@ def test_a_collapse_on_too_few_tasks_for_a_test(compare, accuracy, is_flagged):
 def test_influence_that_now_diverges(compare):
     (line,) = regressed(compare([influence("a")], [influence("a", lost=2)]))
     assert "diverged points went from 0 to 2" in line
+
+
+@pytest.mark.parametrize("kept", [0, 3])
+def test_a_table_that_lost_rows_hides_no_regression(command, tmp_path, kept):
+    old, new = (write(tmp_path / str(f), fidelity("a", f), cost("a", 1000)) for f in (1, 2))
+    table = new / "tables/fidelity.csv"
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:kept]))
+    if not kept:
+        table.unlink()
+    done = command("compare", old, new)
+    assert done.status == 2
+    assert "fidelity.csv does not have the rows that run.json lists for a" in done.err
+
+
+@pytest.mark.parametrize(
+    ("estimate", "cause"), [("value = value * float('nan')", "finite"), ("{}['x']", "KeyError")]
+)
+def test_a_broken_plugin_gets_no_baseline(command, tmp_path, estimate, cause):
+    plugin = write_plugin(tmp_path / "p.py", estimate=estimate)
+    done = command("baseline", tmp_path / "base.json", "--plugin", plugin, "--accept")
+    assert (done.status, (tmp_path / "base.json").exists()) == (2, False)
+    assert "first-rows failed" in done.err
+    assert cause in done.err
+
+
+def test_a_baseline_of_a_plugin_that_is_not_loaded(command, tmp_path):
+    (path := tmp_path / "base.json").write_text('{"format_version": 1, "estimators": {"x": {}}}')
+    assert "needs its --plugin" in command("baseline", path).err
