@@ -29,6 +29,8 @@ class Rule:
     share: float = 1
     """For a cost: ours must be below this share of a rival's."""
     subset_counts: bool = False
+    controls: Sequence[str] = ()
+    """Shown beside the others, and not judged."""
 
     @property
     def text(self) -> str:
@@ -69,12 +71,17 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
             else:
                 samples[label] = own
                 measured.append(_shown(label, own, measure, named=len(rule.measures) > 1))
+        for label in rule.controls:
+            if (own := sample(used, measure, label)) is not None:
+                measured.append(_shown(f"control {label}", own, measure, len(rule.measures) > 1))
         for ours, rival in product(rule.ours, rule.rivals):
             if ours in samples and (rival in samples or not isinstance(rival, str)):
                 mine = samples[ours].by_seed
                 theirs = samples[rival].by_seed if isinstance(rival, str) else None
                 holds = _holds(rule, measure, mine, theirs or dict.fromkeys(mine, float(rival)))
-                pair = f"{ours} against {rival}"
+                pair = f"{ours} against {rival}" + f" less {rule.allowance:g}" * bool(
+                    rule.allowance
+                )
                 failed += [pair] * (holds is False)
                 close += [pair] * (holds is None)
     if not rule.subset_counts and any(lineup.is_subset(study.dataset) for study in used):
@@ -82,9 +89,12 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     elif failed:
         verdict, reason = NOT_REPRODUCED, f"Fails for {_listed(failed)}."
     elif missing:
-        verdict, reason = NOT_TESTED, f"No result with one setting: {_listed(missing)}."
+        verdict, reason = (
+            NOT_TESTED,
+            f"No single result with the default options: {_listed(missing)}.",
+        )
     elif close:
-        verdict, reason = NOT_TESTED, f"Too close to tell: {_listed(close)}."
+        verdict, reason = NOT_TESTED, f"Too close to tell with these seeds: {_listed(close)}."
     else:
         verdict, reason = REPRODUCED, ""
     profiles = sorted({study.profile for study in used})

@@ -21,7 +21,8 @@ HOW_JUDGED = (
     "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
     "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
     "means, with the count of seeds in brackets. On Permuted MNIST, S-FSVI and FROMP count with "
-    "their authors' settings, where those were run."
+    "their authors' settings, where those were run. Controls are not judged: none has no FSD term "
+    "at all, and loss is the example's training loss."
 )
 
 
@@ -85,10 +86,15 @@ CLAIMS = [
     Claim(
         "bgln-accuracy",
         "paper, Table 1",
-        "BGLN reaches the accuracies printed. Its authors' code has the wide network.",
+        "BGLN reaches the accuracies printed. The paper states no width: its authors' code has the "
+        "wide network, and its rivals had the narrow one.",
         [
             *(_near_published("paper", label, _SPLIT) for label in _bgln(_SPLIT)),
-            _near_published("paper", "bgln-s", lineup.WIDE, _PERMUTED),
+            *(
+                _near_published("paper", label, name, _PERMUTED)
+                for name in (lineup.WIDE, _PERMUTED)
+                for label in _bgln(name)
+            ),
             _near_published("paper", "bgln-s", lineup.CIFAR),
         ],
     ),
@@ -149,19 +155,23 @@ CLAIMS = [
         "influence-correlates",
         "paper, Section 1",
         f"BGLN's influence estimates correlate over {STATED['correlation']:.0%} with the truth.",
-        [Rule(_UCI, [by.LEAST_PEARSON], ["bgln-d"], [STATED["correlation"]])],
+        [Rule(_UCI, [by.LEAST_PEARSON], ["bgln-d"], [STATED["correlation"]], controls=["none"])],
     ),
     Claim(
         "influence-beats-rivals",
         "paper, Table 4",
-        "BGLN's influence estimates beat EWC's and CG's.",
-        [Rule(_UCI, [by.PEARSON, by.SPEARMAN], ["bgln-d"], [rival]) for rival in ("ewc", "cg")],
+        "BGLN's influence estimates beat EWC's and CG's. CG converges and the PBRF, which is the "
+        "truth here, does not, so the two answer slightly different questions.",
+        [
+            Rule(_UCI, [by.PEARSON, by.SPEARMAN], ["bgln-d"], [rival], controls=["none"])
+            for rival in ("ewc", "cg")
+        ],
     ),
     Claim(
         "finds-mislabels",
         "paper, Figure 6",
         "The PBRF and BGLN find wrong labels sooner than chance.",
-        [Rule(["mnist"], [by.AREA], ["pbrf", "bgln-s"], ["random"])],
+        [Rule(["mnist"], [by.AREA], ["pbrf", "bgln-s"], ["random"], controls=["none", "loss"])],
     ),
     Claim(
         "s-fsvi-accuracy",

@@ -77,7 +77,7 @@ def _scored(folder: Path, study: Study) -> Study:
         tables["continual_matrix"] = _with_runs(tables["continual_matrix"], tables.get("continual"))
     scores = {name: score(tables[name]) for name, score in SCORERS.items() if name in tables}
     shortened = "continual" in scores and scores["continual"]["shortened"].any()
-    less = ["fewer epochs a task († in Table 1)"] if shortened else []
+    less = ["fewer epochs a task for some methods"] if shortened else []
     return replace(study, tables=tables, scores=scores, reductions=less)
 
 

@@ -127,14 +127,15 @@ def accuracy_bytes_figure(comparison: Comparison) -> Figure:
             axes.plot(size, error, ms=4.5, mew=0.6, alpha=0.9, **styles[name])
         axes.set(xscale="log", xlim=limits, axisbelow=True)
         axes.set(yscale="log", ylim=(1.6 * errors.max(), errors.min() / 1.6))
-        subs = (1, 2, 5) if errors.max() < 300 * errors.min() else (1,)
+        span = errors.max() / errors.min()
+        subs = (1, 1.5, 2, 3, 4, 5, 7) if span < 4 else (1, 2, 5) if span < 300 else (1,)
         axes.xaxis.set(major_locator=LogLocator(numticks=4), major_formatter=EngFormatter("B"))
         axes.yaxis.set_major_locator(LogLocator(subs=subs, numticks=12))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: f"{100 - error:g}"))
         axes.minorticks_off()
         axes.grid()
         if index % columns == 0 or any(other.score != study.score for other in studies):
-            axes.set_ylabel(f"Final {literal(study.score)} (%)")
+            axes.set_ylabel(f"Final {literal(study.score)} (%),\nlogarithmic in the error")
         if index >= len(studies) - columns:
             axes.set_xlabel("All stored bytes")
         remarks = [lineup.remark_on(study.dataset), own["scenario"].mode()[0]]

@@ -12,6 +12,8 @@ from fsdbench.reports.studies import Study
 
 # In points of accuracy: less than the tables show.
 _ROUNDING = 0.005
+# In points of accuracy, below the median method.
+_HARDLY_LEARNED = 20
 
 _FLAGS: list[tuple[str, Callable[[pd.DataFrame], pd.Series], str]] = [
     ("continual", lambda s: s["seeds_diverged"] > 0, "Training diverged on at least one seed"),
@@ -34,7 +36,12 @@ def comparison_notes(comparison: Comparison, runs: dict[str, Any]) -> list[Note]
     cautions = [
         f"On {study.dataset}: {caution}"
         for study in comparison.studies
-        for caution in (*altered_tables(study), *_disagreements(study), *mixed_origins(study, runs))
+        for caution in (
+            *altered_tables(study),
+            *_disagreements(study),
+            *_unlearned(study),
+            *mixed_origins(study, runs),
+        )
     ]
     for table, flag, remark in _FLAGS:
         scores = {study.dataset: study.scores[table] for study in comparison.having(table)}
@@ -84,3 +91,16 @@ def _disagreements(study: Study) -> Iterator[str]:
     gaps = (runs.set_index(["name", "seed"])["accuracy"] - final).abs()
     if names := sorted({name for name, _ in gaps.index[gaps > _ROUNDING]}):
         yield f"continual.csv and continual_matrix.csv disagree about {', '.join(names)}."
+
+
+def _unlearned(study: Study) -> Iterator[str]:
+    if (matrix := study.tables.get("continual_matrix")) is None:
+        return
+    fresh = matrix[matrix["learned"] == matrix["task"]].groupby(["name", "task"])["accuracy"].mean()
+    behind = fresh[fresh < fresh.groupby("task").transform("median") - _HARDLY_LEARNED]
+    for name, own in behind.reset_index().groupby("name"):
+        yield (
+            f"{name} was over {_HARDLY_LEARNED} points behind the median method right after "
+            f"learning task{'s' * (len(own) > 1)} {', '.join(map(str, own['task']))}. That lowers "
+            "its accuracy, and flatters its backward transfer."
+        )

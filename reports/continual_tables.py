@@ -102,11 +102,13 @@ def is_on_the_poster(dataset: str) -> bool:
 
 
 def poster_table(comparison: Comparison) -> TextTable | None:
-    """The S-FSVI poster's rows and columns, if S-FSVI is among the methods."""
+    """The S-FSVI poster's rows and columns, with its methods' variants. None without S-FSVI."""
     columns = [column for column in _columns(comparison) if is_on_the_poster(column.dataset)]
     if "s-fsvi" not in _methods(columns).values():
         return None
-    return _table(columns, _accuracy, ("accuracy", ["poster"]), labels=list(POSTER))
+    variants = [label for label, name in _methods(columns).items() if name in POSTER]
+    labels = list(dict.fromkeys([*POSTER, *variants]))
+    return _table(columns, _accuracy, ("accuracy", ["poster"]), labels)
 
 
 def settings_table(comparison: Comparison) -> TextTable | None:

@@ -16,10 +16,9 @@ from fsdbench.reports.influence_chapter import InfluenceChapter
 from fsdbench.reports.notes import Note
 from fsdbench.reports.page import Chapter
 from fsdbench.reports.published import TABLE_8
-from fsdbench.reports.reductions import as_sentence
+from fsdbench.reports.reductions import as_sentence, seeds_in
 from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import TextTable
-from fsdbench.reports.text import seeds
 
 _SPREAD = "as mean ± deviation (seeds). Values after “paper” and “poster” are quoted, not measured"
 _CAPTIONS = {
@@ -27,9 +26,11 @@ _CAPTIONS = {
     "fidelity": "Estimates against the true FSD, with 95% intervals",
     "minimization": "The lowest true FSD at which task 2 was learned, with the range over seeds",
     "cost": "Memory and time",
-    "frontier": "Accuracy against memory and time. A star marks the Pareto front for bytes",
+    "frontier": "Accuracy against memory and time, with the range over seeds. A star marks the "
+    "Pareto front for bytes",
     "ablation": "The factor for each kind of input and gate, with 95% intervals",
-    "figure-4": "Linearized activations against parameters. The paper's values are quoted",
+    "figure-4": "Linearized activations against parameters, with 95% intervals. The paper's "
+    "values are quoted",
     "linearization": "The error of each linearization, layer by layer",
     "table-1": f"Accuracy after the last task (%), {_SPREAD}",
     "table-1-bytes": "Measured bytes after the last task, beside the paper's formulas",
@@ -78,10 +79,9 @@ def export_tables(
     names = FileNames(folder, (".md", ".tex"))
     for name, table, words, origin in exports:
         caption = f"{_CAPTIONS[name]}. {origin}"
-        for path, write in zip(
-            names.new(name, words), (markup.markdown, markup.latex), strict=True
-        ):
-            path.write_text(write(table, caption), encoding="utf-8", newline="\n")
+        md, tex = names.new(name, words)
+        md.write_text(markup.markdown(table, caption), encoding="utf-8", newline="\n")
+        tex.write_text(markup.latex(table, caption, tex.stem), encoding="utf-8", newline="\n")
     names.remove_stale(_CAPTIONS)
 
 
@@ -134,6 +134,6 @@ def _origin(studies: Sequence[Study], table: str | None = None) -> str:
     rows = [own for s in studies for name, own in s.tables.items() if table in (None, name)]
     data = ", ".join(lineup.titled(study.dataset) for study in studies)
     distances = " or ".join(sorted({study.distance for study in studies}))
-    used = seeds(seed for own in rows for seed in own["seed"])
+    used = seeds_in(rows)
     less = as_sentence(phrase for study in studies for phrase in study.reductions)
     return f"On {data}; {studies[0].profile} profile, {distances} distance, {used}. {less}".strip()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fsdbench.reports.tables import Line, TextTable
 from fsdbench.reports.text import printable
@@ -20,6 +21,7 @@ _LATEX = str.maketrans(
 )
 # pdflatex stops at most letters beyond Latin-1, and at these few within it.
 _BEYOND_TEX = re.compile(r"[^ -~À-ÿ]|[ÐðÞþ]")
+_FEW_COLUMNS = 4
 _PACKAGES = "% Needs \\usepackage{booktabs, graphicx, longtable}."
 
 
@@ -41,8 +43,11 @@ def markdown(table: TextTable, caption: str) -> str:
     )
 
 
-def latex(table: TextTable, caption: str) -> str:
+def latex(table: TextTable, caption: str, label: str = "") -> str:
     """With booktabs' rules. Numbers float, and shrink to fit the page; prose runs over pages."""
+    if len(table.headings) > _FEW_COLUMNS:
+        lines = [replace(line, name=_folded(line.name, 22)) for line in table.lines]
+        table = replace(table, headings=[_folded(own, 14) for own in table.headings], lines=lines)
     columns = 1 + len(table.headings)
 
     def row(cells: list[str], align: str = "t") -> str:
@@ -59,6 +64,7 @@ def latex(table: TextTable, caption: str) -> str:
             body += [r"\addlinespace", title + r" \\*"]
         body.append(row([line.name, *line.cells]))
     title = rf"\caption[]{{{_latex(caption)}}}"
+    title += rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', label)}}}" * bool(label)
     notes = [rf"\par\noindent{{\footnotesize {_latex(note)}\par}}" for note in table.footnotes]
     if table.prose:
         column = rf"p{{\dimexpr\linewidth/{columns}-2\tabcolsep}}"
@@ -81,6 +87,12 @@ def _grouped(table: TextTable) -> Iterator[tuple[Line, bool]]:
     for line in table.lines:
         yield line, line.group not in ("", group)
         group = line.group
+
+
+def _folded(text: str, width: int) -> str:
+    """With long lines broken after a space, a comma, a hyphen or a bracket."""
+    piece = rf".{{1,{width}}}$|.{{0,{width}}}[ ,\[-]|.+?(?:[ ,\[-]|$)"
+    return "\n".join(own.rstrip() for own in re.findall(piece, text, re.MULTILINE))
 
 
 def _markdown(text: str) -> str:

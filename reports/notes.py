@@ -1,7 +1,7 @@
 """What a reader must know before citing a study's numbers."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from fsdbench.reports import text
-from fsdbench.reports.folder import piece_key
+from fsdbench.reports.folder import unlisted_rows
 from fsdbench.reports.schema import MEASURED
 from fsdbench.reports.studies import Study
 from fsdbench.reports.subject import weak_anchors
@@ -52,20 +52,10 @@ def _unfinished(study: Study) -> Iterator[Note]:
 
 
 def altered_tables(study: Study) -> Iterator[str]:
-    found = Counter(
-        (experiment, piece_key(row))
-        for experiment, table in study.tables.items()
-        for row in table.to_dict("records")
-    )
-    listed = Counter({(p["experiment"], piece_key(p)): p["rows"] for p in study.pieces})
-    labels = defaultdict(set)
-    for experiment, (*_, label, _, _) in (found - listed) + (listed - found):
-        labels[experiment].add(label)
-    for experiment, names in sorted(labels.items()):
-        yield (
-            f"{experiment}.csv does not have the rows that run.json lists for "
-            f"{', '.join(sorted(names))}. Run them again."
-        )
+    for name in sorted({*study.tables, *(piece["experiment"] for piece in study.pieces)}):
+        rows = study.tables.get(name, pd.DataFrame()).to_dict("records")
+        if fault := unlisted_rows(name, rows, study.pieces):
+            yield fault
 
 
 def mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:

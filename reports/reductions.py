@@ -1,8 +1,11 @@
 """Where a run's recorded settings fall short of the paper's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import pandas as pd
+
+from fsdbench.reports import text
 from fsdbench.reports.lineup import benchmark_of
 from fsdbench.reports.published import SETTINGS
 
@@ -26,3 +29,10 @@ def as_sentence(phrases: Iterable[str]) -> str:
     """Empty if there are none."""
     listed = "; ".join(dict.fromkeys(phrases))
     return f"Reduced from the papers: {listed}." if listed else ""
+
+
+def seeds_in(tables: Sequence[pd.DataFrame]) -> str:
+    """Such as "seeds 20, 21". It says so if some method lacks one of them."""
+    used = {seed for table in tables for seed in table["seed"]}
+    counts = (own.groupby(["dataset", "label", "options"])["seed"].nunique() for own in tables)
+    return text.seeds(used) + ", or fewer" * any((own < len(used)).any() for own in counts)

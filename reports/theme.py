@@ -10,8 +10,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from fsdbench.reports import text
-from fsdbench.reports.reductions import as_sentence
+from fsdbench.reports.reductions import as_sentence, seeds_in
 from fsdbench.reports.studies import Study
 
 WIDTH = 7.0
@@ -100,5 +99,5 @@ def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
 
 def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
     less = as_sentence(phrase for study in studies for phrase in study.reductions)
-    lines = [literal(line, most=130) for line in (f"{title}, {text.seeds(table['seed'])}", less)]
+    lines = [literal(line, most=130) for line in (f"{title}, {seeds_in([table])}", less)]
     figure.suptitle("\n".join(lines).strip(), x=0.995, ha="right", fontsize=6.5, color="0.35")

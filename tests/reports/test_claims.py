@@ -131,7 +131,7 @@ def test_the_page_and_the_table_have_every_claim(tmp_path):
     assert list(table["claim"].unique()) == [claim.key for claim in CLAIMS]
     assert list(table["verdict"][table["verdict"] != NOT_TESTED]) == [NOT_REPRODUCED]
     assert all(claim.statement in page.text for claim in CLAIMS)
-    assert "Fails for s-fsvi against 99.54." in page.text
+    assert "Fails for s-fsvi against 99.54 less 0.5." in page.text
 
 
 def test_a_paper_run_of_other_methods_erases_no_verdict(finding):

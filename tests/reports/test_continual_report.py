@@ -44,7 +44,8 @@ def test_the_figures_show_the_means_over_seeds_and_say_of_what(tmp_path):
     assert [label.get_text() for label in tasks.axes[0].get_yticklabels()] == ["joint", "a"]
     assert tasks.axes[0].images[0].get_array().tolist() == [[97, 99], [75, 99]]
     assert {storage.get_suptitle(), tasks.get_suptitle()} == {
-        "split-mnist-5k (a stand-in), not Split CIFAR, quick profile, tuned distance, seeds 1, 2"
+        "split-mnist-5k (a stand-in), not Split CIFAR, quick profile, tuned distance, "
+        "seeds 1, 2, or fewer"
     }
     (panel,) = accuracy_bytes_figure(comparison).axes
     points = [line.get_xydata().tolist() for line in panel.lines]

@@ -110,3 +110,25 @@ def test_table_8_has_the_ablations_and_stale_tables_go(tmp_path):
 def test_a_table_keeps_the_pages_cautions(tmp_path):
     build_report(folders.write(tmp_path, folders.cost("a", 9), folders.cost("b", 9, "another CPU")))
     assert "different processors" in (tmp_path / "exports/cost.tex").read_text("utf-8")
+
+
+def test_a_wide_tables_long_names_are_broken_and_lose_nothing():
+    name = "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]"
+    table = TextTable(["split-mnist-single-head"] * 5, [Line(name, ["1"] * 5, False)], "Name", [])
+    source = markup.latex(table, "On x.", "table-1--a b")
+    assert r"\label{tab:table-1-a-b}" in source
+    assert r"split-mnist-\\ \scriptsize single-head" in source
+    whole = source.replace(r"\\ \scriptsize ", "")
+    assert r"s-fsvi{[}batch\_size=128,decay=none,lr=0.0005,strength=1.0{]}" in whole
+
+
+def test_a_caption_tells_of_fewer_seeds_and_a_footnote_of_a_task_hardly_learned(tmp_path):
+    good, poor = [[90], [80, 90]], [[60], [59, 90]]
+    pieces = [*continual("a", good), *continual("b", good), *continual("c", poor)]
+    build_report(folders.write(tmp_path, *pieces))
+    table = (tmp_path / "exports/table-2.md").read_text("utf-8")
+    assert table.count("behind the median") == 1
+    assert "c was over 20 points behind the median method right after learning task 1." in table
+    assert "or fewer" not in table
+    build_report(folders.write(tmp_path / "more", *pieces, *continual("a", good, seed=2)))
+    assert "seeds 1, 2, or fewer" in (tmp_path / "more/exports/table-2.md").read_text("utf-8")
