@@ -98,7 +98,7 @@ def _unlearned(study: Study) -> Iterator[str]:
         return
     fresh = matrix[matrix["learned"] == matrix["task"]].groupby(["name", "task"])["accuracy"].mean()
     behind = fresh[fresh < fresh.groupby("task").transform("median") - _HARDLY_LEARNED]
-    for name, own in behind.reset_index().groupby("name"):
+    for name, own in behind.reset_index().astype({"task": int}).groupby("name"):
         yield (
             f"{name} was over {_HARDLY_LEARNED} points behind the median method right after "
             f"learning task{'s' * (len(own) > 1)} {', '.join(map(str, own['task']))}. That lowers "

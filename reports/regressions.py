@@ -61,7 +61,9 @@ def _read_benchmarks(path: Path) -> dict[str, Values]:
             own.size and (own > 0).all() and np.isfinite(own).all() for own in rounds.values()
         ):
             raise ValueError("a time is not a positive number")
-    except (KeyError, TypeError, ValueError) as error:
+    except KeyError as error:
+        raise ReportError(f"{path} is not from `make bench`: it lacks the key {error}.") from error
+    except (TypeError, ValueError) as error:
         raise ReportError(f"{path} is not a whole file from `make bench`: {error}") from error
     return {name: seconds / reference for name, (seconds, reference) in rounds.items()}
 

@@ -130,6 +130,8 @@ def test_benchmark_files(command, tmp_path):
     (tmp_path / "cut").write_text((tmp_path / "old").read_text()[:-9])
     for other in ("cut", "absent", ""):
         assert command("compare", tmp_path / "old", tmp_path / other).status == 2
+    (tmp_path / "other").write_text("{}")
+    assert "lacks the key 'benchmarks'" in command("compare", *[tmp_path / "other"] * 2).err
 
 
 def test_real_folders_hold_what_compare_reads(run, command, tmp_path):

@@ -128,7 +128,7 @@ def test_a_caption_tells_of_fewer_seeds_and_a_footnote_of_a_task_hardly_learned(
     build_report(folders.write(tmp_path, *pieces))
     table = (tmp_path / "exports/table-2.md").read_text("utf-8")
     assert table.count("behind the median") == 1
-    assert "c was over 20 points behind the median method right after learning task 1." in table
+    assert "c was over 20 points behind the median method right after learning task 1. " in table
     assert "or fewer" not in table
     build_report(folders.write(tmp_path / "more", *pieces, *continual("a", good, seed=2)))
     assert "seeds 1, 2, or fewer" in (tmp_path / "more/exports/table-2.md").read_text("utf-8")
