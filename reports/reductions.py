@@ -34,5 +34,7 @@ def as_sentence(phrases: Iterable[str]) -> str:
 def seeds_in(tables: Sequence[pd.DataFrame]) -> str:
     """Such as "seeds 20, 21". It says so if some method lacks one of them."""
     used = {seed for table in tables for seed in table["seed"]}
-    counts = (own.groupby(["dataset", "label", "options"])["seed"].nunique() for own in tables)
+    # The tables of `measure` have no data set.
+    keys = ["dataset", "label", "options"]
+    counts = (own.groupby([key for key in keys if key in own])["seed"].nunique() for own in tables)
     return text.seeds(used) + ", or fewer" * any((own < len(used)).any() for own in counts)
