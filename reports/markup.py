@@ -71,13 +71,18 @@ def latex(table: TextTable, caption: str, label: str = "") -> str:
         start = [r"{\footnotesize", rf"\begin{{longtable}}{{{column * columns}}}", title + r" \\"]
         parts = [*start, *head, *body, r"\bottomrule", r"\end{longtable}}", *notes]
     else:
+        # The numbers get the height that the caption (box 2) and the footnotes (box 4) leave.
+        room = r"\dimexpr\textheight-\ht2-\dp2-\ht4-\dp4-2\baselineskip\relax"
         parts = [
-            *(r"\begin{table}", r"\centering", title, r"\sbox0{%"),
+            *(r"\begin{table}", r"\centering", rf"\setbox2\vbox{{{title}}}"),
+            *(r"\setbox4\vbox{\raggedright", *notes, "}", r"\sbox0{%"),
             rf"\begin{{tabular}}[b]{{l{'r' * len(table.headings)}}}",
             *(*head, *body, r"\bottomrule", r"\end{tabular}}"),
             r"\ifdim\wd0>\linewidth \sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
-            r"\ifdim\ht0>.7\textheight \sbox0{\resizebox{!}{.7\textheight}{\usebox0}}\fi",
-            *(r"\usebox0\par\raggedright", *notes, r"\end{table}"),
+            rf"\edef\fsdroom{{\the{room}}}",
+            r"\ifdim\fsdroom<.3\textheight \def\fsdroom{.3\textheight}\fi",
+            r"\ifdim\ht0>\fsdroom\relax \sbox0{\resizebox{!}{\fsdroom}{\usebox0}}\fi",
+            *(r"\unvbox2 \smallskip\usebox0\par\smallskip\unvbox4", r"\end{table}"),
         ]
     return "\n".join([_PACKAGES, *parts]) + "\n"
 
