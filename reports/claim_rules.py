@@ -63,6 +63,8 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
         reason = f"No standard or paper run on {_listed(lacking)}."
         return Finding(list(rule.benchmarks), [], [], NOT_TESTED, reason)
     measured, missing, failed, close = [], [], [], []
+    named = len(rule.measures) > 1
+    less = f" less {rule.allowance:g}" if rule.allowance else ""
     for measure in rule.measures:
         samples: dict[str | float, Sample] = {}
         for label in labels:
@@ -70,18 +72,16 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
                 missing.append(label)
             else:
                 samples[label] = own
-                measured.append(_shown(label, own, measure, named=len(rule.measures) > 1))
+                measured.append(_shown(label, own, measure, named))
         for label in rule.controls:
             if (own := sample(used, measure, label)) is not None:
-                measured.append(_shown(f"control {label}", own, measure, len(rule.measures) > 1))
+                measured.append(_shown(f"control {label}", own, measure, named))
         for ours, rival in product(rule.ours, rule.rivals):
             if ours in samples and (rival in samples or not isinstance(rival, str)):
                 mine = samples[ours].by_seed
                 theirs = samples[rival].by_seed if isinstance(rival, str) else None
                 holds = _holds(rule, measure, mine, theirs or dict.fromkeys(mine, float(rival)))
-                pair = f"{ours} against {rival}" + f" less {rule.allowance:g}" * bool(
-                    rule.allowance
-                )
+                pair = f"{ours} against {rival}{less}"
                 failed += [pair] * (holds is False)
                 close += [pair] * (holds is None)
     if not rule.subset_counts and any(lineup.is_subset(study.dataset) for study in used):

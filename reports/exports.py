@@ -106,15 +106,17 @@ def _of_continual(chapter: ContinualChapter) -> Iterator[_Export]:
         origin = _origin(studies, "continual")
         for key, name in _CONTINUAL.items():
             if key in chapter.tables:
-                shown = [s for s in studies if key != "poster" or is_on_the_poster(s.dataset)]
-                yield _Export(
-                    name, chapter.tables[key], comparison.words, _origin(shown, "continual")
-                )
+                own = _poster_origin(studies) if key == "poster" else origin
+                yield _Export(name, chapter.tables[key], comparison.words, own)
         transfer = chapter.tables["transfer"]
         if lines := [line for line in transfer.lines if line.name in TABLE_8]:
             yield _Export("table-8", replace(transfer, lines=lines), comparison.words, origin)
     for study, (_, table) in zip(comparison.having("toy"), chapter.curves, strict=True):
         yield _Export("figure-1", table, study.words, _origin([study], "toy"))
+
+
+def _poster_origin(studies: Sequence[Study]) -> str:
+    return _origin([study for study in studies if is_on_the_poster(study.dataset)], "continual")
 
 
 def _of_influence(chapter: InfluenceChapter) -> Iterator[_Export]:
