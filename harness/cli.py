@@ -110,6 +110,9 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the jobs and their cost, and run none.")
     ] = False,
+    missing: Annotated[
+        bool, typer.Option("--missing", help="Run only the pieces that --out lacks.")
+    ] = False,
     *,
     reading: "ReadOptions",
 ) -> None:
@@ -127,7 +130,7 @@ def run(
     from fsdbench.harness import run as runner
     from fsdbench.harness.experiments.tuning import save
     from fsdbench.harness.requests import default_experiments, plan_requests
-    from fsdbench.harness.results import claim, store_of
+    from fsdbench.harness.results import claim, held_pieces, store_of
     from fsdbench.harness.subjects import Choice
     from fsdbench.harness.tuned import TunedValues
 
@@ -157,6 +160,9 @@ def run(
     names = [part.experiment for part in parts] or default_experiments(chosen, choice, _warn)
     has_values = values.exists() or (tuned is not None and not tuning)
     has_values = has_values and any(name in LEARNING for name in names)
+    held = held_pieces(out) if missing else frozenset()
+    if held:
+        _warn(f"The pieces in {out} count as done, whatever code or settings made them.")
     with without_downloads() if dry_run else nullcontext():
         requests = plan_requests(
             [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
@@ -171,6 +177,7 @@ def run(
             named=[name for name, value in given.items() if value is not None],
             tuned=TunedValues.read(values) if has_values else None,
             parts=parts,
+            held=held,
         )
     if dry_run:
         from fsdbench.harness.dry_run import describe_jobs
@@ -209,10 +216,10 @@ def tune(**flags: Any) -> None:
     run(experiments=_TUNING, **flags)
 
 
-# The flags of `run`, but for the seeds: tuning has a seed of its own.
+# The flags of `run`. Tuning has a seed of its own, though, and needs every search for its file.
 _FLAGS = inspect.signature(run).parameters
 tune.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [flag for name, flag in _FLAGS.items() if name not in ("experiments", "seeds")]
+    [flag for name, flag in _FLAGS.items() if name not in ("experiments", "seeds", "missing")]
 )
 app.command()(tune)
 app.command()(measure)

@@ -15,6 +15,7 @@ from fsdbench.harness.experiments.continual import remarks
 from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import Profile, profiles
 from fsdbench.harness.rehearsal import rehearse
+from fsdbench.harness.results import PieceName
 from fsdbench.harness.run import Request, plan
 from fsdbench.harness.subjects import Choice, load_subject
 from fsdbench.harness.tuned import TunedValues
@@ -34,6 +35,7 @@ def plan_requests(
     named: Collection[str] = (),
     tuned: TunedValues | None = None,
     parts: Sequence[Part] = (),
+    held: Collection[PieceName] = (),
 ) -> list[Request]:
     """Loads and checks everything, so that bad input raises `FsdError` before any job.
 
@@ -71,6 +73,7 @@ def plan_requests(
             named,
             tuned,
             own_parts,
+            held,
         )
         if data.tasks < 2 and set(names) - set(REMOVING):
             raise FsdError(

@@ -5,11 +5,12 @@ A piece is one experiment's rows for one profile, data set, distance, method and
 
 import csv
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -29,6 +30,9 @@ from fsdbench.reports.folder import (
 )
 from fsdbench.reports.schema import TABLES
 
+PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
+"""The experiment, and the `piece_key`."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -44,6 +48,18 @@ class Piece:
 
 def store_of(folder: Path) -> JobStore:
     return JobStore(folder / ".cache")
+
+
+def held_pieces(folder: Path) -> frozenset[PieceName]:
+    """Those that are done or skipped, and have all their rows."""
+    if not (folder / "run.json").exists():
+        return frozenset()
+    records = read_manifest(folder)["pieces"]
+    rows = Counter((name, piece_key(row)) for name in TABLES for row in read_rows(folder, name))
+    named = (((record["experiment"], piece_key(record)), record) for record in records)
+    return frozenset(
+        name for name, own in named if own["status"] != "failed" and own["rows"] == rows[name]
+    )
 
 
 @contextmanager

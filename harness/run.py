@@ -19,12 +19,13 @@ from fsdbench.harness.losses import score_name
 from fsdbench.harness.methods import Method
 from fsdbench.harness.profiles import Profile
 from fsdbench.harness.provenance import provenance
-from fsdbench.harness.results import Piece, add_pieces
+from fsdbench.harness.results import Piece, PieceName, add_pieces
 from fsdbench.harness.slurm import Slurm
 from fsdbench.harness.store import JobStore
 from fsdbench.harness.training import Training
 from fsdbench.harness.tuned import TunedValues
 from fsdbench.harness.worker import THREADS, Outcome
+from fsdbench.reports.folder import piece_key
 
 Planned: TypeAlias = dict[tuple[str, int, str], Entry]
 """By table, seed and label."""
@@ -49,6 +50,8 @@ class Request:
     """Values that come before the shipped ones."""
     parts: Sequence[Part] = ()
     """If there are any, only what one of them wants is run."""
+    held: Collection[PieceName] = ()
+    """Pieces that need not be run."""
 
     def anchor(self, seed: int) -> Anchor:
         training = Training(**self.profile.settings["anchor"])
@@ -104,21 +107,25 @@ def _pieces(
     pieces = []
     for (table, seed, _), entry in planned.items():
         method, outcome = entry.method, outcomes[entry.job.key]
-        columns = {
-            "profile": request.profile.name,
-            "dataset": request.data.name,
-            "distance": entry.distance or request.distance,
-            "estimator": method.name,
-            "label": method.label,
-            "options": format_options(method.options),
-            "headline": method.label == method.name,
-            "seed": seed,
-        }
         origin = {"source": method.source[:12], "keeps_examples": method.keeps_examples}
         rows = store.read(entry.job).rows if outcome.status == "done" else []
         rows = [row for row in rows if row.pop("table", table) == table]
-        pieces.append(Piece(table, columns, origin, outcome, rows, method))
+        pieces.append(Piece(table, _columns(request, entry, seed), origin, outcome, rows, method))
     return pieces
+
+
+def _columns(request: Request, entry: Entry, seed: int) -> Row:
+    method = entry.method
+    return {
+        "profile": request.profile.name,
+        "dataset": request.data.name,
+        "distance": entry.distance or request.distance,
+        "estimator": method.name,
+        "label": method.label,
+        "options": format_options(method.options),
+        "headline": method.label == method.name,
+        "seed": seed,
+    }
 
 
 def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
@@ -133,7 +140,18 @@ def plan(request: Request) -> tuple[Planned, dict[str, Any]]:
                     planned[table, own_seed, entry.method.label] = entry
                     source = table if table in EXPERIMENTS else name
                     settings[table] = _written(request.profile, source)
-    return planned, settings
+    return _without_held(request, planned) if request.held else planned, settings
+
+
+def _without_held(request: Request, planned: Planned) -> Planned:
+    """A job that runs replaces all its pieces. So does a search that a missing piece needs."""
+    missing = [
+        entry.job
+        for (table, seed, _), entry in planned.items()
+        if (table, piece_key(_columns(request, entry, seed))) not in request.held
+    ]
+    keys = {job.key for own in missing for job in (own, *own.needs())}
+    return {name: entry for name, entry in planned.items() if entry.job.key in keys}
 
 
 def _wanted(request: Request, name: str, entries: list[Entry]) -> list[Entry]:
