@@ -13,6 +13,7 @@ from fsdbench.reports.statistics import (
     kendall,
     log_errors,
     over_resampled_seeds,
+    percentile_bounds,
     spearman,
 )
 
@@ -74,13 +75,10 @@ def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values
     by_seed = np.stack([_resampled_scores(pairs, generator) for pairs in seeds])
     bounds = np.full((2, len(SCORES)), np.nan)
     for index, values in enumerate(over_resampled_seeds(by_seed, generator).T):
-        defined = values[~np.isnan(values)]
-        if len(defined) < RESAMPLES / 2:
-            continue
-        if SCORES[index] == "band_spearman":
+        if SCORES[index] == "band_spearman" and not np.isnan(values).all():
             # A repeated pair agrees with itself, which lifts the correlation within a narrow band.
-            defined = (defined - np.median(defined) + scores[index]).clip(-1, 1)
-        bounds[:, index] = np.percentile(defined, [2.5, 97.5], method="nearest")
+            values = (values - np.nanmedian(values) + scores[index]).clip(-1, 1)
+        bounds[:, index] = percentile_bounds(values)
     return bounds[0], bounds[1]
 
 

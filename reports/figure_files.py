@@ -29,12 +29,15 @@ class FigureFiles(FileNames):
         """Returns the PNG's path."""
         png, pdf = self.new(stem, subject.words)
         with themed():
-            figure = draw(subject)
-            _save_with_palette(figure, png)
-            figure.set_layout_engine("none")  # The layout is done, and is most of the work.
-            # Without a date, the same tables give the same file.
-            figure.savefig(pdf, metadata={"CreationDate": None})
+            save_figure(draw(subject), png, pdf)
         return png
+
+
+def save_figure(figure: Figure, png: Path, pdf: Path) -> None:
+    _save_with_palette(figure, png)
+    figure.set_layout_engine("none")  # The layout is done, and is most of the work.
+    # Without a date, the same tables give the same file.
+    figure.savefig(pdf, metadata={"CreationDate": None})
 
 
 def _save_with_palette(figure: Figure, path: Path) -> None:

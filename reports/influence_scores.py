@@ -12,6 +12,7 @@ from fsdbench.reports.statistics import (
     log_errors,
     over_resampled_seeds,
     pearson,
+    percentile_bounds,
     spearman,
 )
 
@@ -123,8 +124,5 @@ def _interval(seeds: list[Values]) -> Values:
     for pairs in seeds:
         chosen = generator.randint(max(1, pairs.shape[1]), size=(RESAMPLES, pairs.shape[1]))
         by_seed.append(_score(*pairs[:, chosen]))
-    bounds = np.full((2, len(SCORES)), np.nan)
-    for index, values in enumerate(over_resampled_seeds(np.stack(by_seed), generator).T):
-        if len(defined := values[~np.isnan(values)]) >= RESAMPLES / 2:
-            bounds[:, index] = np.percentile(defined, [2.5, 97.5], method="nearest")
-    return bounds
+    resampled = over_resampled_seeds(np.stack(by_seed), generator)
+    return np.stack([percentile_bounds(values) for values in resampled.T], axis=1)

@@ -194,6 +194,7 @@ class _OwnStudy(Study):
 
 def _draw(result: Measurement, png: Path, pdf: Path) -> None:
     # matplotlib is slow to import, and most measurements draw nothing.
+    from fsdbench.reports.figure_files import save_figure
     from fsdbench.reports.figures import figure_3a
     from fsdbench.reports.theme import literal, themed
 
@@ -211,7 +212,4 @@ def _draw(result: Measurement, png: Path, pdf: Path) -> None:
     study = _OwnStudy("", title, result.distance, {"fidelity": table}, {"fidelity": scores}, [])
     with themed(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = figure_3a(study)
-        figure.savefig(png)
-        figure.set_layout_engine("none")
-        figure.savefig(pdf, metadata={"CreationDate": None})
+        save_figure(figure_3a(study), png, pdf)

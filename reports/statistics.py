@@ -43,6 +43,14 @@ def log_errors(true: Values, estimate: Values) -> Values:
     return np.where(estimate == true, 0, np.log(estimate / true))
 
 
+def percentile_bounds(resampled: Values) -> Values:
+    """The 95% interval of one score's resamples. NaN, if under half of them have the score."""
+    defined = resampled[~np.isnan(resampled)]
+    if len(defined) < RESAMPLES / 2:
+        return np.full(2, np.nan)
+    return np.percentile(defined, [2.5, 97.5], method="nearest")
+
+
 def over_resampled_seeds(by_seed: Values, generator: np.random.RandomState) -> Values:
     """From (seeds, resamples, scores) to (resamples, scores): means over seeds drawn anew."""
     which = generator.randint(len(by_seed), size=(RESAMPLES, len(by_seed)))
