@@ -15,10 +15,17 @@ _ROUNDING = 0.005
 # In points of accuracy, below the median method.
 _HARDLY_LEARNED = 20
 
-_FLAGS: list[tuple[str, Callable[[pd.DataFrame], pd.Series], str]] = [
+_Flag = Callable[[pd.DataFrame], pd.Series]
+
+
+def _at_edge(scores: pd.DataFrame) -> pd.Series:
+    return scores["at_edge"]
+
+
+_FLAGS: list[tuple[str, _Flag, str]] = [
     ("continual", lambda s: s["seeds_diverged"] > 0, "Training diverged on at least one seed"),
-    ("continual", lambda s: s["at_edge"], "The tuned strength lies at the edge of those tried"),
-    ("tuning", lambda s: s["at_edge"], "The search's best strength lies at its edge"),
+    ("continual", _at_edge, "The tuned strength lies at the edge of those tried"),
+    ("tuning", _at_edge, "The search's best strength lies at its edge"),
     ("tuning", lambda s: s["accuracy"].isna(), "Every trial of the search diverged"),
     *(
         (table, lambda s: s["name"] != s["label"], f"In {table}, unlike settings are shown apart")
@@ -33,22 +40,32 @@ _FLAGS: list[tuple[str, Callable[[pd.DataFrame], pd.Series], str]] = [
 
 
 def comparison_notes(comparison: Comparison, runs: dict[str, Any]) -> list[Note]:
-    cautions = [
-        f"On {study.dataset}: {caution}"
-        for study in comparison.studies
-        for caution in (
-            *altered_tables(study),
-            *_disagreements(study),
+    notes = list(unfinished(comparison.studies))
+    for study in comparison.studies:
+        cautions = [
+            *((None, caution) for caution in (*altered_tables(study), *_disagreements(study))),
             *_unlearned(study),
-            *mixed_origins(study, runs),
-        )
-    ]
+            *((None, caution) for caution in mixed_origins(study, runs)),
+        ]
+        notes += [
+            Note("caution", f"On {study.dataset}: {caution}", frozenset({(study.dataset, label)}))
+            for label, caution in cautions
+        ]
     for table, flag, remark in _FLAGS:
-        scores = {study.dataset: study.scores[table] for study in comparison.having(table)}
-        flagged = {dataset: list(own["label"][flag(own)]) for dataset, own in scores.items()}
-        if listed := _listed(flagged):
-            cautions.append(f"{remark}: {listed}.")
-    return [*unfinished(comparison.studies), *(Note("caution", caution) for caution in cautions)]
+        flagged = {
+            study.dataset: _flagged(study, table, flag) for study in comparison.having(table)
+        }
+        if about := frozenset((place, label) for place, own in flagged.items() for label in own):
+            notes.append(Note("caution", f"{remark}: {_listed(flagged)}.", about))
+    return notes
+
+
+def _flagged(study: Study, table: str, flag: _Flag) -> list[str]:
+    """A search at its edge goes unmentioned where the method's run says the same."""
+    labels = list(study.scores[table]["label"][flag(study.scores[table])])
+    if (table, flag) == ("tuning", _at_edge) and "continual" in study.scores:
+        return [label for label in labels if label not in _flagged(study, "continual", flag)]
+    return labels
 
 
 def _listed(labels_by_place: dict[str, list[str]]) -> str:
@@ -93,14 +110,16 @@ def _disagreements(study: Study) -> Iterator[str]:
         yield f"continual.csv and continual_matrix.csv disagree about {', '.join(names)}."
 
 
-def _unlearned(study: Study) -> Iterator[str]:
+def _unlearned(study: Study) -> Iterator[tuple[str, str]]:
+    """Each caution after its label."""
     if (matrix := study.tables.get("continual_matrix")) is None:
         return
     fresh = matrix[matrix["learned"] == matrix["task"]].groupby(["name", "task"])["accuracy"].mean()
     behind = fresh[fresh < fresh.groupby("task").transform("median") - _HARDLY_LEARNED]
     for name, own in behind.reset_index().astype({"task": int}).groupby("name"):
-        yield (
+        caution = (
             f"{name} was over {_HARDLY_LEARNED} points behind the median method right after "
             f"learning task{'s' * (len(own) > 1)} {', '.join(map(str, own['task']))}. That lowers "
             "its accuracy, and flatters its backward transfer."
         )
+        yield matrix["label"][matrix["name"] == name].iloc[0], caution

@@ -61,6 +61,8 @@ class _Export(NamedTuple):
     table: TextTable
     words: str
     origin: str
+    studies: Sequence[Study] = ()
+    """If set, only the notes about these and about the table's own methods are repeated."""
 
 
 def export_tables(
@@ -77,7 +79,7 @@ def export_tables(
         _Export("claims", claims_table(claims), "", HOW_JUDGED),
     ]
     names = FileNames(folder, (".md", ".tex"))
-    for name, table, words, origin in exports:
+    for name, table, words, origin, _ in exports:
         caption = f"{_CAPTIONS[name]}. {origin}"
         md, tex = names.new(name, words)
         md.write_text(markup.markdown(table, caption), encoding="utf-8", newline="\n")
@@ -87,6 +89,12 @@ def export_tables(
 
 def _noted(export: _Export, notes: Sequence[Note]) -> _Export:
     """With the cautions and failures that the page has beside the table."""
+    if export.studies:
+        datasets = [study.dataset for study in export.studies]
+        # A name may go on with what differs between the runs of its label.
+        names = [line.name for line in export.table.lines]
+        labels = [*names, *(name.partition(" (")[0] for name in names)]
+        notes = [note for note in notes if note.concerns(datasets, labels)]
     texts = [f"Of this run: {note.text}" for note in notes if note.kind != "skipped"]
     return export._replace(table=replace(export.table, footnotes=[*export.table.footnotes, *texts]))
 
@@ -102,21 +110,24 @@ def _of_study(chapter: Chapter) -> Iterator[_Export]:
 
 def _of_continual(chapter: ContinualChapter) -> Iterator[_Export]:
     comparison = chapter.comparison
-    if studies := comparison.having("continual"):
-        origin = _origin(studies, "continual")
-        for key, name in _CONTINUAL.items():
-            if key in chapter.tables:
-                own = _poster_origin(studies) if key == "poster" else origin
-                yield _Export(name, chapter.tables[key], comparison.words, own)
+    if comparison.having("continual"):
+        tables = {name: chapter.tables.get(key) for key, name in _CONTINUAL.items()}
         transfer = chapter.tables["transfer"]
         if lines := [line for line in transfer.lines if line.name in TABLE_8]:
-            yield _Export("table-8", replace(transfer, lines=lines), comparison.words, origin)
+            tables["table-8"] = replace(transfer, lines=lines)
+        for name, table in tables.items():
+            if table is not None:
+                studies = [s for s in comparison.studies if _has_a_column(s, name)]
+                origin = _origin([s for s in studies if "continual" in s.tables], "continual")
+                yield _Export(name, table, comparison.words, origin, studies)
     for study, (_, table) in zip(comparison.having("toy"), chapter.curves, strict=True):
-        yield _Export("figure-1", table, study.words, _origin([study], "toy"))
+        yield _Export("figure-1", table, study.words, _origin([study], "toy"), [study])
 
 
-def _poster_origin(studies: Sequence[Study]) -> str:
-    return _origin([study for study in studies if is_on_the_poster(study.dataset)], "continual")
+def _has_a_column(study: Study, table: str) -> bool:
+    was_run = any(piece["experiment"] == "continual" for piece in study.pieces)
+    is_shown = table != "s-fsvi-table" or is_on_the_poster(study.dataset)
+    return is_shown and (was_run or "continual" in study.tables)
 
 
 def _of_influence(chapter: InfluenceChapter) -> Iterator[_Export]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +24,13 @@ _STEADY = 1.3
 class Note:
     kind: Literal["failed", "skipped", "caution"]
     text: str
+    about: frozenset[tuple[str, str | None]] = frozenset()
+    """Data sets, each with a label or None for all. Empty: it may be about anything."""
+
+    def concerns(self, datasets: Collection[str], labels: Collection[str]) -> bool:
+        return not self.about or any(
+            dataset in datasets and label in (None, *labels) for dataset, label in self.about
+        )
 
 
 def notes_for(study: Study, runs: dict[str, Any]) -> list[Note]:

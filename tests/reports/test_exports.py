@@ -132,3 +132,18 @@ def test_a_caption_tells_of_fewer_seeds_and_a_footnote_of_a_task_hardly_learned(
     assert "or fewer" not in table
     build_report(folders.write(tmp_path / "more", *pieces, *continual("a", good, seed=2)))
     assert "seeds 1, 2, or fewer" in (tmp_path / "more/exports/table-2.md").read_text("utf-8")
+
+
+def test_a_table_repeats_only_the_cautions_about_its_own_cells(tmp_path):
+    good, poor, edge = [[90], [80, 90]], [[60], [59, 90]], {"at_edge": True}
+    pieces = [
+        *continual("bgln-s-var", good, run=edge),
+        folders.tuning("bgln-s-var", [(1, "", None, 90)]),
+        *continual("s-fsvi", good),
+        *(piece for label in "ab" for piece in continual(label, good, dataset="split-cifar")),
+        *continual("s-fsvi", poor, dataset="split-cifar"),
+    ]
+    build_report(folders.write(tmp_path, *pieces))
+    for name, counts in {"table-1": (1, 1), "table-8": (1, 0), "s-fsvi-table": (0, 0)}.items():
+        table = (tmp_path / f"exports/{name}.md").read_text("utf-8")
+        assert (table.count(" edge"), table.count("behind the median")) == counts, name
