@@ -21,8 +21,8 @@ HOW_JUDGED = (
     "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
     "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
     "means, with the count of seeds in brackets. On Permuted MNIST, S-FSVI and FROMP count with "
-    "their authors' settings, where those were run. Controls are not judged: none has no FSD term "
-    "at all, and loss is the example's training loss."
+    "their authors' settings, and VCL with its authors' weight, where those were run. Controls are "
+    "not judged: none has no FSD term at all, and loss is the example's training loss."
 )
 
 

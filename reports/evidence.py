@@ -22,6 +22,7 @@ AUTHORS_SETTINGS = {
     "permuted-mnist": {
         "s-fsvi": "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]",
         "fromp": "fromp[batch_size=128,decay=none,lr=0.001,strength=1.0]",
+        "vcl-coreset": "vcl-coreset[strength=1.0]",
     }
 }
 """Where such a cell was run, it speaks for the method in place of the common schedule's."""

@@ -107,6 +107,13 @@ def test_continual_accuracies(page):
             assert_shows(cell, *rows[["accuracy", "accuracy_std"]].stack().dropna())
 
 
+def test_the_accuracies_with_the_authors_weight():
+    for method, cells in rows_of("docs/continual-results.md", "Benchmark"):
+        label = method.replace("strength=1]", "strength=1.0]")
+        row = one("continual_scores", label=label, dataset=BENCHMARKS[cells["Benchmark"]])
+        assert_shows(cells["Accuracy"], row["accuracy"])
+
+
 def test_the_counts_of_verdicts():
     rows = dict(rows_of("docs/papers.md", "Not tested"))
     assert list(rows) == list(published("claims")["claim"].unique())

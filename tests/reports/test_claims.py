@@ -125,6 +125,13 @@ def test_the_authors_settings_speak_for_a_method_and_other_options_do_not(findin
     assert (row["measured"], row["verdict"]) == ("s-fsvi (authors' settings) 96.00 (1)", REPRODUCED)
 
 
+def test_s_fsvi_does_not_lead_vcl_by_a_weight_that_the_search_missed(finding):
+    own = {"s-fsvi": 94, "vcl-coreset": 87, "vcl-coreset[strength=1.0]": 97}
+    pieces = [p for label, value in own.items() for p in runs(label, [value], "permuted-mnist")]
+    row = finding("s-fsvi-leads", "above vcl-coreset", *pieces, dataset="permuted-mnist")
+    assert row["verdict"] == NOT_REPRODUCED
+
+
 def test_the_page_and_the_table_have_every_claim(tmp_path):
     report = build_report(folders.write(tmp_path, *runs("s-fsvi", [50])))
     table, page = pd.read_csv(tmp_path / "tables/claims.csv"), Page(report.page)
