@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 _LIBRARIES = ("fsdbench", "torch", "numpy", "scipy", "pandas", "matplotlib")
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 def provenance(device: str, threads: int) -> dict[str, object]:
@@ -26,6 +27,7 @@ def provenance(device: str, threads: int) -> dict[str, object]:
 def hardware(device: str) -> dict[str, object]:
     return {
         "processor": processor(device),
+        "cpu": _cpu(),
         "cores": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
         "device": device,
@@ -36,11 +38,24 @@ def processor(device: str) -> str:
     if torch.device(device).type == "cuda":
         # A cluster's login node has none.
         return torch.cuda.get_device_name(device) if torch.cuda.is_available() else "some GPU"
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return _cpuinfo().get("model name") or platform.processor() or platform.machine()
+
+
+def _cpu() -> str:
+    """What tells CPUs of one name apart. Virtual machines often give several the same name."""
+    info = _cpuinfo()
+    parts = [f"{key.split()[-1]} {info[key]}" for key in ("cpu family", "model") if key in info]
+    return ", ".join([*parts, f"{torch.backends.cpu.get_cpu_capability()} kernels"])
+
+
+def _cpuinfo() -> dict[str, str]:
+    """Linux's description of the first core; empty elsewhere."""
+    try:
+        first_core = _CPUINFO.read_text().partition("\n\n")[0]
+    except OSError:
+        return {}
+    fields = (line.partition(":") for line in first_core.splitlines())
+    return {key.strip(): value.strip() for key, _, value in fields}
 
 
 def commit() -> str | None:

@@ -97,7 +97,7 @@ def _nodes(pieces: list[Piece], device: str) -> dict[str, str]:
     seen = [piece.outcome.hardware for piece in pieces if piece.outcome.hardware]
     return {
         name: "; ".join(sorted({str(own[name]) for own in seen})) or "not recorded"
-        for name in ("processor", "cores", "system")
+        for name in ("processor", "cpu", "cores", "system")
     } | {"device": f"{device}, under Slurm"}
 
 
