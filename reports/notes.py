@@ -80,16 +80,26 @@ def mixed_origins(study: Study, runs: dict[str, Any]) -> Iterator[str]:
 
 
 def _timings(study: Study) -> Iterator[str]:
-    if not (timed := study.tables.keys() & {"cost", "frontier"}):
-        return
-    reference = pd.concat([study.scores[name]["reference_seconds"] for name in timed])
-    if pd.concat([study.tables[name]["processor"] for name in timed]).nunique() > 1:
+    timed = [name for name in ("cost", "frontier") if name in study.tables]
+    if any(study.tables[name]["processor"].nunique() > 1 for name in timed):
         yield "The timings come from different processors, and cannot be compared."
-    elif reference.max() > _STEADY * reference.min():
+        return
+    by_processor = defaultdict(list)
+    for name in timed:
+        by_processor[study.tables[name]["processor"].iloc[0]].append(name)
+    if len(by_processor) > 1:
         yield (
-            "The machine's speed varied during the timings: the same reference pass took from "
-            f"{text.seconds(reference.min())} to {text.seconds(reference.max())}."
+            "Cost and the frontier were timed on different processors: "
+            "compare times only within one of the two."
         )
+    for names in by_processor.values():
+        reference = pd.concat([study.scores[name]["reference_seconds"] for name in names])
+        if reference.max() > _STEADY * reference.min():
+            yield (
+                f"The machine's speed varied during the {' and '.join(names)} timings: the same "
+                f"reference pass took from {text.seconds(reference.min())} to "
+                f"{text.seconds(reference.max())}."
+            )
 
 
 def _uneven_seeds(study: Study) -> Iterator[str]:

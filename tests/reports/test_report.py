@@ -12,6 +12,7 @@ from fsdbench.reports.figures import figure_3a
 from fsdbench.reports.folder import read_manifest, read_rows
 from fsdbench.reports.leaderboard import leaderboard
 from fsdbench.reports.notes import notes_for
+from fsdbench.reports.schema import MEASURED
 from fsdbench.reports.studies import read_studies
 from fsdbench.reports.terminal import print_report
 
@@ -143,6 +144,27 @@ def test_what_would_mislead_is_noted(tmp_path, later, run, caution):
     folders.write(tmp_path, fidelity("a", 2), cost("a", 2000))
     folders.write(tmp_path, *later, **run)
     assert [caution in note for note in notes_of(tmp_path)] == ([True] if caution else [])
+
+
+@pytest.mark.parametrize(
+    ("processor", "cautions"),
+    [
+        ("some CPU", ["cost and frontier timings: the same reference pass took from 1.0 ms to 4"]),
+        (
+            "other",
+            ["only within one", "frontier timings: the same reference pass took from 2.0 ms"],
+        ),
+    ],
+)
+def test_tables_timed_on_two_processors_are_judged_apart(tmp_path, processor, cautions):
+    row = {name: kind(1) for name, kind in MEASURED["frontier"].items()} | {"at_edge": False}
+    frontier = [
+        folders.piece("frontier", label, [row | {"processor": processor, "reference_seconds": t}])
+        for label, t in (("a", 0.002), ("b", 0.004))
+    ]
+    folders.write(tmp_path, cost("a", 2000), cost("b", 2000), *frontier)
+    for caution, note in zip(cautions, notes_of(tmp_path), strict=True):
+        assert caution in note
 
 
 class TestReading:
