@@ -21,7 +21,12 @@ def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
     def stopped(stop):
         """The workers share the pipe, so reading it to its end also waits for them to be gone."""
         with subprocess.Popen(
-            command("killed", "2"), stderr=subprocess.PIPE, text=True, start_new_session=True
+            command("killed", "2"),
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            # Started with a shell's `&`, the tests ignore Ctrl-C, and the run would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
             assert any(line.startswith("[5/") for line in process.stderr)
             stop(process.pid)
