@@ -45,4 +45,4 @@ def _save_with_palette(figure: Figure, path: Path) -> None:
     figure.savefig(buffer := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
     with Image.open(buffer) as image:
         colors = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
-        colors.save(path, dpi=image.info["dpi"])
+        colors.save(path, dpi=image.info["dpi"], optimize=True)
