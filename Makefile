@@ -10,8 +10,9 @@ FOLDERS := estimators datasets harness reports
 run: $(INSTALLED)
 	@$(BIN)/python run_all.py $(ARGS)
 
+# A file's tests share their fixtures, so they stay in one process. For one in all: ARGS="-n 0"
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The timings become the ones that bench-compare starts from. Options go in ARGS: -k mixture
 bench: .venv/.peers
