@@ -12,6 +12,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_collectstart():
+    """Parameters that are drawn as a file is imported are the same in every process."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def _isolated():
     """Every test starts from one seed, and takes its plugins away with it."""

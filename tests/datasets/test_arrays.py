@@ -76,9 +76,9 @@ def test_a_chosen_array_gets_the_labels_of_its_own_split(read):
         IMAGES.transpose(0, 3, 1, 2),
         SCALED.numpy().astype(">f4"),
         SCALED.permute(0, 2, 3, 1).double().numpy(),
-        gzip.compress(saved(IMAGES)),
+        gzip.compress(saved(IMAGES), mtime=0),
         idx(IMAGES),
-        gzip.compress(idx(IMAGES)),
+        gzip.compress(idx(IMAGES), mtime=0),
         struct.pack(">HBB4I", 0, 13, 4, *SCALED.shape) + SCALED.numpy().astype(">f4").tobytes(),
     ],
     ids=range(9),
@@ -172,7 +172,7 @@ def promising(shape):
 
 def zipped(name, content):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr(name, content)
+        archive.writestr(zipfile.ZipInfo(name), content)
     return file.getvalue()
 
 
@@ -212,7 +212,11 @@ def test_a_fault_is_named(read, content, options, message):
 
 @pytest.mark.parametrize(
     "content",
-    [saved({"x": ROWS}), gzip.compress(saved(ROWS)), gzip.compress(idx(GRAY[:1]))],
+    [
+        saved({"x": ROWS}),
+        gzip.compress(saved(ROWS), mtime=0),
+        gzip.compress(idx(GRAY[:1]), mtime=0),
+    ],
     ids=["npz", "npy.gz", "idx.gz"],
 )
 def test_damage_at_any_byte_is_refused_or_harmless(read, content):

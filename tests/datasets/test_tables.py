@@ -57,7 +57,7 @@ WITH_HEADER = {
     "cp1251": CLEAN.replace("Größe", "Размер").encode("cp1251"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
-    "gzipped": gzip.compress(CLEAN.encode()),
+    "gzipped": gzip.compress(CLEAN.encode(), mtime=0),
     "title": "Measurements, May 2024\n\n" + CLEAN,
     "padded title": "Measurements,,,\nYear,2024,,\n,,,\n" + CLEAN,
     "sep line": "sep=;\n" + EUROPEAN,
@@ -189,7 +189,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         (BARE, 3, "--target last, or --target -2"),
         (BARE, 5, "count from 1 to 4"),
         ("y\n1\n2\n", "y", "no columns left"),
-        (gzip.compress(CLEAN.encode())[:-9], None, "truncated"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "truncated"),
         (b"PAR1\x15\x04", None, "Parquet"),
     ],
 )
