@@ -28,15 +28,18 @@ bench-compare: .venv/.peers
 accept: $(INSTALLED)
 	$(BIN)/fsdbench baseline tests/baseline.json --accept
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) .typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=.typed $(BIN)/lint-imports --no-cache
 
-# mypy cannot follow the editable install's mapping, so it gets the package as links.
-typecheck: $(INSTALLED)
+typecheck: $(INSTALLED) .typed
+	MYPYPATH=.typed $(BIN)/mypy --strict -p fsdbench -m run_all
+
+# mypy and import-linter cannot follow the editable install's mapping, so they get links.
+.typed:
 	@mkdir -p .typed/fsdbench
 	@for folder in $(FOLDERS); do ln -sfn ../../$$folder .typed/fsdbench/$$folder; done
-	MYPYPATH=.typed $(BIN)/mypy --strict -p fsdbench -m run_all
 
 install: $(INSTALLED)
 

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from fsdbench.datasets.given import Task, given_tasks
-from fsdbench.datasets.mnist import (
+from fsdbench.datasets.builtin.mnist import (
     FASHION_FINGERPRINT,
     OFFICIAL_FINGERPRINT,
     Digits,
@@ -17,15 +16,17 @@ from fsdbench.datasets.mnist import (
     full_digits,
     full_fashion,
 )
-from fsdbench.datasets.paired import paired
-from fsdbench.datasets.permuted import permuted
-from fsdbench.datasets.registry import Registry, explain, first_line, origin_of
-from fsdbench.datasets.split_cifar import split_cifar
+from fsdbench.datasets.builtin.paired import paired
+from fsdbench.datasets.builtin.permuted import permuted
+from fsdbench.datasets.builtin.split_cifar import split_cifar
+from fsdbench.datasets.builtin.toys import toy_curve, toy_plane
+from fsdbench.datasets.builtin.turned import turned
+from fsdbench.datasets.builtin.uci import KNOWN, embedded_housing, uci_table
+from fsdbench.datasets.given import Task, given_tasks
 from fsdbench.datasets.tasks import Loss, TaskSequence
-from fsdbench.datasets.toys import toy_curve, toy_plane
-from fsdbench.datasets.turned import turned
-from fsdbench.datasets.uci import KNOWN, embedded_housing, uci_table
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.registry import Registry, description_of, origin_of
 
 Loader = TypeVar("Loader", bound=Callable[[Path], Task | Sequence[Task] | TaskSequence])
 
@@ -40,7 +41,7 @@ class Entry:
     origin: str = f"{__name__}:Entry"
 
 
-DATASETS: Registry[Entry] = Registry("data set", "fsdbench.datasets")
+DATASETS: Registry[Entry] = Registry("data set", group="fsdbench.datasets")
 
 
 def register_dataset(
@@ -57,7 +58,7 @@ def register_dataset(
             try:
                 found: object = function(data_dir)
             except (Exception, SystemExit) as error:
-                raise FsdError(f"The data set {name} failed to load: {explain(error)}") from error
+                raise FsdError(f"The data set {name} failed to load: {describe(error)}") from error
             if isinstance(found, TaskSequence):
                 if loss not in (None, found.loss) or (multi_head and not found.multi_head):
                     raise FsdError(f"Set the loss and heads of {name} on its TaskSequence.")
@@ -70,7 +71,9 @@ def register_dataset(
                 )
             return given_tasks(name, network, tasks, loss=loss, multi_head=multi_head)
 
-        DATASETS.add(name, Entry(first_line(function), network, load, origin=origin_of(function)))
+        DATASETS.add(
+            name, Entry(description_of(function), network, load, origin=origin_of(function))
+        )
         return function
 
     return add

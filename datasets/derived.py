@@ -9,13 +9,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fsdbench.datasets.reading import Array
+from fsdbench.datasets.readers.reading import Array
 from fsdbench.estimators import FsdError
 
 Rearrangement: TypeAlias = Callable[[Array], Array]
 
 # Fewer columns have too few orders to tell the tasks apart.
-_FEWEST_UNMIRRORED = 4
+_MIN_UNMIRRORED = 4
 
 
 def describe(inputs: Array) -> str:
@@ -66,7 +66,7 @@ def _permute_columns(table: Array, random: np.random.RandomState) -> Rearrangeme
     sources, mirrored = varying, np.zeros(len(varying), bool)
     if len(varying) != 1:
         sources = varying[_another_order(len(varying), "columns that vary", random)]
-    if len(varying) < _FEWEST_UNMIRRORED:
+    if len(varying) < _MIN_UNMIRRORED:
         mirrored[random.randint(len(varying))] = True
 
     def permute(x: Array) -> Array:

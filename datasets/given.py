@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import derived
-from fsdbench.datasets.reading import Array
+from fsdbench.datasets.readers.reading import Array
 from fsdbench.datasets.tasks import Examples, Loss, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
 
-FEWEST_EXAMPLES = 20
+MIN_EXAMPLES = 20
 """A task must leave some for training, for validation and for testing."""
 
 _TASKS_WITH_DERIVED = 10
@@ -123,10 +123,10 @@ def given_tasks(
 
 def _parts(task: Task, title: str) -> dict[Split, _Part]:
     train = _part(task.inputs, task.labels, title)
-    if len(train.inputs) < FEWEST_EXAMPLES:
+    if len(train.inputs) < MIN_EXAMPLES:
         raise FsdError(
             f"There are {len(train.inputs)} examples in {title}. "
-            f"The experiments need {FEWEST_EXAMPLES} or more."
+            f"The experiments need {MIN_EXAMPLES} or more."
         )
     if task.test_inputs is None and task.test_labels is None:
         return {"train": train, "test": _Part(train.inputs[:0], train.labels[:0])}

@@ -9,40 +9,40 @@ Names load on first use, so that importing `FsdError` does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fsdbench.estimators.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
 
 if TYPE_CHECKING:
-    from fsdbench.estimators.batches import Batches
-    from fsdbench.estimators.discovery import available, create, load_plugin
-    from fsdbench.estimators.fitting import fit
-    from fsdbench.estimators.influence import self_influence
-    from fsdbench.estimators.interface import Context, Estimator, State
-    from fsdbench.estimators.registry import register
-    from fsdbench.estimators.response import Influence
-    from fsdbench.estimators.sampled import Probe, SampledEstimator
-    from fsdbench.estimators.summary import Summary, load
-    from fsdbench.estimators.together import estimate_together, total_nbytes
-    from fsdbench.estimators.truth import true_fsd
+    from fsdbench.estimators.basics.plugins import load_plugin
+    from fsdbench.estimators.core.catalog import available, create, register
+    from fsdbench.estimators.core.fitting import fit
+    from fsdbench.estimators.core.interface import Context, Estimator, State
+    from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+    from fsdbench.estimators.core.summary import Summary, load
+    from fsdbench.estimators.core.together import estimate_together, total_nbytes
+    from fsdbench.estimators.core.truth import true_fsd
+    from fsdbench.estimators.influence.response import Influence
+    from fsdbench.estimators.influence.scores import self_influence
+    from fsdbench.estimators.inputs.batches import Batches
 else:
     _HOMES = {
-        "Batches": "batches",
-        "Context": "interface",
-        "Estimator": "interface",
-        "Influence": "response",
-        "Probe": "sampled",
-        "SampledEstimator": "sampled",
-        "State": "interface",
-        "Summary": "summary",
-        "available": "discovery",
-        "create": "discovery",
-        "estimate_together": "together",
-        "fit": "fitting",
-        "load": "summary",
-        "load_plugin": "discovery",
-        "register": "registry",
-        "self_influence": "influence",
-        "total_nbytes": "together",
-        "true_fsd": "truth",
+        "Batches": "inputs.batches",
+        "Context": "core.interface",
+        "Estimator": "core.interface",
+        "Influence": "influence.response",
+        "Probe": "core.sampled",
+        "SampledEstimator": "core.sampled",
+        "State": "core.interface",
+        "Summary": "core.summary",
+        "available": "core.catalog",
+        "create": "core.catalog",
+        "estimate_together": "core.together",
+        "fit": "core.fitting",
+        "load": "core.summary",
+        "load_plugin": "basics.plugins",
+        "register": "core.catalog",
+        "self_influence": "influence.scores",
+        "total_nbytes": "core.together",
+        "true_fsd": "core.truth",
     }
 
     def __getattr__(name: str) -> object:

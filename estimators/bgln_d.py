@@ -18,14 +18,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.chain import Link, read_chain
-from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.interface import Cache, Context, Estimator, State
-from fsdbench.estimators.moments import Spread, gate_rates, gather
-from fsdbench.estimators.precision import wide, widened
-from fsdbench.estimators.quadratic import quadratic_form
-from fsdbench.estimators.registry import register
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.precision import wide, widened
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
+from fsdbench.estimators.curvature.quadratic import quadratic_form
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
+from fsdbench.estimators.tracing.chain import Link, read_chain
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class _Layer:
 class BglnD(Estimator):
     """Input moments and gate rates, propagated without sampling."""
 
+    version = 1
+    call_cost = 1.7
     keeps_examples = False
     wide_state = True
     spread: ClassVar[Spread] = "covariance"
@@ -107,6 +109,8 @@ class BglnD(Estimator):
 class BglnDVar(BglnD):
     """bgln-d with a diagonal input covariance."""
 
+    version = 1
+    call_cost = 1
     spread = "variance"
 
 
@@ -115,4 +119,7 @@ class BglnDVar(BglnD):
 class BglnDClasswise(BglnD):
     """bgln-d with input moments and gate rates for each class."""
 
+    version = 1
+    fit_cost = 4
+    call_cost = 5
     classwise = True

@@ -11,16 +11,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
-from fsdbench.estimators.gating import Gate, mask_dtype, run_gated
-from fsdbench.estimators.interface import Cache, Context, State
-from fsdbench.estimators.moments import Spread, gate_rates, gather
-from fsdbench.estimators.operations import require_gateable
-from fsdbench.estimators.options import require_positive
-from fsdbench.estimators.registry import register
-from fsdbench.estimators.sampled import Probe, SampledEstimator
-from fsdbench.estimators.strata import stratified
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
+from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
+from fsdbench.estimators.statistics.strata import stratified
+from fsdbench.estimators.tracing.gating import Gate, mask_dtype, run_gated
+from fsdbench.estimators.tracing.operations import require_gateable
 
 
 @register("bgln-s")
@@ -28,6 +28,7 @@ from fsdbench.estimators.strata import stratified
 class BglnS(SampledEstimator):
     """Gaussian inputs and Bernoulli gates, sampled."""
 
+    version = 1
     keeps_examples = False
     wide_state = True
     spread: ClassVar[Spread | None] = "covariance"
@@ -69,6 +70,7 @@ class BglnS(SampledEstimator):
 class BglnSVar(BglnS):
     """bgln-s with a diagonal input covariance."""
 
+    version = 1
     spread = "variance"
 
 
@@ -77,6 +79,8 @@ class BglnSVar(BglnS):
 class BglnSClasswise(BglnS):
     """bgln-s with input moments and gate rates for each class."""
 
+    version = 1
+    fit_cost = 4
     classwise = True
 
 
@@ -85,6 +89,7 @@ class BglnSClasswise(BglnS):
 class BglnSCoreset(BglnS):
     """Stored examples and Bernoulli gates, sampled."""
 
+    version = 1
     keeps_examples = True
     spread = None
 

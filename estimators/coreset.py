@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
-from fsdbench.estimators.interface import Cache, Context, State
-from fsdbench.estimators.networks import forward
-from fsdbench.estimators.options import require_positive
-from fsdbench.estimators.registry import register
-from fsdbench.estimators.sampled import Probe, SampledEstimator
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class StoredExamples(SampledEstimator):
 class Exact(StoredExamples):
     """The true FSD, from all the data; on minibatches if `samples` is set."""
 
+    version = 1
+
     reuse: int = 1
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
@@ -50,6 +52,8 @@ class Exact(StoredExamples):
 @dataclass(frozen=True)
 class Coreset(StoredExamples):
     """Control: both real networks on stored examples."""
+
+    version = 1
 
     size: int = 200
 

@@ -5,20 +5,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.curvature import Curvature, CurvatureEstimator
-from fsdbench.estimators.detached import mark, require_unmoved
-from fsdbench.estimators.diagonal import Diagonal
-from fsdbench.estimators.interface import Context, State
-from fsdbench.estimators.networks import displacement, plain_attention
-from fsdbench.estimators.precision import wide
-from fsdbench.estimators.registry import register
+from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.curvature.detached import mark, require_unmoved
+from fsdbench.estimators.curvature.diagonal import Diagonal
+from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.handling import displacement, plain_attention
 
 
 @register("ewc")
 @dataclass(frozen=True)
 class Ewc(CurvatureEstimator):
     """A quadratic in the weights, with the exact diagonal of the Gauss-Newton matrix."""
+
+    version = 1
+    fit_cost = 2
+    call_cost = 0.4
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():

@@ -17,19 +17,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.curvature import Curvature, CurvatureEstimator
-from fsdbench.estimators.detached import mark, require_unmoved
-from fsdbench.estimators.diagonal import Diagonal
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.precision import wide, widened
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.curvature.detached import mark, require_unmoved
+from fsdbench.estimators.curvature.diagonal import Diagonal
+from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
+from fsdbench.estimators.curvature.layers import Layer
+from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.interface import Context, State
-from fsdbench.estimators.layers import Layer
-from fsdbench.estimators.moments import require_room
-from fsdbench.estimators.networks import displacement, plain_attention
-from fsdbench.estimators.precision import wide, widened
-from fsdbench.estimators.quadratic import quadratic_form
-from fsdbench.estimators.registry import register
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.handling import displacement, plain_attention
+from fsdbench.estimators.statistics.moments import require_room
 
 _BAND = 160
 
@@ -38,6 +38,10 @@ _BAND = 160
 @dataclass(frozen=True)
 class Kfac(CurvatureEstimator):
     """A quadratic in the weights, with two Kronecker factors a layer."""
+
+    version = 1
+    fit_cost = 3
+    call_cost = 2
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():

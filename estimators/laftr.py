@@ -4,21 +4,23 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.passes import fits_at_once, row_size
+from fsdbench.estimators.core.sampled import Probe
 from fsdbench.estimators.coreset import Coreset
-from fsdbench.estimators.examples import unpack
-from fsdbench.estimators.gating import record_gates
-from fsdbench.estimators.interface import Cache, Context, State
-from fsdbench.estimators.networks import forward
-from fsdbench.estimators.operations import require_gateable
-from fsdbench.estimators.passes import fits_at_once, row_size
-from fsdbench.estimators.registry import register
-from fsdbench.estimators.sampled import Probe
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.examples import unpack
+from fsdbench.estimators.tracing.gating import record_gates
+from fsdbench.estimators.tracing.operations import require_gateable
 
 
 @register("laftr")
 @dataclass(frozen=True)
 class Laftr(Coreset):
     """Activations linearized around the anchor's, on stored examples."""
+
+    version = 1
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         inputs = unpack(state)

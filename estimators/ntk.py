@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.detached import detached, require_unmoved
-from fsdbench.estimators.errors import Unsupported
-from fsdbench.estimators.examples import choose_coreset, choose_rows, pack, unpack
-from fsdbench.estimators.interface import Cache, Context, Estimator, State
-from fsdbench.estimators.networks import (
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
+from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
+from fsdbench.estimators.curvature.detached import detached, require_unmoved
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.handling import (
     displacement,
     evaluating,
     forward_mode_setup,
     plain_attention,
     two_or_more,
 )
-from fsdbench.estimators.options import require_positive
-from fsdbench.estimators.passes import fits_at_once, in_passes, row_size
-from fsdbench.estimators.precision import widened
-from fsdbench.estimators.registry import register
-from fsdbench.estimators.tracing import entered_layers, trace
+from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
+from fsdbench.estimators.tracing.calls import entered_layers, trace
 
 
 @register("ntk")
@@ -31,6 +31,8 @@ from fsdbench.estimators.tracing import entered_layers, trace
 class Ntk(Estimator):
     """The network linearized in its parameters, on stored examples."""
 
+    version = 1
+    call_cost = 1.5
     keeps_examples = True
     inputs_only = True
 

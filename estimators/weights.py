@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.batches import Batches
-from fsdbench.estimators.interface import Context, Estimator, State
-from fsdbench.estimators.networks import displacement
-from fsdbench.estimators.precision import widened
-from fsdbench.estimators.registry import register
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.handling import displacement
 
 
 @register("weights")
@@ -17,6 +17,8 @@ from fsdbench.estimators.registry import register
 class Weights(Estimator):
     """Control: half the squared distance between the weights."""
 
+    version = 1
+    call_cost = 0.3
     keeps_examples = False
     inputs_only = True
 

@@ -9,12 +9,12 @@ from typing import Self, TypeAlias, TypeVar
 from torch import Tensor, nn
 
 from fsdbench.datasets import TaskSequence
-from fsdbench.datasets.registry import Registry, first_line, module_of, origin_of
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.errors import describe
-from fsdbench.estimators.networks import checked_forward, evaluating, placement
-from fsdbench.estimators.randomness import derive_seed, private_randomness
-from fsdbench.harness.sources import modules_digest
+from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.basics.registry import Registry, description_of, module_of, origin_of
+from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
+from fsdbench.harness.identity.sources import modules_digest
 
 HIDDEN_WIDTHS = {
     f"mlp-{depth}x{width}": (width,) * depth
@@ -33,7 +33,7 @@ class Entry:
     origin: str
 
 
-NETWORKS: Registry[Entry] = Registry("network", "fsdbench.networks")
+NETWORKS: Registry[Entry] = Registry("network", group="fsdbench.networks")
 
 
 def register_network(name: str) -> Callable[[Builder], Builder]:
@@ -41,7 +41,7 @@ def register_network(name: str) -> Callable[[Builder], Builder]:
     NETWORKS.require_name(name)
 
     def add(build: Builder) -> Builder:
-        NETWORKS.add(name, Entry(first_line(build), build, origin_of(build)))
+        NETWORKS.add(name, Entry(description_of(build), build, origin_of(build)))
         return build
 
     return add

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from fsdbench.reports import text
+from fsdbench.reports.render import text
 
 _ONE_SEED = " With one seed, a small lead may be luck."
 

@@ -13,7 +13,8 @@ from fsdbench.reports.continual_chapter import FIGURES, ContinualChapter, contin
 from fsdbench.reports.exports import export_tables
 from fsdbench.reports.figure_files import FigureFiles
 from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
-from fsdbench.reports.folder import read_manifest, table_path
+from fsdbench.reports.folder.reading import read_manifest, table_path
+from fsdbench.reports.folder.schema import MEASURED, STUDY
 from fsdbench.reports.frontier_figures import ablation_figure, frontier_figure
 from fsdbench.reports.influence_chapter import InfluenceChapter, influence_chapter
 from fsdbench.reports.leaderboard import has_leaderboard, leaderboard
@@ -21,7 +22,6 @@ from fsdbench.reports.linearization_figures import figure_4, figure_4_scores, li
 from fsdbench.reports.notes import notes_for
 from fsdbench.reports.page import Chapter, Section, render_page
 from fsdbench.reports.removals import SCORED, read_removals
-from fsdbench.reports.schema import MEASURED, STUDY
 from fsdbench.reports.studies import Study, read_studies
 from fsdbench.reports.subject import facts_for
 from fsdbench.reports.tables import leaderboard_table, score_table

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from fsdbench.reports import lineup
 from fsdbench.reports.evidence import Measure, Sample, find_study, sample
+from fsdbench.reports.papers import display_order as lineup
 from fsdbench.reports.studies import Study
 
 REPRODUCED, NOT_REPRODUCED, NOT_TESTED = "reproduced", "not reproduced", "not tested at this scale"

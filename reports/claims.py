@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fsdbench.reports import evidence as by
-from fsdbench.reports import lineup
 from fsdbench.reports.claim_rules import ENOUGH_SEEDS, Rule, judge
-from fsdbench.reports.published import POSTER, STATED, TABLE_4, published_accuracy
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.papers.published import POSTER, STATED, TABLE_4, published_accuracy
 from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import SHORTENED, Line, TextTable
 
@@ -155,7 +155,7 @@ CLAIMS = [
         "influence-correlates",
         "paper, Section 1",
         f"BGLN's influence estimates correlate over {STATED['correlation']:.0%} with the truth.",
-        [Rule(_UCI, [by.LEAST_PEARSON], ["bgln-d"], [STATED["correlation"]], controls=["none"])],
+        [Rule(_UCI, [by.MIN_PEARSON], ["bgln-d"], [STATED["correlation"]], controls=["none"])],
     ),
     Claim(
         "influence-beats-rivals",

@@ -9,8 +9,8 @@ import pandas as pd
 
 from fsdbench.reports import ReportError
 from fsdbench.reports.continual_scores import SETTING, continual_scores, tuning_scores
-from fsdbench.reports.folder import PIECE, table_path
-from fsdbench.reports.lineup import dataset_rank
+from fsdbench.reports.folder.reading import PIECE, table_path
+from fsdbench.reports.papers.display_order import dataset_rank
 from fsdbench.reports.studies import Study, read_options, unscored_studies
 from fsdbench.reports.toy_scores import toy_scores
 

@@ -13,16 +13,16 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
 from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_transform_factory
 
-from fsdbench.reports import lineup
 from fsdbench.reports.comparisons import Comparison
 from fsdbench.reports.continual_scores import whole_runs
+from fsdbench.reports.papers import display_order as lineup
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp_as
 
 # Inches for a line of small text.
 _LINE = 0.115
 # Accuracy is drawn as its distance from 100, on a logarithmic axis that ends here.
-_LEAST_ERROR = 0.01
+_MIN_ERROR = 0.01
 _FILLS = ("none", "left", "right", "bottom", "top")
 
 
@@ -122,7 +122,7 @@ def accuracy_bytes_figure(comparison: Comparison) -> Figure:
     figure = Figure((WIDTH, 0.5 + 2.3 * rows + 1.3 * _LINE * math.ceil(len(styles) / 4)))
     for index, (study, own) in enumerate(zip(studies, points, strict=True)):
         axes = figure.add_subplot(rows, columns, index + 1)
-        errors = (100 - own["accuracy"]).clip(lower=_LEAST_ERROR)
+        errors = (100 - own["accuracy"]).clip(lower=_MIN_ERROR)
         for name, size, error in zip(own["name"], own["nbytes"], errors, strict=True):
             axes.plot(size, error, ms=4.5, mew=0.6, alpha=0.9, **styles[name])
         axes.set(xscale="log", xlim=limits, axisbelow=True)

@@ -4,8 +4,8 @@ import math
 
 import pandas as pd
 
-from fsdbench.reports.published import published_epochs
-from fsdbench.reports.schema import CHOICE, GROUP
+from fsdbench.reports.folder.schema import CHOICE, GROUP
+from fsdbench.reports.papers.published import published_epochs
 
 SETTING = ["scenario", "network", "tasks", "epochs", *CHOICE]
 """Runs that differ in any of these are never averaged together, whatever their options say."""

@@ -9,9 +9,10 @@ from unicodedata import normalize
 
 import pandas as pd
 
-from fsdbench.reports import lineup, text
 from fsdbench.reports.comparisons import Comparison
-from fsdbench.reports.published import MEMORY, POSTER, quote
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.papers.published import MEMORY, POSTER, quote
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import SHORTENED, Line, TextTable
 

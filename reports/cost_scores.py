@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fsdbench.reports.schema import GROUP, MEASURED
+from fsdbench.reports.folder.schema import GROUP, MEASURED
 
 
 def cost_scores(table: pd.DataFrame) -> pd.DataFrame:

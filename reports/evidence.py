@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fsdbench.reports import lineup, text
-from fsdbench.reports.fidelity_scores import scores_of
 from fsdbench.reports.influence_scores import influence_scores, mislabel_scores
-from fsdbench.reports.minimization_scores import minimization_scores
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.render import text
+from fsdbench.reports.sections.fidelity import scores_of
+from fsdbench.reports.sections.minimization import minimization_scores
 from fsdbench.reports.studies import Study
 from fsdbench.reports.toy_scores import toy_scores
 
@@ -185,7 +186,7 @@ TOY_ERROR = Measure(
 )
 PEARSON = Measure("mean Pearson", "influence", _influence("pearson"), _three, 0.01)
 SPEARMAN = Measure("mean Spearman", "influence", _influence("spearman"), _three, 0.01)
-LEAST_PEARSON = Measure("least Pearson", "influence", _influence("pearson"), _three, 0.01, pool=min)
+MIN_PEARSON = Measure("least Pearson", "influence", _influence("pearson"), _three, 0.01, pool=min)
 AREA = Measure(
     "area", "mislabels", _column("area", lambda rows: mislabel_scores(rows, None)), _three, 0.01
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fsdbench.reports import lineup, markup
+from fsdbench.reports import markup
 from fsdbench.reports.claims import HOW_JUDGED, claims_table
 from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.continual_tables import is_on_the_poster
@@ -15,7 +15,8 @@ from fsdbench.reports.file_names import FileNames
 from fsdbench.reports.influence_chapter import InfluenceChapter
 from fsdbench.reports.notes import Note
 from fsdbench.reports.page import Chapter
-from fsdbench.reports.published import TABLE_8
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.papers.published import TABLE_8
 from fsdbench.reports.reductions import as_sentence, seeds_in
 from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import TextTable

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from fsdbench.reports import text
-from fsdbench.reports.minimization_scores import best_points, front
-from fsdbench.reports.schema import REFERENCES
+from fsdbench.reports.folder.schema import REFERENCES
+from fsdbench.reports.render import text
+from fsdbench.reports.sections.minimization import best_points, front
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp
 
-_MOST_COLUMNS = 5
+_MAX_COLUMNS = 5
 # Figure 3b shows this many points of accuracy below the target.
 _ACCURACY_WINDOW = 6
 
@@ -124,7 +124,7 @@ def _ranked(scores: pd.DataFrame, column: str) -> pd.DataFrame:
 def method_panels(
     count: int, x_label: str, y_label: str, aspect: float = 1.08
 ) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(count / _MOST_COLUMNS)
+    rows = math.ceil(count / _MAX_COLUMNS)
     columns = math.ceil(count / rows)
     size = min(2.6, (WIDTH - 0.4) / columns)
     figure = Figure((max(0.4 + size * columns, 4.6), 0.6 + aspect * size * rows))

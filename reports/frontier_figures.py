@@ -8,14 +8,14 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from fsdbench.reports import text
+from fsdbench.reports.folder.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
 from fsdbench.reports.frontier_scores import FRONTS
-from fsdbench.reports.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp
 
 # A factor is drawn as its excess over 1, on a logarithmic axis that ends here.
-_LEAST_EXCESS = 1e-4
+_MIN_EXCESS = 1e-4
 _ACROSS = {
     "state_nbytes": "Stored beside the anchor",
     "measuring_seconds": "Time per gradient, as a measure",
@@ -26,7 +26,7 @@ _ACROSS = {
 def frontier_figure(study: Study) -> Figure:
     """Factor and minimization score, against bytes and against time. Lower left is better."""
     scores = study.scores["frontier"].sort_values("state_nbytes")
-    scores = scores.assign(factor=(scores["factor"] - 1).clip(lower=_LEAST_EXCESS))
+    scores = scores.assign(factor=(scores["factor"] - 1).clip(lower=_MIN_EXCESS))
     rivals = scores[~scores["estimator"].isin(REFERENCES)]
     figure = Figure((WIDTH, 5.6))
     panels = figure.subplots(2, 2, sharey="row")
@@ -99,7 +99,7 @@ def ablation_figure(study: Study) -> Figure:
     figure = Figure((4.6, 2.9))
     axes = figure.subplots()
     shades = LogNorm(0.005, 10)
-    excess = (factors.to_numpy(float) - 1).clip(_LEAST_EXCESS, 1e3)
+    excess = (factors.to_numpy(float) - 1).clip(_MIN_EXCESS, 1e3)
     axes.imshow(excess, cmap="Blues", norm=shades, aspect="auto")
     for (row, column), factor in np.ndenumerate(factors.to_numpy(float)):
         color = "white" if excess[row, column] > 0.6 else "black"

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from fsdbench.reports.fidelity_scores import fidelity_scores
-from fsdbench.reports.schema import GROUP, REFERENCES
+from fsdbench.reports.folder.schema import GROUP, REFERENCES
+from fsdbench.reports.sections.fidelity import fidelity_scores
 
 FRONTS = {
     "front_factor_bytes": ("state_nbytes", "factor"),

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fsdbench.reports import influence_figures, influence_tables, lineup
+from fsdbench.reports import influence_figures, influence_tables
 from fsdbench.reports.continual_notes import unfinished
 from fsdbench.reports.figure_files import FigureFiles
 from fsdbench.reports.notes import Note, altered_tables, mixed_origins
+from fsdbench.reports.papers import display_order as lineup
 from fsdbench.reports.removals import Removals
 from fsdbench.reports.studies import Study
 from fsdbench.reports.subject import data_notes

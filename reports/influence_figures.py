@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, ScalarFormatter
 
-from fsdbench.reports import lineup
 from fsdbench.reports.figures import log_limits, method_panels, title_panel
 from fsdbench.reports.influence_scores import found_curve, influence_scores, swept
+from fsdbench.reports.papers import display_order as lineup
 from fsdbench.reports.removals import Removals, at_main_damping, in_order
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp, stamp_as

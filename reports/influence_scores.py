@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from fsdbench.reports.schema import GROUP
+from fsdbench.reports.folder.schema import GROUP
 from fsdbench.reports.statistics import (
     RESAMPLES,
     Values,
@@ -18,7 +18,7 @@ from fsdbench.reports.statistics import (
 
 SCORES = ("pearson", "spearman", "factor", "ratio")
 
-_LEAST_POINTS = 3
+_MIN_POINTS = 3
 
 
 def influence_scores(table: pd.DataFrame, intervals: bool = True) -> pd.DataFrame:
@@ -110,7 +110,7 @@ def _pairs(rows: pd.DataFrame, true: str, estimate: str) -> Values:
 
 
 def _score(true: Values, estimate: Values) -> Values:
-    if true.shape[1] < _LEAST_POINTS:
+    if true.shape[1] < _MIN_POINTS:
         return np.full((len(true), len(SCORES)), np.nan)
     with np.errstate(all="ignore"):
         errors = log_errors(true, estimate)

@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports import lineup, text
 from fsdbench.reports.influence_scores import influence_scores, swept, truth_stability
-from fsdbench.reports.published import TABLE_4
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.papers.published import TABLE_4
 from fsdbench.reports.removals import CONTROLS, Removals, at_main_damping, in_order, method_rank
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.tables import Line, TextTable
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from fsdbench.reports.published import FIGURE_4
-from fsdbench.reports.schema import REFERENCES
+from fsdbench.reports.folder.schema import REFERENCES
+from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.studies import Study
 
 _TAKEN = {

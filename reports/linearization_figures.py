@@ -6,14 +6,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from fsdbench.reports import text
 from fsdbench.reports.figures import log_limits
 from fsdbench.reports.linearization_scores import relative_errors
-from fsdbench.reports.published import FIGURE_4
+from fsdbench.reports.papers.published import FIGURE_4
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp
 
-_MOST_LAYERS = 16
+_MAX_LAYERS = 16
 
 
 def figure_4_scores(study: Study) -> pd.DataFrame | None:
@@ -57,7 +57,7 @@ def linearization_figure(study: Study) -> Figure:
     """The error after each layer, as a share of that layer's true change, against the step."""
     errors = relative_errors(study.tables["linearization"])
     layers = errors.drop_duplicates("position").set_index("position")["layer"].sort_index()
-    shown = np.linspace(0, len(layers) - 1, min(len(layers), _MOST_LAYERS)).round()
+    shown = np.linspace(0, len(layers) - 1, min(len(layers), _MAX_LAYERS)).round()
     layers = layers.iloc[shown.astype(int)]
     colors = mpl.colormaps["viridis"](np.linspace(0.9, 0, len(layers)))
     figure = Figure((WIDTH, 3.3))

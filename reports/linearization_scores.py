@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fsdbench.reports.schema import GROUP
+from fsdbench.reports.folder.schema import GROUP
 
 ROUNDING = 1e-9
 """A smaller share of the true change is float64's rounding, not the linearization's error."""

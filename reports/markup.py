@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fsdbench.reports.render.text import printable
 from fsdbench.reports.tables import Line, TextTable
-from fsdbench.reports.text import printable
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&$~#!@]|:(?=\S)|(?<=www)\.")
 _LATEX = str.maketrans(

@@ -13,15 +13,15 @@ import pandas as pd
 from rich import box
 from rich.table import Table
 
-from fsdbench.reports import text
-from fsdbench.reports.fidelity_scores import BANDS, scores_of
+from fsdbench.reports.render import text
+from fsdbench.reports.sections.fidelity import BANDS, scores_of
 from fsdbench.reports.studies import Study
 
 FORMAT_VERSION = 1
-LEAST_SCORED = 5
+MIN_SCORED = 5
 """Checkpoints at a positive true FSD. Fewer say next to nothing about an estimator's ranking."""
 
-_LEAST_PER_BAND = 3
+_MIN_PER_BAND = 3
 _FILES = (
     "measure.json",
     "measure.csv",
@@ -76,12 +76,12 @@ class Measurement:
         scores = {}
         for label in dict.fromkeys(row.label for row in self.rows):
             rows = [row for row in self.rows if row.label == label and row.true_fsd > 0]
-            if len(rows) < LEAST_SCORED or any(row.estimate is None for row in rows):
+            if len(rows) < MIN_SCORED or any(row.estimate is None for row in rows):
                 continue
             pairs = pd.DataFrame(rows)
             own = {"estimator": rows[0].estimator, "label": label, "pairs": len(rows)}
             scores[label] = own | scores_of(pairs["true_fsd"], pairs["estimate"])
-            if len(rows) < BANDS * _LEAST_PER_BAND:
+            if len(rows) < BANDS * _MIN_PER_BAND:
                 scores[label]["band_spearman"] = math.nan
         return scores
 
@@ -125,8 +125,8 @@ def print_tables(result: Measurement) -> None:
                 *(text.correlation(scores[n]) for n in ("spearman", "kendall", "band_spearman")),
             )
         console.print(table)
-    elif len({row.other for row in result.rows if row.true_fsd > 0}) < LEAST_SCORED:
-        say(f"Scores and Figure 3a need {LEAST_SCORED} checkpoints that differ from the anchor.")
+    elif len({row.other for row in result.rows if row.true_fsd > 0}) < MIN_SCORED:
+        say(f"Scores and Figure 3a need {MIN_SCORED} checkpoints that differ from the anchor.")
     for status, label, message in dict.fromkeys(
         (row.status, row.label, row.message) for row in result.rows if row.status != "done"
     ):

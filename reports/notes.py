@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from fsdbench.reports import text
-from fsdbench.reports.folder import unlisted_rows
-from fsdbench.reports.schema import MEASURED
+from fsdbench.reports.folder.reading import unlisted_rows
+from fsdbench.reports.folder.schema import MEASURED
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.subject import weak_anchors
 

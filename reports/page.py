@@ -10,12 +10,12 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from fsdbench.reports import text
 from fsdbench.reports.advice import Advice
 from fsdbench.reports.claims import HOW_JUDGED, claims_table, tally
 from fsdbench.reports.continual_chapter import ContinualChapter
 from fsdbench.reports.influence_chapter import InfluenceChapter
 from fsdbench.reports.notes import Note
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study, read_options
 from fsdbench.reports.tables import TextTable
 

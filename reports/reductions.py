@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports import text
-from fsdbench.reports.lineup import benchmark_of
-from fsdbench.reports.published import SETTINGS
+from fsdbench.reports.papers.display_order import benchmark_of
+from fsdbench.reports.papers.published import SETTINGS
+from fsdbench.reports.render import text
 
 
 def reductions(dataset: str, pieces: Iterable[dict[str, Any]], runs: dict[str, Any]) -> list[str]:

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fsdbench.reports import ReportError, verdicts
-from fsdbench.reports.folder import read_manifest, read_rows, unlisted_rows
-from fsdbench.reports.schema import STUDY
+from fsdbench.reports.folder.reading import read_manifest, read_rows, unlisted_rows
+from fsdbench.reports.folder.schema import STUDY
 from fsdbench.reports.statistics import Values, log_errors
 from fsdbench.reports.verdicts import Verdict
 

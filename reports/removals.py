@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports import lineup
 from fsdbench.reports.influence_scores import influence_scores, mislabel_scores
+from fsdbench.reports.papers import display_order as lineup
 from fsdbench.reports.studies import Study, name_methods, unscored_studies
 
 SCORED = ("influence", "mislabels")

@@ -10,13 +10,13 @@ import pandas as pd
 
 from fsdbench.reports import ReportError
 from fsdbench.reports.cost_scores import cost_scores
-from fsdbench.reports.fidelity_scores import fidelity_scores
-from fsdbench.reports.folder import PIECE, read_rows, table_path
+from fsdbench.reports.folder.reading import PIECE, read_rows, table_path
+from fsdbench.reports.folder.schema import STUDY, TABLES
 from fsdbench.reports.frontier_scores import ablation_scores, frontier_scores
 from fsdbench.reports.linearization_scores import linearization_scores
-from fsdbench.reports.minimization_scores import minimization_scores
 from fsdbench.reports.reductions import reductions
-from fsdbench.reports.schema import STUDY, TABLES
+from fsdbench.reports.sections.fidelity import fidelity_scores
+from fsdbench.reports.sections.minimization import minimization_scores
 
 _SCORERS: dict[str, tuple[Callable[[pd.DataFrame], pd.DataFrame], list[str]]] = {
     # How to score each table, and the columns that tell a piece's rows apart.

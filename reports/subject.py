@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fsdbench.reports import text
 from fsdbench.reports.reductions import as_sentence
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 
 # An anchor should close at least this share of the gap between a constant guess and 100%.
-_LEAST_GAIN = 0.1
+_MIN_GAIN = 0.1
 
 
 def facts_for(study: Study, runs: dict[str, Any]) -> list[str]:
@@ -27,7 +27,7 @@ def data_notes(study: Study, runs: dict[str, Any]) -> list[str]:
 def weak_anchors(study: Study, runs: dict[str, Any]) -> Iterator[str]:
     for anchor in _anchors(study, runs):
         score, constant = anchor["score"], anchor["constant_score"]
-        if score - constant < _LEAST_GAIN * (100 - constant):
+        if score - constant < _MIN_GAIN * (100 - constant):
             yield (
                 f"The anchor of seed {anchor['seed']} has hardly learned task 1: its {study.score} "
                 f"is {text.percent(score)}, and a constant's is {text.percent(constant)}."

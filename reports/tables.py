@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from fsdbench.reports import text
-from fsdbench.reports.published import FIGURE_4
-from fsdbench.reports.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
+from fsdbench.reports.folder.schema import ABLATION_GATES, ABLATION_INPUTS, REFERENCES
+from fsdbench.reports.papers.published import FIGURE_4
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 
 SHORTENED = "† Shortened: fewer epochs a task than the method's authors took."

@@ -6,8 +6,9 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fsdbench.reports import lineup, text
 from fsdbench.reports.figures import method_panels, title_panel
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.render import text
 from fsdbench.reports.studies import Study
 from fsdbench.reports.theme import WIDTH, literal, look, stamp
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fsdbench.reports.continual_scores import mean_and_deviation
-from fsdbench.reports.schema import GROUP
+from fsdbench.reports.folder.schema import GROUP
 
 # By column: the task whose points are scored, and the tasks learned by then.
 _ERRORS = {"task1_error_before": (1, 1), "task1_error": (1, 2), "task2_error": (2, 2)}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import stats
 
-from fsdbench.reports import text
+from fsdbench.reports.render import text
 from fsdbench.reports.statistics import Values
 
 LEVEL = 0.01
@@ -15,9 +15,9 @@ LEVEL = 0.01
 _COUNT_GROWTH = 1.05
 _LOST_POINTS = 1.0
 # Fewer pairs than this cannot reach the level, so a far larger loss counts without a test.
-_LEAST_PAIRS, _LOST_BEYOND_DOUBT = 7, 5.0
+_MIN_PAIRS, _LOST_BEYOND_DOUBT = 7, 5.0
 # A typical error grows by a quarter of itself, but no less than 1% and no more than 10% is asked.
-_ERROR_GROWTH, _LEAST_ERROR, _MOST_ERROR = 0.25, math.log(1.01), math.log(1.1)
+_ERROR_GROWTH, _MIN_ERROR, _MAX_ERROR = 0.25, math.log(1.01), math.log(1.1)
 
 
 class Verdict(NamedTuple):
@@ -38,7 +38,7 @@ def of_times(what: str, old: Values, new: Values, slowdown: float) -> Verdict:
 def of_errors(what: str, old: Values, new: Values) -> Verdict:
     """Each value is the size of the logarithm of one pair's error. The two match pair by pair."""
     before, after = float(np.median(old)), float(np.median(new))
-    large = min(max(_ERROR_GROWTH * min(before, after), _LEAST_ERROR), _MOST_ERROR)
+    large = min(max(_ERROR_GROWTH * min(before, after), _MIN_ERROR), _MAX_ERROR)
     words = f"{what} went from {text.factor(math.exp(before))} to {text.factor(math.exp(after))}"
     return _judged(words, after - before, large, _paired(new - old, after > before))
 
@@ -46,7 +46,7 @@ def of_errors(what: str, old: Values, new: Values) -> Verdict:
 def of_accuracies(what: str, old: Values, new: Values) -> Verdict:
     lost = old.mean() - new.mean()
     words = f"{what} went from {old.mean():.2f} to {new.mean():.2f}"
-    if np.count_nonzero(old - new) < _LEAST_PAIRS and lost >= _LOST_BEYOND_DOUBT:
+    if np.count_nonzero(old - new) < _MIN_PAIRS and lost >= _LOST_BEYOND_DOUBT:
         return Verdict("regressed", f"{words}.")
     return _judged(words, lost, _LOST_POINTS, _paired(old - new, lost > 0))
 

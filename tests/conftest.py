@@ -2,10 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fsdbench.datasets import DATASETS
-from fsdbench.estimators import available
-from fsdbench.estimators.registry import REGISTERED
-from fsdbench.harness.architectures import NETWORKS
+import fsdbench.harness.cli.listing  # noqa: F401  It imports every registry.
+from fsdbench.estimators.basics import plugins
+from fsdbench.estimators.basics.registry import REGISTRIES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -20,13 +19,11 @@ def pytest_collectstart():
 @pytest.fixture(autouse=True)
 def _isolated():
     """Every test starts from one seed, and takes its plugins away with it."""
-    from fsdbench.estimators import discovery
-
-    available()
-    before = [(table, dict(table)) for table in (REGISTERED, DATASETS, NETWORKS)]
+    plugins.broken_plugins()
+    before = [(table, dict(table)) for table in REGISTRIES]
     torch.manual_seed(0)
     yield
     for table, entries in before:
         table.clear()
         table.update(entries)
-    discovery._loaded_sources.clear()
+    plugins._loaded_sources.clear()

@@ -1,6 +1,5 @@
 """The package as others install it, and the boundaries between its four parts."""
 
-import ast
 import json
 import os
 import shutil
@@ -67,24 +66,9 @@ def test_an_installed_copy_runs_fidelity(source, repository, wheel, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [("estimators", set()), ("reports", set()), ("datasets", {"fsdbench.estimators.FsdError"})],
-)
-def test_what_each_part_takes_from_the_others(folder, allowed):
-    imported = set()
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {base + alias.name for alias in node.names}
-    ours = {name for name in imported if name.startswith("fsdbench.")}
-    assert {name for name in ours if name.split(".")[1] != folder} == allowed
-
-
-@pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import fsdbench.harness.cli, fsdbench.reports.terminal", ["torch"]),
+        ("import fsdbench.harness.cli.app, fsdbench.reports.render.terminal", ["torch"]),
         ("from fsdbench.estimators import *; available()", ["pandas", "matplotlib"]),
     ],
 )

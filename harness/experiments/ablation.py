@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from torch import nn
 
 from fsdbench.estimators import Probe, SampledEstimator
+from fsdbench.estimators.basics.options import Option
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.gating import run_gated
-from fsdbench.estimators.networks import forward, freeze
-from fsdbench.estimators.operations import require_gateable
-from fsdbench.estimators.options import Option
-from fsdbench.harness.anchors import Anchor
+from fsdbench.estimators.networks.handling import forward, freeze
+from fsdbench.estimators.tracing.gating import run_gated
+from fsdbench.estimators.tracing.operations import require_gateable
+from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.experiments import fidelity
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.jobs import Job, Result
-from fsdbench.harness.methods import Method
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor
 
 INPUTS = {"real": "exact", "mixture": "mixture", "gaussian": "bgln-s", "diagonal": "bgln-s-var"}
 """The estimator whose draws supply each kind."""
@@ -44,7 +44,7 @@ def plan(settings: fidelity.Settings, anchor: Anchor, distance: str) -> list[Ent
 class Cell(Job):
     anchor: Anchor
     distance: str
-    runs: list[fidelity.Departure]
+    runs: list[fidelity.FinetuneRun]
     inputs: str
     gates: str
     input_source: Method

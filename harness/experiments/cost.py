@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, SampledEstimator, Summary
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.harness.anchors import Anchor
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.formulas import paper_cost
-from fsdbench.harness.jobs import Job, Result
-from fsdbench.harness.meters import Meter, best_seconds, block_seconds
-from fsdbench.harness.methods import Method
-from fsdbench.harness.provenance import processor
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.jobs import Job, Result
+from fsdbench.harness.engine.meters import Meter, best_seconds, block_seconds
+from fsdbench.harness.engine.provenance import processor
+from fsdbench.harness.learners.paper_costs import paper_cost
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor
 
-_FEWEST_CALLS = 32
+_MIN_CALLS = 32
 # Of the short rounds that `fsdbench compare` tests.
 _ROUNDS, _CALLS_A_ROUND = 12, 4
 
@@ -99,7 +99,7 @@ class Costs(Job):
         gradients, values = (_metered(work, calls, device) for work in (gradient, value))
         plain()
         seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
-        (reference,) = best_seconds([plain], _FEWEST_CALLS, settings.call_repeats, device)
+        (reference,) = best_seconds([plain], _MIN_CALLS, settings.call_repeats, device)
         rounds = block_seconds([value, plain, gradient], _CALLS_A_ROUND, _ROUNDS, device)
         fits = [
             (*best_seconds([fit], 1, 1, device), *best_seconds([plain], _CALLS_A_ROUND, 3, device))
@@ -139,7 +139,7 @@ class Costs(Job):
 def _whole_cycles(summary: Summary) -> int:
     """Calls to a block, so that each block pays for its share of pool refills."""
     cycle = summary.estimator.cycle if isinstance(summary.estimator, SampledEstimator) else 1
-    return cycle * -(-_FEWEST_CALLS // cycle)
+    return cycle * -(-_MIN_CALLS // cycle)
 
 
 def _metered(work: Callable[[], None], calls: int, device: str) -> Meter:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.harness.anchors import Anchor, Truth
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.heads import task_view
-from fsdbench.harness.jobs import Job, Result, Row
-from fsdbench.harness.methods import Method
-from fsdbench.harness.training import train
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.models.heads import task_view
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor, Truth
+from fsdbench.harness.training.loop import train
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ def plan(
     return [Entry(method, Estimates(anchor, distance, runs, method)) for method in methods]
 
 
-def departures(settings: Settings, anchor: Anchor, distance: str) -> list["Departure"]:
+def departures(settings: Settings, anchor: Anchor, distance: str) -> list["FinetuneRun"]:
     return [
-        Departure(anchor, distance, task, lr, settings.steps, settings.batch_size)
+        FinetuneRun(anchor, distance, task, lr, settings.steps, settings.batch_size)
         for task in settings.tasks
         if task <= anchor.data.tasks
         for lr in settings.lrs
@@ -49,7 +49,7 @@ def departures(settings: Settings, anchor: Anchor, distance: str) -> list["Depar
 
 
 @dataclass(frozen=True, eq=False)
-class Departure(Job):
+class FinetuneRun(Job):
     """One training run away from the anchor, with the weights and true FSD at each stop."""
 
     anchor: Anchor
@@ -98,7 +98,7 @@ class Estimates(Job):
 
     anchor: Anchor
     distance: str
-    runs: list[Departure]
+    runs: list[FinetuneRun]
     method: Method
 
     @property

@@ -12,17 +12,17 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from fsdbench.estimators.examples import pack
-from fsdbench.estimators.mixture_sizes import DEFAULT_EXAMPLES
-from fsdbench.harness.anchors import Anchor
+from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES
+from fsdbench.estimators.statistics.examples import pack
+from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.engine.meters import best_seconds
 from fsdbench.harness.experiments import ablation, cost, fidelity, minimization
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.jobs import Job, Result, Row
-from fsdbench.harness.meters import best_seconds
-from fsdbench.harness.methods import Method
-from fsdbench.reports.fidelity_scores import scores_of
-from fsdbench.reports.minimization_scores import minimization_scores
-from fsdbench.reports.schema import GROUP
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor
+from fsdbench.reports.folder.schema import GROUP
+from fsdbench.reports.sections.fidelity import scores_of
+from fsdbench.reports.sections.minimization import minimization_scores
 
 USES = ("fidelity", "minimization", "cost")
 

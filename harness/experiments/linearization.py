@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.harness.anchors import Anchor
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.experiments import fidelity
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.jobs import Job, Result, Row
-from fsdbench.harness.layer_errors import LayerError, Linearized, layer_errors
-from fsdbench.harness.methods import Method
+from fsdbench.harness.experiments.layer_errors import LayerError, Linearized, layer_errors
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor
 
 USES = ("fidelity",)
 
@@ -54,7 +54,7 @@ def plan(
 
 @dataclass(frozen=True, eq=False)
 class LayerErrors(Job):
-    departure: fidelity.Departure
+    departure: fidelity.FinetuneRun
     """Its last stop gives the direction."""
     linearized: Linearized
     steps: list[float]

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary, Unsupported
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.harness.anchors import Anchor, Truth
-from fsdbench.harness.experiments.planning import Entry
-from fsdbench.harness.heads import task_view
-from fsdbench.harness.jobs import Job, Result, Row
-from fsdbench.harness.losses import score_name
-from fsdbench.harness.methods import Method
-from fsdbench.harness.training import Training, accuracy, train
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.models.heads import task_view
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.training.anchors import Anchor, Truth
+from fsdbench.harness.training.loop import Training, accuracy, train
+from fsdbench.harness.training.losses import score_name
 
 NO_PENALTY = Method("none", {}, source="", keeps_examples=False)
 

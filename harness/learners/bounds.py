@@ -7,23 +7,26 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators.examples import pack, unpack
-from fsdbench.estimators.interface import State, under
+from fsdbench.estimators.core.interface import State, under
+from fsdbench.estimators.statistics.examples import pack, unpack
 from fsdbench.harness.learners.interface import (
     Learner,
     Predictor,
     Scenario,
     finish,
     prefixed,
+    register_learner,
     weights,
 )
-from fsdbench.harness.losses import loss_of
+from fsdbench.harness.training.losses import loss_of
 
 
+@register_learner("finetune")
 @dataclass(frozen=True)
 class Finetune(Learner):
     """The lower bound: each task in turn, with no penalty."""
 
+    version = 1
     penalized = False
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
@@ -32,10 +35,12 @@ class Finetune(Learner):
         return weights(network)
 
 
+@register_learner("joint")
 @dataclass(frozen=True)
 class Joint(Learner):
     """The upper bound: keeps all the data, and trains on it together after the last task."""
 
+    version = 1
     penalized = False
     keeps_buffers = False
 

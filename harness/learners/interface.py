@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,23 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.interface import State, under
-from fsdbench.estimators.options import require_above_zero, require_positive
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.harness.heads import Head
-from fsdbench.harness.losses import loss_of
-from fsdbench.harness.training import Decay, descend, hold_buffers, outputs_of, shuffled_batches
+from fsdbench.estimators.basics.options import (
+    require_above_zero,
+    require_plain_options,
+    require_positive,
+)
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.basics.registry import METHOD_NAME, Registry
+from fsdbench.estimators.core.interface import State, under
+from fsdbench.harness.models.heads import Head
+from fsdbench.harness.training.loop import (
+    Decay,
+    descend,
+    hold_buffers,
+    outputs_of,
+    shuffled_batches,
+)
+from fsdbench.harness.training.losses import loss_of
 
 Predictor: TypeAlias = Callable[[int, Tensor], Tensor]
 """From a task's number and inputs to the outputs of that task's head: logits, for classes."""
@@ -110,10 +121,23 @@ class Learner(Schedule, ABC):
     run's seed and the task's number, so a learner simply draws from them.
     """
 
+    version: ClassVar[int] = 1
+    """Of a built-in learner: raise it when its numbers change. A plugin needs none."""
+
     penalized: ClassVar[bool] = True
     """Whether `strength` does anything, and so needs tuning."""
 
     keeps_buffers: ClassVar[bool] = True
+    """Whether layers such as BatchNorm keep task 1's running statistics."""
+
+    bayesian: ClassVar[bool] = False
+    """Whether its predictions come from a posterior, so that `toy` draws their uncertainty."""
+
+    step_cost: ClassVar[float] = 1
+    """For `--dry-run`: the time of a step, in plain training steps."""
+
+    old_task_cost: ClassVar[float] = 0
+    """For `--dry-run`: what each old task adds to `step_cost`."""
 
     @abstractmethod
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
@@ -177,6 +201,26 @@ class Learner(Schedule, ABC):
         return self.descend(
             network.parameters(), objective, examples, task, scenario, network=network
         )
+
+
+LEARNERS: Registry[type[Learner]] = Registry(
+    "learner",
+    group="fsdbench.learners",
+    package="fsdbench.harness.learners",
+    recurse=True,
+    names=METHOD_NAME,
+)
+
+Kind = TypeVar("Kind", bound=type[Learner])
+
+
+def register_learner(name: str) -> Callable[[Kind], Kind]:
+    """Class decorator that adds a continual learner.
+
+    Args:
+        name: What `--estimators` calls it.
+    """
+    return LEARNERS.class_decorator(name, Learner, require_plain_options)
 
 
 def finish(steps: Iterator[int]) -> None:

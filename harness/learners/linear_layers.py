@@ -5,7 +5,7 @@ from collections import Counter
 from torch import Tensor, nn
 
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.networks import checked_forward, evaluating
+from fsdbench.estimators.networks.handling import checked_forward, evaluating
 
 
 def mlp_layers(network: nn.Module, input_shape: tuple[int, ...]) -> list[nn.Linear] | None:

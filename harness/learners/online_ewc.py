@@ -11,14 +11,18 @@ from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, fit
-from fsdbench.estimators.interface import State
-from fsdbench.harness.learners.interface import Learner, Scenario, finish, weights
+from fsdbench.estimators.core.interface import State
+from fsdbench.harness.learners.interface import Learner, Scenario, finish, register_learner, weights
 from fsdbench.harness.learners.vectors import flat, trainable
 
 
+@register_learner("online-ewc")
 @dataclass(frozen=True)
 class OnlineEwc(Learner):
     """EWC with one anchor, and one running sum of Fisher diagonals."""
+
+    version = 1
+    step_cost = 1.4
 
     gamma: float = 1.0
     """How much of the earlier tasks' Fisher matrix is left after each new one."""

@@ -14,18 +14,29 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Summary, fit
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.interface import State, under
 from fsdbench.estimators.kfac import Kfac
-from fsdbench.estimators.networks import freeze
-from fsdbench.estimators.options import require_positive
-from fsdbench.harness.learners.interface import Learner, Scenario, finish, prefixed, weights
+from fsdbench.estimators.networks.handling import freeze
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Scenario,
+    finish,
+    prefixed,
+    register_learner,
+    weights,
+)
 from fsdbench.harness.learners.penalties import visiting
 
 
+@register_learner("osla")
 @dataclass(frozen=True)
 class Osla(Learner):
     """Kronecker-factored Laplace approximations of all old tasks, around the latest weights."""
+
+    version = 1
+    old_task_cost = 2
 
     visits: int | None = None
     """Old tasks a step. None: all."""

@@ -17,15 +17,14 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Estimator, SampledEstimator, Summary, Unsupported, fit
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.core.catalog import name_of
+from fsdbench.estimators.core.interface import State, under
+from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.interface import State, under
-from fsdbench.estimators.networks import freeze
+from fsdbench.estimators.networks.handling import freeze
 from fsdbench.estimators.ntk import Ntk
-from fsdbench.estimators.options import require_positive
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.estimators.registry import name_of
-from fsdbench.estimators.sampled import shares_passes
-from fsdbench.harness.formulas import paper_datapoints
 from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,
@@ -35,6 +34,7 @@ from fsdbench.harness.learners.interface import (
     prefixed,
     weights,
 )
+from fsdbench.harness.learners.paper_costs import paper_datapoints
 from fsdbench.harness.learners.penalties import SharedPass, visiting
 
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Probe, SampledEstimator, Summary
-from fsdbench.estimators.examples import choose_rows
-from fsdbench.estimators.footprint import tensors_in
-from fsdbench.estimators.networks import evaluating
-from fsdbench.estimators.passes import row_size
-from fsdbench.estimators.randomness import derive_seed
-from fsdbench.estimators.sampled import POOL_LIMIT
-from fsdbench.estimators.together import form_of, join_probes
+from fsdbench.estimators.basics.footprint import tensors_in
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.core.passes import row_size
+from fsdbench.estimators.core.sampled import POOL_LIMIT
+from fsdbench.estimators.core.together import form_of, join_probes
+from fsdbench.estimators.networks.handling import evaluating
+from fsdbench.estimators.statistics.examples import choose_rows
 from fsdbench.harness.learners.interface import Scenario
 
-_MOST_SLOTS = 32
+_MAX_SLOTS = 32
 
 
 def visiting(
@@ -78,7 +78,7 @@ class SharedPass:
         self._reuse, self._distance = first.estimator.reuse, first.distance
         trial = self._draw(task, 0, rows)
         nbytes = len(summaries) * sum(tensor.nbytes for tensor in tensors_in(trial))
-        self._slots = max(1, min(_MOST_SLOTS, POOL_LIMIT // (2 * nbytes)))
+        self._slots = max(1, min(_MAX_SLOTS, POOL_LIMIT // (2 * nbytes)))
         self._row_size = row_size(first.anchor, trial.inputs, first.context_for(first.anchor, 0))
 
     @property

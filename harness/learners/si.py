@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators.interface import State
-from fsdbench.estimators.options import require_above_zero
-from fsdbench.harness.learners.interface import Learner, Scenario, weights
+from fsdbench.estimators.basics.options import require_above_zero
+from fsdbench.estimators.core.interface import State
+from fsdbench.harness.learners.interface import Learner, Scenario, register_learner, weights
 from fsdbench.harness.learners.vectors import flat, trainable
-from fsdbench.harness.losses import loss_of
+from fsdbench.harness.training.losses import loss_of
 
 
+@register_learner("si")
 @dataclass(frozen=True)
 class SynapticIntelligence(Learner):
     """Each weight is held by how much it lowered the loss while old tasks were learned."""
+
+    version = 1
+    step_cost = 2
 
     xi: float = 0.1
     """Keeps the importance of a weight that hardly moved from growing without bound."""

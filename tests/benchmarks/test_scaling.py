@@ -12,7 +12,7 @@ from speed_problems import problem
 from torch.nn import functional
 
 from fsdbench.estimators import fit, true_fsd
-from fsdbench.estimators.response import Response
+from fsdbench.estimators.influence.response import Response
 from fsdbench.harness.learners.interface import Scenario
 from fsdbench.harness.learners.penalties import SharedPass
 

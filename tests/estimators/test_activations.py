@@ -68,7 +68,7 @@ def test_ntk_has_a_gradient_with_it(kind):
 @pytest.mark.parametrize("limit", [10, 10**6])
 def test_ntk_where_torch_cannot_differentiate_its_forward_mode(limit, monkeypatch):
     for name in ("WHOLE_LIMIT", "PASS_LIMIT"):
-        monkeypatch.setattr(f"fsdbench.estimators.passes.{name}", limit)
+        monkeypatch.setattr(f"fsdbench.estimators.core.passes.{name}", limit)
     anchor = nn.Sequential(mlp(4, 6), nn.GLU(), nn.Hardsigmoid(), mlp(3, 2))
     assert_plain("ntk", anchor, moved(anchor), labelled(5), distance="kl")
 
@@ -89,7 +89,7 @@ def written_network():
 @pytest.mark.parametrize("limit", [10, 10**6])
 def test_written_activations_in_passes_and_in_a_shared_pass(limit, monkeypatch):
     for name in ("WHOLE_LIMIT", "PASS_LIMIT"):
-        monkeypatch.setattr(f"fsdbench.estimators.passes.{name}", limit)
+        monkeypatch.setattr(f"fsdbench.estimators.core.passes.{name}", limit)
     anchor, (inputs, _) = written_network()
     model, halves = moved(anchor), inputs.split(3)
     found = estimate_together([fit("laftr", anchor, half) for half in halves], model).sum()
@@ -97,7 +97,7 @@ def test_written_activations_in_passes_and_in_a_shared_pass(limit, monkeypatch):
 
 
 def test_gates_recorded_during_a_call_serve_inference_and_torch_func(monkeypatch):
-    monkeypatch.setattr("fsdbench.estimators.passes.WHOLE_LIMIT", 10)
+    monkeypatch.setattr("fsdbench.estimators.core.passes.WHOLE_LIMIT", 10)
     anchor, (inputs, _) = written_network()
     model, summary = moved(anchor), fit("laftr", anchor, inputs)
     plain = layer_oracles.laftr(anchor, model, inputs)

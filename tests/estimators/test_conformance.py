@@ -3,7 +3,7 @@ from plugins import write_plugin
 from problems import NAMES
 
 from fsdbench.estimators import create, load_plugin
-from fsdbench.estimators.conformance import check
+from fsdbench.estimators.core.conformance import check
 
 
 @pytest.mark.parametrize("name", [*NAMES, "exact[samples=32]", "ntk[samples=32]"])

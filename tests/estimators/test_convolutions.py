@@ -105,9 +105,18 @@ def test_a_transposed_convolution_has_a_diagonal_but_no_factors():
 
 @pytest.mark.parametrize("name", ["exact", "ewc", "kfac", "ntk", "laftr", "bgln-s"])
 def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
-    for limit in ("passes.WHOLE_LIMIT", "passes.PASS_LIMIT", "curvature.BUDGET", "diagonal.BUDGET"):
+    for limit in (
+        "core.passes.WHOLE_LIMIT",
+        "core.passes.PASS_LIMIT",
+        "curvature.gauss_newton.BUDGET",
+        "curvature.diagonal.BUDGET",
+    ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 500)
-    for limit in ("gating._PASS_LIMIT", "diagonal._BLOCK", "networks._CHUNK_PIXEL_VALUES"):
+    for limit in (
+        "tracing.gating._PASS_LIMIT",
+        "curvature.diagonal._BLOCK",
+        "networks.handling._CHUNK_PIXEL_VALUES",
+    ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 130)
     anchor, model, data = problem("residual", 7)
     summary = fit_small(name, anchor, data)

@@ -6,7 +6,7 @@ from problems import mlp
 from torch import nn
 
 from fsdbench.estimators import fit, load, true_fsd
-from fsdbench.estimators.examples import pack, unpack
+from fsdbench.estimators.statistics.examples import pack, unpack
 
 STORING = ["coreset", "ntk", "laftr", "bgln-s-coreset"]
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from fsdbench.estimators import FsdError, fit, load, self_influence
-from fsdbench.estimators.response import Response
+from fsdbench.estimators.influence.response import Response
 
 
 def ridge(rows=40, features=3):

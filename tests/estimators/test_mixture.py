@@ -8,9 +8,10 @@ from problems import labelled, mlp, moved
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fsdbench.estimators import FsdError, Unsupported, fit, mixture_fit, true_fsd
-from fsdbench.estimators.clusters import LEAST_MEMBERS, cluster
-from fsdbench.harness.meters import Meter
+from fsdbench.estimators import FsdError, Unsupported, fit, true_fsd
+from fsdbench.estimators.mixture import fit as mixture_fit
+from fsdbench.estimators.mixture.clusters import MIN_MEMBERS, cluster
+from fsdbench.harness.engine.meters import Meter
 
 
 def draws(summary, draw=0):
@@ -139,7 +140,7 @@ def test_an_outlier_with_a_class_of_its_own_is_not_given_away(copies):
     summary = fit("mixture", mlp(6, 3), data, components=400, samples=2000)
     centres = draws(summary).unflatten(0, (-1, 2)).mean(1)
     assert (centres - secret[0]).norm(dim=1).min() > 10
-    assert (summary.state["share"] * summary.count).min().round() >= LEAST_MEMBERS
+    assert (summary.state["share"] * summary.count).min().round() >= MIN_MEMBERS
 
 
 def test_clusters_follow_classes_and_then_the_points():
@@ -176,7 +177,7 @@ def test_the_order_of_the_rows_changes_nothing():
 
 
 def test_components_from_a_share_of_the_rows_still_fit(monkeypatch):
-    monkeypatch.setattr(mixture_fit, "_MOST_COORDINATES", 6 * 5000)
+    monkeypatch.setattr(mixture_fit, "_MAX_COORDINATES", 6 * 5000)
     data, anchor = blobs(20_000), mlp(6, 20, 3)
     summary, model = fit("mixture", anchor, data, samples=20_000), moved(anchor)
     whole = fit("mixture", anchor, data[0][:5000], components=5000).state["share"]

@@ -183,8 +183,8 @@ def test_shared_parameters(name, how):
 @pytest.mark.parametrize("how", ["tied", "called twice"])
 @pytest.mark.parametrize("name", ["coreset", "ntk", "laftr"])
 def test_shared_parameters_in_several_passes(name, how, monkeypatch):
-    monkeypatch.setattr("fsdbench.estimators.passes.WHOLE_LIMIT", 100)
-    monkeypatch.setattr("fsdbench.estimators.passes.PASS_LIMIT", 100)
+    monkeypatch.setattr("fsdbench.estimators.core.passes.WHOLE_LIMIT", 100)
+    monkeypatch.setattr("fsdbench.estimators.core.passes.PASS_LIMIT", 100)
     anchor = shared(how)
     assert_plain(name, anchor, moved(anchor), labelled(8))
 

@@ -8,7 +8,13 @@ from plugins import write_plugin
 from problems import labelled, mlp, moved
 
 from fsdbench.estimators import FsdError, available, create, fit, load_plugin, register
-from fsdbench.estimators.options import build, format_options, options_of, parse_spec, split_specs
+from fsdbench.estimators.basics.options import (
+    build,
+    format_options,
+    options_of,
+    parse_spec,
+    split_specs,
+)
 from fsdbench.estimators.weights import Weights
 
 

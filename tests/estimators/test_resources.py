@@ -5,8 +5,9 @@ import torch
 from problems import NAMES, labelled, mlp, moved
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdbench.estimators import fit, kfac, mixture_fit
-from fsdbench.harness.meters import Meter
+from fsdbench.estimators import fit, kfac
+from fsdbench.estimators.mixture import fit as mixture_fit
+from fsdbench.harness.engine.meters import Meter
 
 # On a GPU, each of these waits for its result.
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount"}
@@ -36,7 +37,7 @@ def test_between_refills_a_call_reads_no_value_back(name):
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"exact"}))
 def test_ten_times_the_rows_take_no_more_working_memory(name, monkeypatch):
-    monkeypatch.setattr(mixture_fit, "_MOST_COORDINATES", 8000)  # Its sample grows up to this.
+    monkeypatch.setattr(mixture_fit, "_MAX_COORDINATES", 8000)  # Its sample grows up to this.
     anchor, peaks = mlp(16, 32, 3), []
     for rows in (2048, 20480):
         data = labelled(rows, 16)

@@ -15,7 +15,7 @@ from fsdbench.estimators import (
     total_nbytes,
     true_fsd,
 )
-from fsdbench.estimators.archive import read_archive, write_archive
+from fsdbench.estimators.basics.archive import read_archive, write_archive
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fsdbench.estimators import Context, fit, load, mixture, true_fsd
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.texture import apply_texture
+from fsdbench.estimators.mixture.texture import apply_texture
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import pytest
 from digits import write_digits
 
-from fsdbench.harness import profiles
-from fsdbench.harness.cli import main
+from fsdbench.harness.cli.app import main
+from fsdbench.harness.planning import profiles
 
 
 @dataclass
@@ -44,7 +44,7 @@ def tiny(monkeypatch):
 def run(command, tiny, tmp_path, monkeypatch):
     """`fsdbench run` on 300 random images, by default into `tmp_path / "out"`. Draws no figure."""
     write_digits(tmp_path / "data", train=300)
-    monkeypatch.setattr("fsdbench.harness.cli.report", lambda folder: None)
+    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
 
     def call(*arguments, out="out", jobs=1):
         data = ["--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"]

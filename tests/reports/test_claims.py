@@ -10,8 +10,8 @@ from fsdbench.reports.claim_rules import NOT_REPRODUCED, NOT_TESTED, REPRODUCED
 from fsdbench.reports.claims import CLAIMS, check_claims
 from fsdbench.reports.comparisons import read_comparisons
 from fsdbench.reports.evidence import AUTHORS_SETTINGS
-from fsdbench.reports.folder import read_manifest
-from fsdbench.reports.published import TABLE_4
+from fsdbench.reports.folder.reading import read_manifest
+from fsdbench.reports.papers.published import TABLE_4
 from fsdbench.reports.removals import read_removals
 from fsdbench.reports.studies import read_studies
 

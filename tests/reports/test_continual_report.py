@@ -8,11 +8,11 @@ import pytest
 from folders import Page, continual, toy, tuning, uncertainty
 from rich.console import Console
 
-from fsdbench.reports import terminal
 from fsdbench.reports.build import build_report
 from fsdbench.reports.comparisons import read_comparisons
 from fsdbench.reports.continual_figures import accuracy_bytes_figure, figure_2, figure_5
-from fsdbench.reports.folder import read_manifest
+from fsdbench.reports.folder.reading import read_manifest
+from fsdbench.reports.render import terminal
 from fsdbench.reports.toy_figures import uncertainty_figure
 
 MATRIX = [[90], [80, 100]]

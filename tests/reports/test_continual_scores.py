@@ -6,14 +6,16 @@ import folders
 import pytest
 from folders import continual, toy, tuning
 
-from fsdbench.harness.formulas import FORMULAS
 from fsdbench.harness.learners import LEARNERS
-from fsdbench.reports import ReportError, continual_tables, lineup, published
+from fsdbench.harness.learners.paper_costs import FORMULAS
+from fsdbench.reports import ReportError, continual_tables
 from fsdbench.reports.comparisons import read_comparisons
 from fsdbench.reports.continual_figures import showcase
 from fsdbench.reports.continual_notes import comparison_notes
 from fsdbench.reports.continual_scores import whole_runs
-from fsdbench.reports.folder import read_manifest, read_rows
+from fsdbench.reports.folder.reading import read_manifest, read_rows
+from fsdbench.reports.papers import display_order as lineup
+from fsdbench.reports.papers import published
 
 
 def steady(accuracy, tasks=5):
@@ -198,7 +200,9 @@ def test_the_posters_table_has_its_own_values_and_its_variants(tmp_path):
 
 
 def test_the_report_knows_the_harnesss_learners_and_formulas():
-    assert lineup.PLUGINS not in {lineup.group_of(name, name) for name in [*LEARNERS, *FORMULAS]}
+    assert lineup.PLUGINS not in {
+        lineup.group_of(name, name) for name in [*LEARNERS.available(), *FORMULAS]
+    }
     assert {name: text for name, (text, _) in FORMULAS.items()}.items() <= published.MEMORY.items()
 
 

@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.integrate import trapezoid
 from sklearn.metrics import roc_auc_score
 
-from fsdbench.harness.results import add_pieces, claim
+from fsdbench.harness.runs.results import add_pieces, claim
 from fsdbench.reports.build import build_report
 from fsdbench.reports.influence_scores import found_curve
 

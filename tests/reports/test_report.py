@@ -5,16 +5,17 @@ import pandas as pd
 import pytest
 from folders import Page, cost, fidelity, minimization
 
-from fsdbench.reports import ReportError, text
+from fsdbench.reports import ReportError
 from fsdbench.reports.advice import advise
 from fsdbench.reports.build import build_report
 from fsdbench.reports.figures import figure_3a
-from fsdbench.reports.folder import read_manifest, read_rows
+from fsdbench.reports.folder.reading import read_manifest, read_rows
+from fsdbench.reports.folder.schema import MEASURED
 from fsdbench.reports.leaderboard import leaderboard
 from fsdbench.reports.notes import notes_for
-from fsdbench.reports.schema import MEASURED
+from fsdbench.reports.render import text
+from fsdbench.reports.render.terminal import print_report
 from fsdbench.reports.studies import read_studies
-from fsdbench.reports.terminal import print_report
 
 CURVE = [(1, 95, 9), (10, 91, 2), (100, 80, 1)]
 ANCHOR = {"seed": 1, "split": "test", "score": 62.5, "constant_score": 60}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fsdbench.reports.fidelity_scores import SCORES, fidelity_scores, score
-from fsdbench.reports.minimization_scores import front, minimization_scores
+from fsdbench.reports.sections.fidelity import SCORES, fidelity_scores, score
+from fsdbench.reports.sections.minimization import front, minimization_scores
 
 
 def frame(*pieces):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fsdbench.datasets.mnist import FILES
+from fsdbench.datasets.builtin.mnist import FILES
 
 ROOT = Path(__file__).parents[2]
 REAL_DATA = Path(os.environ.get("FSDBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -4,9 +4,9 @@ import dataclasses
 from html.parser import HTMLParser
 from statistics import fmean
 
-from fsdbench.harness.results import Piece, add_pieces, claim
-from fsdbench.harness.worker import Outcome
-from fsdbench.reports.schema import MEASURED, SEQUENTIAL
+from fsdbench.harness.engine.worker import Outcome
+from fsdbench.harness.runs.results import Piece, add_pieces, claim
+from fsdbench.reports.folder.schema import MEASURED, SEQUENTIAL
 
 RUN = {
     "profile": "quick",

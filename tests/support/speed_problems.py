@@ -10,12 +10,12 @@ from torch import nn
 from fsdbench.datasets import Examples, load_dataset
 from fsdbench.estimators import SampledEstimator
 from fsdbench.harness.architectures import new_network
-from fsdbench.harness.heads import task_view
-from fsdbench.harness.training import train
+from fsdbench.harness.models.heads import task_view
+from fsdbench.harness.training.loop import train
 
 ROWS = 128
 _DATA = {"mlp": ("permuted-mnist-5k", 4000), "cnn": ("turned-mnist-5k", 1000)}
-_FEWEST_CALLS = 8
+_MIN_CALLS = 8
 
 
 class Problem(NamedTuple):
@@ -50,4 +50,4 @@ def plain_pass(name):
 def calls_a_round(estimator):
     """A whole cycle of the pool, so that every round pays for one refill."""
     cycle = estimator.cycle if isinstance(estimator, SampledEstimator) else 1
-    return cycle * -(-_FEWEST_CALLS // cycle)
+    return cycle * -(-_MIN_CALLS // cycle)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from courses import course, final_accuracy, states
+from continual_setups import course, final_accuracy, states
 from problems import NAMES, assert_same, moved
 
 from fsdbench.estimators import Unsupported, create, fit
@@ -78,7 +78,7 @@ def test_a_step_is_one_pass_of_the_same_size_at_every_task(spec):
 
 
 def test_a_pool_is_drawn_anew_after_its_reuses(monkeypatch):
-    monkeypatch.setattr(penalties, "_MOST_SLOTS", 2)
+    monkeypatch.setattr(penalties, "_MAX_SLOTS", 2)
     penalty = before_task_3(penalized("mixture[samples=8,reuse=3]"), True)[3]
     values = [penalty().item() for _ in range(8)]
     assert values[:2] == values[2:4] == values[4:6]

@@ -6,23 +6,23 @@ import weakref
 
 import pytest
 import torch
-from courses import course, final_accuracy, states
+from continual_setups import course, final_accuracy, states
 from torch import nn
 
 from fsdbench.estimators import Unsupported, available
 from fsdbench.harness.architectures import Architecture
-from fsdbench.harness.entrants import Entrant, read_method
+from fsdbench.harness.experiments.continual.methods import ConfiguredMethod, read_method
+from fsdbench.harness.experiments.continual.setup import ContinualSetup
 from fsdbench.harness.learners import LEARNERS, interface
 from fsdbench.harness.learners.interface import Diverged
-from fsdbench.harness.sequences import Course
 
 SHORT = {"epochs": 2, "lr": 0.01, "batch_size": 32, "size": 6, "samples": 8}
-NAMES = [*LEARNERS, "mixture", "bgln-s", "ntk", "kfac"]
+NAMES = [*LEARNERS.available(), "mixture", "bgln-s", "ntk", "kfac"]
 
 
 def learner(name, **changes):
     own = {"var-gp": {"inducing": 4}}.get(name, {})
-    return Entrant.of(read_method(name), SHORT, own).learner(**changes)
+    return ConfiguredMethod.of(read_method(name), SHORT, own).learner(**changes)
 
 
 def assert_equal_states(found, expected):
@@ -45,7 +45,7 @@ def test_the_state_is_all_that_is_carried_and_is_not_changed(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_tasks_data_is_gone_when_the_next_begins(name, monkeypatch):
-    handed, training_set = [], Course.training_set
+    handed, training_set = [], ContinualSetup.training_set
 
     def watched(self, task):
         if any(earlier() is not None for earlier in handed):
@@ -55,7 +55,7 @@ def test_a_tasks_data_is_gone_when_the_next_begins(name, monkeypatch):
         handed.append(weakref.ref(examples.inputs))
         return examples
 
-    monkeypatch.setattr(Course, "training_set", watched)
+    monkeypatch.setattr(ContinualSetup, "training_set", watched)
     *_, (state, rows) = course().stages(learner(name))
     assert rows[0]["nbytes"] == sum(tensor.untyped_storage().nbytes() for tensor in state.values())
 
@@ -91,7 +91,7 @@ def test_joint_takes_the_steps_of_all_tasks(monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("multi_head", [True, False])
-@pytest.mark.parametrize("name", [*LEARNERS, *available()])
+@pytest.mark.parametrize("name", [*LEARNERS.available(), *available()])
 def test_on_a_gpu(name, multi_head):
     own, method = course(multi_head, tasks=2, width=16), learner(name, epochs=30, lr=0.02)
     try:

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from courses import course, states
+from continual_setups import course, states
 from problems import assert_same, moved
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from fsdbench.estimators.randomness import derive_seed
+from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.harness.learners.online_ewc import OnlineEwc
 from fsdbench.harness.learners.osla import Osla
 from fsdbench.harness.learners.si import SynapticIntelligence

@@ -1,0 +1,127 @@
+"""CIFAR-10 and CIFAR-100, from the official files or from `.npz` files."""
+
+import re
+import tempfile
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsdbench.datasets.builtin.downloads import downloading
+from fsdbench.estimators import FsdError
+
+_KEYS = ("x_train", "y_train", "x_test", "y_test")
+
+
+class Images(NamedTuple):
+    pixels: NDArray[np.uint8]
+    """N×3×32×32."""
+    labels: NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Cifar:
+    train: Images
+    test: Images
+    path: Path
+    official: bool
+    """Whether the files have the published checksums."""
+
+
+def read_cifar(classes: Literal[10, 100], data_dir: Path) -> Cifar:
+    """The official folder, else its archive, else a `cifar10*.npz` or `cifar100*.npz` file.
+
+    With none of them, the official files are downloaded. A damaged source is an error: the next
+    one is never tried in its place.
+    """
+    from torchvision import datasets
+
+    kind = getattr(datasets, f"CIFAR{classes}")
+    if (data_dir / kind.base_folder).exists():
+        return _from_folder(kind, data_dir, data_dir / kind.base_folder)
+    if (data_dir / kind.filename).exists():
+        return _from_archive(kind, data_dir / kind.filename)
+    pattern = re.compile(rf"cifar[-_]?{classes}(\D.*)?\.npz", re.IGNORECASE)
+    found = sorted(path for path in data_dir.glob("*") if pattern.fullmatch(path.name))
+    if len(found) > 1:
+        names = " and ".join(path.name for path in found)
+        raise FsdError(f"{names} in {data_dir} could each be CIFAR-{classes}. Leave one there.")
+    if found:
+        return _from_npz(found[0], classes)
+    files = [kind.filename, f"{kind.base_folder}/", f"cifar{classes}.npz"]
+    with downloading(f"CIFAR-{classes}", data_dir, "one of these there", files) as scratch:
+        kind(scratch, download=True)
+        (scratch / kind.base_folder).rename(data_dir / kind.base_folder)
+    return _from_folder(kind, data_dir, data_dir / kind.base_folder)
+
+
+def _from_folder(kind: Any, root: Path, shown: Path) -> Cifar:
+    """The files are pickles. torchvision opens them only once their checksums are right."""
+    from torchvision.datasets.utils import check_integrity
+
+    meta = (kind.meta["filename"], kind.meta["md5"])
+    for name, md5 in (*kind.train_list, *kind.test_list, meta):
+        if not check_integrity(root / kind.base_folder / name, md5):
+            raise FsdError(
+                f"{shown / name} is missing, or is not the official file. "
+                f"Replace it, or remove {shown} to have it downloaded."
+            )
+    train, test = (
+        Images(part.data.transpose(0, 3, 1, 2), np.array(part.targets, np.int64))
+        for part in (kind(root, train=True), kind(root, train=False))
+    )
+    return Cifar(train, test, shown, official=True)
+
+
+def _from_archive(kind: Any, archive: Path) -> Cifar:
+    from torchvision.datasets.utils import check_integrity, extract_archive
+
+    if not check_integrity(archive, kind.tgz_md5):
+        raise FsdError(
+            f"{archive} is damaged, or is not the official archive. "
+            "Replace it, or remove it to have it downloaded."
+        )
+    # Unpacked elsewhere, since the data folder may be read-only.
+    with tempfile.TemporaryDirectory() as scratch:
+        extract_archive(archive, scratch)
+        return _from_folder(kind, Path(scratch), archive)
+
+
+def _from_npz(path: Path, classes: int) -> Cifar:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            if missing := [key for key in _KEYS if key not in arrays]:
+                raise FsdError(f"{path} lacks {missing[0]}. It must hold {', '.join(_KEYS)}.")
+            train, test = (
+                _images(path, split, arrays[f"x_{split}"], arrays[f"y_{split}"], classes)
+                for split in ("train", "test")
+            )
+    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise FsdError(f"Cannot read {path} as an .npz file of plain arrays: {error}") from error
+    return Cifar(train, test, path, official=False)
+
+
+def _images(
+    path: Path, split: str, pixels: NDArray[Any], labels: NDArray[Any], classes: int
+) -> Images:
+    if pixels.dtype != np.uint8 or pixels.shape[1:] not in ((32, 32, 3), (3, 32, 32)):
+        raise FsdError(
+            f"x_{split} in {path} must be uint8, N×32×32×3 or N×3×32×32, "
+            f"but is {pixels.dtype} of shape {pixels.shape}."
+        )
+    if labels.dtype.kind not in "iu" or labels.shape not in ((len(pixels),), (len(pixels), 1)):
+        raise FsdError(
+            f"y_{split} in {path} must hold an integer for each of {len(pixels)} images, "
+            f"but is {labels.dtype} of shape {labels.shape}."
+        )
+    if len(outside := labels[(labels < 0) | (labels >= classes)]):
+        raise FsdError(
+            f"y_{split} in {path} holds the label {outside[0]}, "
+            f"but CIFAR-{classes} has labels 0 to {classes - 1}."
+        )
+    channels_first = pixels if pixels.shape[1] == 3 else pixels.transpose(0, 3, 1, 2)
+    return Images(channels_first, labels.ravel().astype(np.int64))

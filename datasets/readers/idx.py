@@ -1,0 +1,57 @@
+"""The IDX format, in which MNIST is published."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsdbench.datasets.readers.limits import require_room
+from fsdbench.datasets.readers.streams import opened, read_up_to
+from fsdbench.estimators import FsdError
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_AXES = 8
+
+
+def is_idx(start: bytes) -> bool:
+    return len(start) >= 4 and not any(start[:2]) and start[2] in _TYPES and start[3] <= _MAX_AXES
+
+
+def read_idx(path: Path) -> NDArray[np.uint8]:
+    """An array of bytes from a plain or gzipped file, whatever its name says."""
+    array = read_any_idx(path)
+    if array.dtype != np.uint8:
+        raise FsdError(f"{path} is not an IDX file of unsigned bytes.")
+    return array
+
+
+def read_any_idx(path: Path) -> NDArray[Any]:
+    """The same, for any of the format's number types."""
+    with opened(path) as stream:
+        start = stream.read(4)
+        if not is_idx(start):
+            raise FsdError(f"{path} is not an IDX file.")
+        dtype, sizes = np.dtype(_TYPES[start[2]]), stream.read(4 * start[3])
+        if len(sizes) < 4 * start[3]:
+            raise FsdError(f"{path} is damaged: it ends within its header.")
+        shape = np.frombuffer(sizes, ">u4").tolist()
+        require_room(path, math.prod(max(size, 1) for size in shape), dtype.itemsize)
+        promised = math.prod(shape) * dtype.itemsize
+        content = read_up_to(stream, promised + 1)
+    if len(content) != promised:
+        held = "more" if len(content) > promised else f"{len(content):,}"
+        raise FsdError(
+            f"{path} is damaged: its header promises {promised:,} bytes of data, and it has {held}."
+        )
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def labels_beside(images: Path) -> Path | None:
+    """The labels' file, where the two are named as MNIST's are."""
+    name = images.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
+    if "images" not in images.name:
+        return None
+    paths = (images.with_name(name + suffix) for suffix in ("", ".gz"))
+    return next((path for path in paths if path.is_file()), None)

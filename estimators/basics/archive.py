@@ -1,0 +1,56 @@
+"""Named tensors with a JSON header in one safetensors file, checksummed. Nothing is pickled."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.files import replacing
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            flat = tensor.detach().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_archive(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    text = json.dumps(header)
+    separate = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    content = save(separate, {"fsdbench": text, "sha256": checksum(separate, text)})
+    try:
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+    except OSError as error:
+        raise FsdError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_archive(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise FsdError(f"There is no file {path}.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            if "fsdbench" not in metadata:
+                raise FsdError(f"{path} is a safetensors file, but fsdbench did not write it.")
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except (OSError, SafetensorError) as error:
+        raise FsdError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    if metadata.get("sha256") != checksum(tensors, metadata["fsdbench"]):
+        raise FsdError(f"{path} is damaged: its contents do not match their checksum.")
+    return tensors, json.loads(metadata["fsdbench"])

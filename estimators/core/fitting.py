@@ -1,0 +1,119 @@
+"""From an anchor and its data to a summary."""
+
+import numbers
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import build, options_of
+from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.core.catalog import create, name_of
+from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.networks.handling import (
+    checked_forward,
+    evaluating,
+    freeze,
+    frozen_copy,
+    placement,
+    require_finite,
+    require_module,
+    require_rowwise,
+)
+from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
+
+
+def fit(
+    estimator: str | Estimator,
+    /,
+    anchor: nn.Module,
+    data: Data,
+    *,
+    distance: str = "euclidean",
+    temperature: float = 1.0,
+    seed: int = 0,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+    output_key: Key | None = None,
+    **options: object,
+) -> Summary:
+    """Summarize `data`, so that the FSD from `anchor` can be estimated without it.
+
+    `estimator` is a name, `name[key=value,...]` or an instance. `data` is a tensor, an
+    `(inputs, labels)` pair, a `Dataset` or a `DataLoader`; it is streamed and not kept.
+    The anchor is copied, and nothing of the caller's changes.
+
+    `input_key` and `label_key` pick from batches that are dicts or tuples, by name or position; a
+    list of keys gives the network several inputs. `output_key` picks from what it returns.
+    """
+    if isinstance(estimator, str):
+        chosen = create(estimator, **options)
+    elif isinstance(estimator, Estimator):
+        chosen = build(name_of(estimator), type(estimator), {**options_of(estimator), **options})
+    else:
+        raise FsdError(f"The first argument of fit names the estimator; got {estimator!r}.")
+    if not isinstance(seed, numbers.Integral):
+        raise FsdError(f"The seed must be a whole number, not {seed!r}.")
+    require_module(anchor, "anchor")
+    require_key(output_key, "output_key")
+    batches = Batches(data, *placement(anchor), input_key=input_key, label_key=label_key)
+    rho = Distance(distance, temperature)
+    return fit_batches(chosen, anchor, batches, rho, int(seed), output_key)
+
+
+def fit_batches(
+    estimator: Estimator,
+    anchor: nn.Module,
+    batches: Batches,
+    distance: Distance,
+    seed: int,
+    output_key: Key | None = None,
+) -> Summary:
+    """`fit`, once its arguments are checked."""
+    anchor = frozen_copy(anchor)
+    require_finite(anchor, "anchor")
+    dtype, device = placement(anchor)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        private_randomness(derive_seed(seed, "data"), device),
+        evaluating(anchor, device),
+    ):
+        sample = batches.sample()
+        selection = Selection(batches.parts, output_key)
+        view = selection.view(anchor)
+        distance.require_outputs(outputs := checked_forward(view, sample, "anchor"))
+        distance.warn_of_probabilities(outputs, stacklevel=3)
+        require_rowwise(view, sample, "anchor")
+        require_no_checkpoints(view, sample)
+        context = Context(distance, dtype, device, seed, "summarize")
+        state = _own(estimator.summarize(view, batches, context), name_of(estimator), device)
+        count = batches.count()
+        batches.sample()  # Fails for a loader around a one-shot stream, which has lost rows by now.
+    shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
+    return Summary(estimator, state, freeze(anchor), distance, seed, count, shape, 0, selection)
+
+
+def _own(state: object, name: str, device: torch.device) -> State:
+    """A copy of the state in which each tensor holds just its own bytes."""
+    if not isinstance(state, Mapping):
+        raise FsdError(f"{name}: summarize must return a dict, not {type(state).__name__}.")
+    for key, value in state.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise FsdError(
+                f"{name}: summarize must return tensors under text keys, "
+                f"but {key!r} holds a {type(value).__name__}."
+            )
+        if value.layout != torch.strided:
+            raise FsdError(f"{name}: {key!r} is sparse. Return its indices and values instead.")
+        if value.isnan().any():
+            raise FsdError(f"{name}: the summary's {key!r} holds NaN. Are the outputs finite?")
+    return {
+        key: value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        for key, value in state.items()
+    }

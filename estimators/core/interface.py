@@ -1,0 +1,100 @@
+"""What an estimator implements, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.inputs.batches import Batches
+
+State: TypeAlias = dict[str, Tensor]
+Cache: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The surroundings of one call to an estimator."""
+
+    distance: Distance
+    """`distance(anchor_outputs, outputs)`, averaged over the batch."""
+    dtype: torch.dtype
+    device: torch.device
+    seed: int
+    stream: str
+    """Keeps apart the random numbers of fitting, preparing, calls and pools."""
+    draw: int = 0
+    """The number of this call."""
+    cache: Cache = field(default_factory=dict)
+    """What `Estimator.prepare` returned."""
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """Random numbers on `device` that depend on the seed and the call's number alone."""
+        seed = derive_seed(self.seed, self.stream, self.draw)
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal numbers from `generator`, in float32 or float64.
+
+        They are drawn in float32 either way, so that a summary keeps its draws when it is cast.
+        """
+        drawn = torch.randn(
+            shape, generator=self.generator, dtype=torch.float32, device=self.device
+        )
+        return drawn.to(wide(self.dtype))
+
+
+@dataclass(frozen=True)
+class Estimator(ABC):
+    """A way to estimate FSD from a summary of the data. A subclass's fields are its options."""
+
+    version: ClassVar[int] = 1
+    """Of a built-in estimator: raise it when its numbers change. A plugin needs none."""
+
+    fit_cost: ClassVar[float] = 1
+    """For `--dry-run`: the time of a fit, in epochs of plain training."""
+
+    call_cost: ClassVar[float] = 1
+    """For `--dry-run`: the time of a value and its gradient, in plain training steps."""
+
+    keeps_examples: ClassVar[bool | None] = None
+    """Whether the state holds training examples. None: the estimator does not say."""
+
+    inputs_only: ClassVar[bool] = False
+    """Whether the state describes the inputs alone, and so holds for any anchor."""
+
+    wide_state: ClassVar[bool] = False
+    """Whether the state's floating-point tensors are float32 when the network has 16 bits."""
+
+    @abstractmethod
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        """All that is kept of the data, as named tensors.
+
+        `anchor` is a private copy in eval mode. Its parameters do not require gradients; switch
+        them on with `anchor.requires_grad_()` if you need them here.
+        """
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        """Working caches derived from the state, which `estimate` finds in `context.cache`.
+
+        They are not saved, and are built again after loading or moving a summary.
+        """
+        return {}
+
+    @abstractmethod
+    def estimate(
+        self, state: State, anchor: nn.Module, model: nn.Module, context: Context
+    ) -> Tensor:
+        """The FSD as a 0-dim tensor. Touch `model` only by calling it or reading its parameters."""
+
+
+def under(prefix: str, state: Mapping[str, Tensor]) -> State:
+    """The part of a state whose names begin with `prefix`, without it."""
+    return {k.removeprefix(prefix): tensor for k, tensor in state.items() if k.startswith(prefix)}

@@ -1,0 +1,70 @@
+"""The true FSD (equation 1), against which every estimator is measured."""
+
+import math
+
+import torch
+from torch import nn
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.networks.handling import (
+    checked_forward,
+    evaluating,
+    placement,
+    require_comparable,
+    require_finite,
+    require_module,
+    require_rowwise,
+)
+
+
+def true_fsd(
+    anchor: nn.Module,
+    model: nn.Module,
+    data: Data,
+    *,
+    distance: str = "euclidean",
+    temperature: float = 1.0,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+    output_key: Key | None = None,
+) -> float:
+    """The mean distance between the two networks' outputs over all the data, in eval mode.
+
+    The networks run in their own dtype; distances are taken and summed in float64.
+    The keys are those of `fit`.
+    """
+    rho = Distance(distance, temperature)
+    require_module(anchor, "anchor")
+    require_comparable(anchor, model, "Move one of the two.")
+    require_finite(anchor, "anchor")
+    require_finite(model, "model")
+    dtype, device = placement(anchor)
+    require_key(output_key, "output_key")
+    batches = Batches(data, dtype, device, input_key=input_key, label_key=label_key)
+    total, count = 0.0, 0
+    with (
+        torch.no_grad(),
+        private_randomness(0, device),
+        evaluating(anchor, device),
+        evaluating(model, device),
+    ):
+        for inputs, _ in batches:
+            old, new = map(Selection(batches.parts, output_key).view, (anchor, model))
+            z0 = checked_forward(old, inputs, "anchor")
+            z1 = checked_forward(new, inputs, "model").double()
+            if count == 0:
+                require_rowwise(old, inputs[:3], "anchor")
+                rho.require_outputs(z0)
+                rho.warn_of_probabilities(z0, stacklevel=2)
+            total += float(rho(z0.double(), z1)) * len(inputs)
+            if not math.isfinite(total):
+                raise FsdError(
+                    "The networks' outputs give no finite distance on rows "
+                    f"{count} to {count + len(inputs) - 1} of the data."
+                )
+            count += len(inputs)
+    return total / count

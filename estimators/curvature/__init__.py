@@ -1,0 +1,1 @@
+"""The Gauss-Newton matrix, layer by layer, for the estimators that approximate it."""

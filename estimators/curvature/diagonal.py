@@ -1,0 +1,93 @@
+"""The exact diagonal of G = mean JᵀHJ: each example's gradient of vᵀz, squared and summed.
+
+A gradient sums over positions and over a parameter's uses before it is squared.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.curvature.gauss_newton import BUDGET, Curvature
+from fsdbench.estimators.curvature.layers import Layer
+
+# Per-example gradients of a layer are formed about this many numbers at a time, to stay in cache.
+_BLOCK = 2**19
+
+
+class Diagonal:
+    """Sums over the examples for the named parameters, in float64."""
+
+    def __init__(self, curvature: Curvature, names: Iterable[str]) -> None:
+        self._curvature = curvature
+        self.sums = {
+            name: torch.zeros_like(curvature.parameters[name], dtype=torch.float64)
+            for name in names
+        }
+        self._can_vmap = True
+
+    def add_layer(self, layer: Layer, a: Tensor, g: Tensor) -> None:
+        if layer.kind == "normalization":
+            weight, bias = ((g * a).sum(2).square().sum((0, 1)), g.sum(2).square().sum((0, 1)))
+        elif a.shape[-2] == 1:
+            # With one position, the square of gaᵀ is g²(a²)ᵀ: no example needs its own gradient.
+            g_squared = g.squeeze(-2).square().sum(0)
+            weight, bias = g_squared.mT @ a.squeeze(-2).square(), g_squared.sum(-2)
+        else:
+            weight = a.new_zeros(*a.shape[:-3], g.shape[-1], a.shape[-1])
+            rows = max(1, _BLOCK // weight.numel())
+            for column in g:
+                for own_g, own_a in zip(column.split(rows, -3), a.split(rows, -3), strict=True):
+                    weight += (own_g.mT @ own_a).square_().sum(-3)
+            bias = g.sum(-2).square().sum((0, -2))
+        for name, squares in ((layer.weight, weight), (layer.bias, bias)):
+            if name is not None:
+                self.sums[name] += squares.reshape(self.sums[name].shape)
+
+    def add_others(self, inputs: Tensor, outputs: Tensor) -> None:
+        """The general path, for parameters outside the layers: square whole gradients."""
+        curvature = self._curvature
+        parameters: dict[str, Tensor] = {n: curvature.parameters[n] for n in curvature.others}
+        if not parameters:
+            return
+        size = curvature.size + sum(parameter.numel() for parameter in parameters.values())
+        chunk = max(1, min(32, BUDGET // size, BUDGET // outputs.numel()))
+        for columns in curvature.columns(outputs, chunk):
+            rows = max(1, BUDGET // (size * len(columns)))
+            for examples, own in zip(inputs.split(rows), columns.split(rows, dim=1), strict=True):
+                for name, squares in self._squares(parameters, examples, own).items():
+                    self.sums[name] += squares
+
+    def _squares(
+        self, parameters: dict[str, Tensor], examples: Tensor, columns: Tensor
+    ) -> dict[str, Tensor]:
+        def run(own: dict[str, Tensor], example: Tensor) -> Tensor:
+            network, inputs = self._curvature.anchor, example[None].clone()
+            outputs: Tensor = torch.func.functional_call(network, own, inputs)
+            return outputs.reshape(columns.shape[2:])  # A `squeeze()` may have dropped the batch.
+
+        def of_example(example: Tensor, own_columns: Tensor) -> dict[str, Tensor]:
+            pull_back = torch.func.vjp(lambda own: run(own, example), parameters)[1]
+            (gradients,) = torch.vmap(pull_back)(own_columns)
+            return {name: widened(g).square().sum(0) for name, g in gradients.items()}
+
+        if self._can_vmap:
+            try:
+                each = torch.vmap(of_example, in_dims=(0, 1))(examples, columns)
+                return {name: values.sum(0) for name, values in each.items()}
+            except RuntimeError:
+                # Recurrent layers, and branches on a tensor's values. The loop repeats real faults.
+                self._can_vmap = False
+        watched = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
+        totals = {name: torch.zeros_like(self.sums[name]) for name in parameters}
+        for example, own_columns in zip(examples, columns.unbind(1), strict=True):
+            outputs = run(watched, example)
+            for column in own_columns if outputs.requires_grad else ():
+                gradients = torch.autograd.grad(
+                    outputs, list(watched.values()), column, retain_graph=True, allow_unused=True
+                )
+                for total, g in zip(totals.values(), gradients, strict=True):
+                    if g is not None:
+                        total += g.to_dense().double().square()
+        return totals

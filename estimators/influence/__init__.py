@@ -1,0 +1,1 @@
+"""Self-influence from a summary, and its solver."""

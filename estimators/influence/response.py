@@ -1,0 +1,180 @@
+"""The proximal Bregman response function (PBRF) of equation 12, and self-influence from it:
+
+    θ₋ = argmin D(θ, θ₀) + ½λ‖θ − θ₀‖² − ℓ(z; θ)/N,        score(z) = ℓ(z; θ₋) − ℓ(z; θ₀).
+
+The minimum is sought by T steps of SGD from θ₀. D is the loss's Bregman divergence on the outputs:
+`euclidean` for half the squared error, and `kl` for cross-entropy.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.core.passes import measure_row_size
+from fsdbench.estimators.influence.copies import Copies
+from fsdbench.estimators.inputs.selection import Selection
+from fsdbench.estimators.networks.handling import forward, placement
+
+Penalty: TypeAlias = Callable[[nn.Module, int], Tensor]
+"""D for a network, at the step of that number."""
+
+# Parameters and activations of the problems that are solved at once. A CPU gains nothing from more.
+_MAX_NUMBERS = {"cpu": 2**23, "cuda": 2**29}
+_USUAL_ROWS = 128
+# A loss that grows by this factor has run away. For a linear model, that is a leverage of 0.99.
+_RUNAWAY = 1e4
+# Of the weights' size: far above float32's rounding, and far below where gates switch.
+_CHAIN_SCALE = 1e-3
+
+
+class Influence(NamedTuple):
+    scores: Tensor
+    """One for each example, in float64 on the CPU. NaN where the solve diverged."""
+    diverged: Tensor
+
+
+@dataclass(frozen=True)
+class Response:
+    anchor: nn.Module
+    """θ₀, in eval mode."""
+    penalty: Penalty | None
+    count: int
+    """N, the size of the training set."""
+    distance: str
+    damping: float
+    lr: float
+    steps: int
+    selection: Selection = field(default_factory=Selection)
+
+    def solve(self, inputs: Tensor, labels: Tensor, together: int | None = None) -> Influence:
+        """An optimization for each example. All see the same draws, so `together` changes none."""
+        size = together or self._room(inputs)
+        parts = map(self._remove, inputs.split(size), labels.split(size))
+        scores = torch.cat(list(parts)).cpu()
+        return Influence(scores, scores.isnan())
+
+    def first_order(self, inputs: Tensor, labels: Tensor, chains: int, seed: int) -> Influence:
+        """The limit of `solve` for a small removed weight, for any number of examples at one cost.
+
+        That limit is gᵀMg/N, with g the example's gradient, M = η Σₜ Aᵗ over T steps, and
+        A = I − η(∇²D + λ). A chain v ← Av + √(2η) ξ has the covariance 2(I + A)⁻¹M after T/2 steps,
+        and a last quarter step without noise takes that to M. So (gᵀv)²/N estimates the score, with
+        a relative deviation of √(2/chains), and one forward pass gives gᵀv for all examples.
+        """
+        before = self._outputs(self.anchor, inputs).double().requires_grad_()
+        (slopes,) = torch.autograd.grad(self._losses(before, labels).sum(), before)
+        weights = torch.cat([own.flatten() for own in self.anchor.parameters()])
+        scale = _CHAIN_SCALE * (float(weights.double().square().mean().sqrt()) or 1)
+        scale /= math.sqrt(self.lr * self.steps)
+        total = slopes.new_zeros(len(inputs))
+        for numbers in torch.arange(chains).split(self._room(inputs)):
+            copies = self._diffuse(numbers.tolist(), scale, seed)
+            if copies is None:
+                total += math.nan
+                break
+            rows = max(2, _USUAL_ROWS * 8 // len(numbers))
+            with torch.no_grad():
+                after = [
+                    copies.evaluate(partial(self._as_tuple, own))[0] for own in inputs.split(rows)
+                ]
+                changes = (torch.cat(after, 1) - before) * slopes / scale
+            total += changes.reshape(len(numbers), len(inputs), -1).sum(2).square().sum(0)
+        scores = (total / (chains * self.count)).nan_to_num(math.nan, math.nan).cpu()
+        return Influence(scores, scores.isnan())
+
+    def losses(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Each example's ℓ(z; θ₀)."""
+        return self._losses(self._outputs(self.anchor, inputs), labels)
+
+    def _remove(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        copies = Copies(self.anchor, len(inputs))
+
+        def terms(step: int, network: nn.Module, row: Tensor) -> tuple[Tensor, Tensor]:
+            return self._penalty(step, network)[0], self._outputs(network, row[None])[0]
+
+        paid = gained = torch.zeros((), dtype=torch.float64)
+        for step in range(self.steps + 1):
+            penalties, outputs = copies.evaluate(partial(terms, step), inputs)
+            losses = self._losses(outputs, labels)
+            if step == 0:
+                self._require_gradient(penalties)
+                start = losses.detach()
+                sizes = outputs.detach().reshape(len(inputs), -1).nan_to_num(0, 0, 0).square()
+                rounding = 10 * torch.finfo(outputs.dtype).eps * (1 + sizes.sum(1).double())
+            rise = losses.detach() - start
+            if step >= 3 * self.steps // 4:
+                paid, gained = paid + penalties.detach(), gained + rise / self.count
+            if step < self.steps:
+                copies.descend(penalties - losses / self.count, self.lr, self.damping)
+        # Near its end, a stable descent pays up to half of what it gains. Oscillation costs more.
+        stable = paid <= 2 * gained + self.steps * rounding
+        sound = rise.isfinite() & stable & (rise <= _RUNAWAY * (start + rounding))
+        return rise.where(sound, math.nan)
+
+    def _diffuse(self, numbers: list[int], scale: float, seed: int) -> Copies | None:
+        """The chains of these numbers, at `scale` times v. None if any has diverged."""
+        copies, device = Copies(self.anchor, len(numbers)), placement(self.anchor)[1]
+        generators = [
+            torch.Generator(device).manual_seed(derive_seed(seed, "chain", own)) for own in numbers
+        ]
+        steps = math.ceil(self.steps / 2)
+        lr = self.lr * self.steps / (2 * steps)
+        noise = [torch.empty_like(step[0], dtype=torch.float32) for step in copies.steps]
+        for step in range(1, steps + 1):
+            for moved, own in zip(copies.steps, noise, strict=True):
+                for row, generator in zip(moved, generators, strict=True):
+                    row.add_(own.normal_(generator=generator), alpha=scale * math.sqrt(2 * lr))
+            rate = lr if step < steps else lr / 4
+            if self.penalty is None:
+                for moved in copies.steps:
+                    moved.mul_(1 - rate * self.damping)
+                continue
+            (penalties,) = copies.evaluate(partial(self._penalty, step))
+            self._require_gradient(penalties)
+            copies.descend(penalties, rate, self.damping)
+        # With no penalty, the squared length would be `free`. A stable chain stays below that.
+        length = sum(moved.reshape(len(numbers), -1).square().sum(1) for moved in copies.steps)
+        parameters = sum(own.numel() for own in noise)
+        free = scale**2 * 2 * lr * steps * (parameters + 10 * math.sqrt(parameters) + 30)
+        return copies if torch.as_tensor(length <= 1.05 * free).all() else None
+
+    def _penalty(self, step: int, network: nn.Module) -> tuple[Tensor]:
+        if self.penalty is None:
+            return (torch.zeros((), device=placement(network)[1]),)
+        return (self.penalty(network, step),)
+
+    def _require_gradient(self, penalties: Tensor) -> None:
+        if self.penalty is not None and not penalties.requires_grad:
+            raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
+
+    def _outputs(self, network: nn.Module, inputs: Tensor) -> Tensor:
+        return forward(self.selection.view(network), inputs)
+
+    def _as_tuple(self, inputs: Tensor, network: nn.Module) -> tuple[Tensor]:
+        return (self._outputs(network, inputs),)
+
+    def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return example_losses(self.distance, outputs, labels)
+
+    def _room(self, inputs: Tensor) -> int:
+        """How many problems to solve at once."""
+        numbers = 3 * sum(parameter.numel() for parameter in self.anchor.parameters())
+        numbers += _USUAL_ROWS * measure_row_size(self.selection.view(self.anchor), inputs)
+        return max(1, _MAX_NUMBERS.get(inputs.device.type, _MAX_NUMBERS["cpu"]) // numbers)
+
+
+def example_losses(distance: str, outputs: Tensor, labels: Tensor) -> Tensor:
+    """The loss that has this distance as its divergence, summed within each example, in float64."""
+    if distance == "kl":
+        log_p = outputs.double().log_softmax(-1)
+        each = -log_p.gather(-1, labels.long().reshape(*outputs.shape[:-1], 1))
+    else:
+        each = (outputs.double() - labels.reshape(outputs.shape)).square() / 2
+    return each.reshape(len(outputs), -1).sum(1)

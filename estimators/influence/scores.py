@@ -1,0 +1,135 @@
+"""Self-influence scores from a summary, with no training set."""
+
+import math
+import numbers
+import warnings
+
+import torch
+from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.influence.response import Influence, Response
+from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.selection import Key, Keys
+from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
+
+# The paper's schedule.
+_EPOCHS, _BATCH_SIZE = 20, 128
+
+
+def self_influence(
+    summary: Summary,
+    examples: Data,
+    *,
+    damping: float = 1e-3,
+    lr: float = 0.01,
+    steps: int | None = None,
+    chains: int | None = None,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+) -> Influence:
+    """How much each example's own loss would rise, had the summary's anchor not been trained on it.
+
+    This is equation 12 with the summary as its FSD term. The loss follows from the summary's
+    distance: half the squared error for `euclidean`, and cross-entropy for `kl`. `examples` are
+    inputs with labels, in any form that `fit` takes.
+
+    Each example gets `steps` of SGD, by default as many as 20 epochs with batches of 128 would be.
+    With `chains`, all examples share that many optimizations instead, which estimate the scores'
+    first-order limit to within about √(2/chains) of each.
+    """
+    if not isinstance(summary, Summary):
+        raise FsdError(
+            f"self_influence takes a summary from fit or load, not a {type(summary).__name__}."
+        )
+    _require_settings(damping, lr, steps, chains)
+    dtype, device = placement(summary.anchor)
+    if dtype.itemsize < 4:
+        raise FsdError(f"{dtype} would round one example's effect away. Call summary.to(float).")
+    if summary.distance.temperature != 1:
+        raise FsdError("Cross-entropy's divergence is 'kl' at temperature 1. Fit with that.")
+    response = Response(
+        summary.anchor,
+        lambda network, step: summary(network, draw=step),
+        summary.count,
+        summary.distance.name,
+        float(damping),
+        float(lr),
+        int(steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE)),
+        summary.selection,
+    )
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        private_randomness(derive_seed(summary.seed, "examples"), device),
+        evaluating(summary.anchor, device),
+    ):
+        batches = Batches(examples, dtype, device, input_key=input_key, label_key=label_key)
+        inputs, labels = _read(batches, summary)
+        _require_one_order(examples, inputs, next(iter(batches))[0])
+        if chains is None:
+            found = response.solve(inputs, labels)
+        else:
+            found = response.first_order(inputs, labels, int(chains), summary.seed)
+    if count := int(found.diverged.sum()):
+        warnings.warn(
+            f"The solve diverged for {count} of {len(inputs)} examples, whose scores are NaN. "
+            "Lower lr or steps, or raise damping.",
+            stacklevel=2,
+        )
+    return found
+
+
+def _require_settings(damping: object, lr: object, steps: object, chains: object) -> None:
+    if not (isinstance(lr, numbers.Real) and 0 < float(lr) < math.inf):
+        raise FsdError(f"lr must be a positive number, not {lr!r}.")
+    if not (isinstance(damping, numbers.Real) and 0 <= float(damping) * float(lr) <= 1):
+        raise FsdError(f"damping must be a number from 0 to 1/lr, not {damping!r}.")
+    for name, value in (("steps", steps), ("chains", chains)):
+        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if value is not None and not (whole and int(value) > 0):  # type: ignore[call-overload]
+            raise FsdError(f"{name} must be a whole number from 1 up, not {value!r}.")
+
+
+def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:
+    pairs = list(batches)
+    if pairs[0][1] is None:
+        raise FsdError("Influence is a change in loss, so it needs labels. Pass (inputs, labels).")
+    if batches.parts != summary.selection.parts:
+        raise FsdError("The examples' inputs have other names, shapes or types than the summary's.")
+    inputs, labels = (torch.cat(column) for column in zip(*pairs, strict=True))
+    outputs = checked_forward(summary.selection.view(summary.anchor), inputs, "anchor")
+    rows = outputs.reshape(len(inputs), -1)
+    _refuse(rows.isnan().any(1), "gives NaN as an output")
+    _refuse(~labels.isfinite(), "has a label that is NaN or infinite")
+    shapes = f"The outputs have shape {tuple(outputs.shape)}, and the labels {tuple(labels.shape)}."
+    if summary.distance.name == "euclidean":
+        if labels.squeeze().shape != outputs.squeeze().shape:
+            raise FsdError(
+                f"{shapes} The squared error needs a label for each output. For classes, fit the "
+                "summary with distance='kl'."
+            )
+    else:
+        if labels.squeeze().shape != outputs[..., 0].squeeze().shape:
+            raise FsdError(f"{shapes} Cross-entropy needs one class number for each row of logits.")
+        classes = outputs.shape[-1]
+        wrong = (labels != labels.long()) | (labels.long() < 0) | (labels.long() >= classes)
+        _refuse(wrong, f"has a label that is no class number from 0 to {classes - 1}")
+    return inputs, labels
+
+
+def _require_one_order(examples: Data, inputs: Tensor, first_again: Tensor) -> None:
+    shuffles = isinstance(getattr(examples, "sampler", None), RandomSampler | SubsetRandomSampler)
+    if shuffles or not torch.equal(inputs[: len(first_again)], first_again):
+        raise FsdError(
+            "The examples change from one reading to the next, so no score could be matched to "
+            "its row. Turn off shuffling and random augmentation."
+        )
+
+
+def _refuse(flags: Tensor, fault: str) -> None:
+    if flags.any():
+        raise FsdError(f"Example {int(flags.nonzero()[0, 0])} {fault}.")

@@ -1,0 +1,242 @@
+"""The user's data as a checked stream of fixed-size batches."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.inputs.selection import Key, Keys, Part, join, pick, require_key
+
+BATCH_ROWS = 512
+# A loader holds up to three copies of its batch, which counts where images are large.
+_LOADER_ROWS = 64
+
+Array: TypeAlias = Tensor | np.ndarray[Any, Any]
+Data: TypeAlias = Array | tuple[Any, ...] | Mapping[str, Any] | Dataset[Any] | DataLoader[Any]
+Batch: TypeAlias = tuple[Tensor, Tensor | None]
+
+_ONE_SHOT = "Pass a tensor, a Dataset or a DataLoader that can be read more than once."
+
+
+class Batches:
+    """Yields `(inputs, labels or None)` in batches of `rows`; the last may be shorter.
+
+    Floating-point inputs take the network's dtype, and all tensors its device. Every batch is a
+    copy. The stream can be iterated any number of times. Several inputs come joined, as one row for
+    each example.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        dtype: torch.dtype,
+        device: torch.device,
+        rows: int = BATCH_ROWS,
+        *,
+        input_key: Keys | None = None,
+        label_key: Key | None = None,
+    ) -> None:
+        require_key(input_key, "input_key", several=True)
+        require_key(label_key, "label_key")
+        self.parts: tuple[Part, ...] | None = None
+        """The several inputs within a row, once a batch has been read. None if there is one."""
+        self._source = _as_source(data, input_key is not None)
+        self._input_key, self._label_key = input_key, label_key
+        self._dtype, self._device, self._rows = dtype, device, rows
+        self._count: int | None = None
+        self._had_rows = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        seen = 0
+        for inputs, labels in _regroup(self._read(), self._rows):
+            dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
+            inputs = inputs.to(self._device, dtype)
+            _require_finite(inputs, seen)
+            seen += len(inputs)
+            self._had_rows = True
+            yield inputs, None if labels is None else labels.to(self._device)
+        if not self._had_rows:
+            raise FsdError("The data has no rows.")
+        if seen == 0:
+            raise FsdError(f"The data was empty when read again. {_ONE_SHOT}")
+        if self._count not in (None, seen):
+            raise FsdError(f"The data had {self._count} rows on one pass and {seen} on the next.")
+        self._count = seen
+
+    def count(self) -> int:
+        """The number of rows. Reads and checks them all, unless a whole pass has been made."""
+        return self._count or sum(len(inputs) for inputs, _ in self)
+
+    def sample(self) -> Tensor:
+        """A few inputs, enough to see how a network treats them."""
+        return next(iter(self))[0][:3].clone()  # A view would keep the whole batch alive.
+
+    def _read(self) -> Iterator[Batch]:
+        """The source's own batches, for as long as their rows look like the first."""
+        first, seen = None, 0
+        for item in self._source:
+            given, labels = _select(item, self._input_key, self._label_key)
+            inputs, parts = self._as_rows(given, seen)
+            if labels is not None and len(labels) != len(inputs):
+                raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
+            form = _describe(inputs, parts, labels)
+            first = first or form
+            if form != first:
+                raise FsdError(
+                    f"Row {seen} of the data has {form}, but row 0 has {first}. "
+                    "Pad or resize all examples to one shape."
+                )
+            self.parts = parts
+            seen += len(inputs)
+            yield inputs, labels
+
+    def _as_rows(self, given: Any, offset: int) -> tuple[Tensor, tuple[Part, ...] | None]:
+        named: list[tuple[str | None, Any]]
+        if isinstance(given, Mapping) and given:
+            named = [(name, given[name]) for name in sorted(given)]
+        elif isinstance(given, tuple | list) and given:
+            named = [(None, values) for values in given]
+        else:
+            return _as_tensor(given, "inputs"), None
+        tensors = []
+        for name, values in named:
+            tensor = _as_tensor(values, "inputs" if name is None else f"inputs {name!r}")
+            tensors.append(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+            _require_finite(tensors[-1], offset)
+        if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
+            raise FsdError(f"The data's inputs have different numbers of rows: {lengths}.")
+        parts = tuple(Part.of(name, one) for (name, _), one in zip(named, tensors, strict=True))
+        return join(tensors), parts
+
+
+def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
+    """Something that yields the data in batches of any size, as often as asked."""
+    if isinstance(data, Iterator):
+        raise FsdError(f"The data is a one-shot iterator ({type(data).__name__}). {_ONE_SHOT}")
+    if isinstance(data, DataLoader):
+        return data
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=_LOADER_ROWS)
+    if isinstance(data, Tensor | np.ndarray | Mapping):
+        return [data]
+    if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
+        if isinstance(data, list) and not has_keys and _look_alike(*data):
+            warnings.warn(
+                "This list is read as (inputs, labels). If it holds two batches, join them with "
+                "torch.cat; if it is a pair, pass a tuple.",
+                stacklevel=4,
+            )
+        return [data]
+    if isinstance(data, tuple) and has_keys:
+        return [data]
+    for part in data[:2] if isinstance(data, tuple | list) else [data]:
+        if hasattr(part, "to_numpy"):
+            raise FsdError(f"The data holds a {type(part).__name__}. Pass its .to_numpy().")
+    raise FsdError(
+        "The data must be a tensor, an (inputs, labels) pair, a dict of tensors, a Dataset or a "
+        f"DataLoader, not this {type(data).__name__}."
+    )
+
+
+def _is_pair(inputs: object, labels: object) -> bool:
+    arrays = (Tensor, np.ndarray)
+    if isinstance(inputs, Mapping):
+        inputs = tuple(inputs.values())
+    several = inputs if isinstance(inputs, tuple) else [inputs]
+    return all(isinstance(one, arrays) for one in several) and (
+        labels is None or isinstance(labels, arrays)
+    )
+
+
+def _look_alike(first: Any, second: Any) -> bool:
+    both = all(isinstance(one, Tensor | np.ndarray) for one in (first, second))
+    return both and (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype)
+
+
+def _select(item: Any, input_key: Keys | None, label_key: Key | None) -> tuple[Any, Tensor | None]:
+    """A batch's inputs and labels. Without keys, they are its first item and its second."""
+
+    def take(key: Key, argument: str = "input_key") -> Any:
+        return pick(item, key, argument, "a batch of the data")
+
+    labels = None
+    if input_key is None:
+        if isinstance(item, Mapping):
+            raise FsdError(
+                f"The data yields dicts with the keys {list(item)}. Name the network's inputs "
+                "with input_key, and the labels, if any, with label_key."
+            )
+        inputs, labels, *_ = [*item, None] if isinstance(item, tuple | list) else [item, None]
+    elif isinstance(input_key, str | int):
+        inputs = take(input_key)
+    elif isinstance(input_key[0], str):
+        inputs = {key: take(key) for key in input_key}
+    else:
+        inputs = [take(key) for key in input_key]
+    if label_key is not None:
+        labels = take(label_key, "label_key")
+    return inputs, None if labels is None else _as_tensor(labels, "labels")
+
+
+def _as_tensor(values: object, role: str) -> Tensor:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        # torch takes neither read-only memory, negative strides nor foreign byte orders.
+        native = np.require(values, values.dtype.newbyteorder("="), ["C", "W"])
+        values = torch.from_numpy(native)
+    if not isinstance(values, Tensor):
+        kind = getattr(values, "dtype", type(values).__name__)
+        raise FsdError(f"The data's {role} must be a numeric tensor or array, not {kind}.")
+    if values.ndim == 0:
+        raise FsdError(f"The data's {role} have no batch axis.")
+    return values.detach()
+
+
+def _describe(inputs: Tensor, parts: tuple[Part, ...] | None, labels: Tensor | None) -> str:
+    each = [f"{p.name or 'an input'} of shape {p.shape} and type {p.dtype}" for p in parts or ()]
+    return (", ".join(each) or f"inputs of shape {tuple(inputs.shape[1:])}") + (
+        " and no label" if labels is None else f" and labels of shape {tuple(labels.shape[1:])}"
+    )
+
+
+def _regroup(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """Cut and join batches to `rows` each, so that no result depends on the loader's size."""
+    pieces: list[Batch] = []
+    held = 0
+    for inputs, labels in batches:
+        start = 0
+        while start < len(inputs):
+            stop = min(start + rows - held, len(inputs))
+            # A loader may refill one buffer, so a piece that has to wait is copied.
+            pieces.append(
+                (inputs[start:stop].clone(), None if labels is None else labels[start:stop].clone())
+            )
+            held, start = held + stop - start, stop
+            if held == rows:
+                yield _join(pieces)
+                pieces, held = [], 0
+    if pieces:
+        yield _join(pieces)
+
+
+def _join(pieces: list[Batch]) -> Batch:
+    if len(pieces) == 1:
+        return pieces[0]
+    labels = [labels for _, labels in pieces if labels is not None]
+    return torch.cat([inputs for inputs, _ in pieces]), torch.cat(labels) if labels else None
+
+
+def _require_finite(inputs: Tensor, offset: int) -> None:
+    # The sum is a quick screen; it can overflow on its own, so the rows have the last word.
+    if not inputs.is_floating_point() or inputs.sum().isfinite():
+        return
+    bad = (~inputs.isfinite()).reshape(len(inputs), -1).any(1).nonzero()
+    if len(bad):
+        raise FsdError(
+            f"Row {offset + int(bad[0])} of the data (counting from 0) "
+            f"holds NaN or infinity as {inputs.dtype}."
+        )

@@ -1,0 +1,91 @@
+"""Ours: inputs from a low-rank Gaussian mixture, through both real networks.
+
+A draw from component k is
+
+    x = origin + 2^exponent ⊙ ((μₖ + ε₁Fₖ + ε₂ ⊙ σₖ) B + ρₖ ε₃ ⊙ τ),    ε ~ N(0, I).
+
+All K components lie in the span of q directions B, so each costs multiples of q, not of the d
+input values. The state, in which the first three take a byte a value:
+
+    basis         (q, d)              B
+    components    (K, 2 + rank, q)    μ, σ and the factors F
+    residual      (d,)                τ: the standard deviations that B leaves
+    roughness     (K,)                ρ
+    share         (K,)
+    origin, exponent                  see `subspace.Frame`; and for CNNs, the state of `texture`
+"""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.mixture.draws import draw_inputs, expand
+from fsdbench.estimators.mixture.fit import fit_mixture
+from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
+from fsdbench.estimators.mixture.sizes import Shape, choose_sizes
+from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
+from fsdbench.estimators.mixture.tuning import tune
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.strata import Classes
+
+
+@register("mixture")
+@dataclass(frozen=True)
+class Mixture(SampledEstimator):
+    """Low-rank Gaussian mixture inputs, through both real networks."""
+
+    version = 1
+    fit_cost = 8
+    keeps_examples = False
+    inputs_only = True
+    wide_state = True
+
+    samples: int = 128
+    budget: int | None = None
+    """Bytes beside the anchor. None: those of 200 float32 examples."""
+    components: int | None = None
+    """Over all classes together. This and the next two follow from the budget where None."""
+    rank: int | None = None
+    """Factors in each component."""
+    basis: int | None = None
+    """Directions that the components share."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "samples", "reuse", "budget", "components", "basis")
+        if self.rank is not None and self.rank < 0:
+            raise FsdError(f"The option 'rank' must be at least 0, not {self.rank}.")
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        sample = data.sample()
+        if not sample.is_floating_point():
+            raise Unsupported(
+                f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use coreset."
+            )
+        d, itemsize = sample[0].numel(), wide(context.dtype).itemsize
+        textured, classes = wants_texture(anchor, sample), Classes.of(data, context.device)
+        fixed = (itemsize + 2) * d + UNIT_NBYTES
+        fixed += texture_nbytes(sample.shape[1], itemsize) if textured else 0
+        shape = Shape(d, data.count(), len(classes.counts), fixed)
+        sizes = choose_sizes(shape, self.budget, self.basis, self.components, self.rank)
+        state = fit_mixture(data, classes, sizes, context)
+        return tune(state, anchor, data, context) if textured else state
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"expanded": expand(state, context)}
+
+    def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
+        inputs = draw_inputs(context.cache["expanded"], self.samples, context).to(context.dtype)
+        outputs = forward(anchor, inputs)
+        if outputs.isnan().any():
+            raise Unsupported(
+                "The anchor gives NaN on drawn inputs, which can leave the data's range. Does it "
+                "take a root or a logarithm of them? Use coreset."
+            )
+        return Probe(inputs, outputs)

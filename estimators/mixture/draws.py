@@ -1,0 +1,58 @@
+"""Drawing inputs from a mixture. `mixture.py` describes the model and its state."""
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.mixture.quantized import dequantize
+from fsdbench.estimators.mixture.subspace import Frame
+from fsdbench.estimators.mixture.texture import apply_texture
+from fsdbench.estimators.statistics.strata import stratified
+
+# Numbers to hold at a time: of gathered factors, and of images whose texture is worked on.
+_PIECE = 2**22
+
+
+def expand(state: State, context: Context) -> State:
+    """The state with real numbers for its bytes, and with `basis` and `residual` in data units."""
+    dtype = wide(context.dtype)
+    unit = Frame(state["origin"].to(dtype), state["exponent"]).unit
+    return state | {
+        "basis": dequantize(state, "basis", dtype).mul_(unit),
+        "residual": dequantize(state, "residual", dtype).mul_(unit),
+        "components": dequantize(state, "components", dtype),
+    }
+
+
+def draw_inputs(
+    expanded: State, samples: int, context: Context, gains: Tensor | None = None
+) -> Tensor:
+    """Each component gets its share of the draws, in pairs that mirror each other in its mean.
+
+    Whatever is odd in the noise cancels within a pair. `gains` is (2, q), and scales the means and
+    the deviations from them along each direction.
+    """
+    basis, components = expanded["basis"], expanded["components"]
+    groups = stratified(expanded["share"], -(-samples // 2), context)
+    rows = max(1, _PIECE // components[0].numel())
+    weights = context.normal(len(groups), 1, components.shape[1] - 2).split(rows)
+    factored = [w @ components[own, 2:] for w, own in zip(weights, groups.split(rows), strict=True)]
+    within = torch.cat(factored)[:, 0] + components[groups, 1] * context.normal(
+        len(groups), len(basis)
+    )
+    centres = components[groups, 0]
+    if gains is not None:
+        centres, within = centres * gains[0], within * gains[1]
+    offsets = context.normal(len(groups), basis.shape[1]).mul_(expanded["residual"])
+    offsets = offsets * expanded["roughness"][groups, None] + within @ basis
+    means = centres @ basis + expanded["origin"].flatten()
+    inputs = torch.stack([means + offsets, means - offsets], 1).flatten(0, 1)
+    if samples % 2:  # Any row may be the one to go, so that no component is favoured.
+        order = torch.randperm(len(inputs), generator=context.generator, device=context.device)
+        inputs = inputs[order[1:]]
+    inputs = inputs.reshape(samples, *expanded["origin"].shape)
+    if "texture/field" not in expanded:
+        return inputs
+    pieces = inputs.split(max(1, _PIECE // inputs[0].numel()))
+    return torch.cat([apply_texture(expanded, piece, context) for piece in pieces])

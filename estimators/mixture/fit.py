@@ -1,0 +1,102 @@
+"""Fitting the mixture to a stream. `mixture.py` describes the model and its state."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.mixture.clusters import cluster, identities
+from fsdbench.estimators.mixture.quantized import dequantize, quantize
+from fsdbench.estimators.mixture.sizes import Sizes
+from fsdbench.estimators.mixture.subspace import Frame, piece_rows, principal_axes, with_fixed_signs
+from fsdbench.estimators.statistics.strata import Classes
+
+_MAX_COORDINATES = 2**25
+"""Components are fitted to a random share of the rows, if all would have more coordinates."""
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """The data in the basis, and what the basis misses."""
+
+    coordinates: Tensor  # (rows, q)
+    classes: Tensor  # (rows,)
+    missed: Tensor  # (rows,): the squared length of the residual
+    variance: Tensor  # (d,): the residual's
+
+
+def fit_mixture(data: Batches, classes: Classes, sizes: Sizes, context: Context) -> State:
+    frame = Frame.of(data, context)
+    state = quantize("basis", principal_axes(data, frame, sizes.basis, context))
+    # Everything after this is fitted to the rounded basis, so its rounding costs next to nothing.
+    basis = dequantize(state, "basis", frame.origin.dtype)
+    projected, lengths = _project(data, classes, frame, basis, context), basis.norm(dim=1)
+    points = projected.coordinates * lengths
+    if len(identities(points).unique()) < 3:
+        raise Unsupported(
+            "mixture needs three different examples or more: the statistics of fewer would give "
+            "them away. Use exact."
+        )
+    groups = cluster(points, projected.classes, sizes.components, derive_seed(context.seed, "k"))
+    counts = groups.bincount()
+    members = groups.argsort(stable=True).split(counts.tolist())
+    rank = min(sizes.rank, len(basis))
+    rows = torch.stack([_component(points[own], rank) for own in members]) / lengths
+    missed = torch.stack([projected.missed[own].mean() for own in members])
+    return (
+        state
+        | quantize("components", rows)
+        | quantize("residual", projected.variance.sqrt())
+        | {
+            "origin": frame.origin,
+            "exponent": frame.exponent,
+            "share": (counts / len(groups)).float(),
+            "roughness": (missed / projected.missed.mean()).nan_to_num(0).sqrt().float(),
+        }
+    )
+
+
+def _project(
+    data: Batches, classes: Classes, frame: Frame, basis: Tensor, context: Context
+) -> _Projection:
+    """Least-squares coordinates, sorted, so that the order of the rows changes no component."""
+    solver = torch.linalg.pinv((basis @ basis.T).double(), hermitian=True, rtol=1e-9).to(
+        basis.dtype
+    )
+    chance = _MAX_COORDINATES / (len(basis) * data.count())
+    squares, held = torch.zeros_like(basis[0], dtype=torch.float64), []
+    for inputs, labels in data:
+        rows = piece_rows(inputs)
+        own_classes = classes.index(inputs, labels).split(rows)
+        for piece, own in zip(inputs.split(rows), own_classes, strict=True):
+            x = frame.measure(piece)
+            coordinates = x @ basis.T @ solver
+            missed = x.addmm_(coordinates, basis, alpha=-1).square_()
+            squares += missed.sum(0)
+            kept = torch.rand(len(x), generator=context.generator, device=x.device) < chance
+            held.append((coordinates[kept], own[kept], missed.sum(1)[kept]))
+    coordinates, own, missed = (torch.cat(column) for column in zip(*held, strict=True))
+    order = coordinates[:, 0].argsort(stable=True)
+    return _Projection(coordinates[order], own[order], missed[order], squares / data.count())
+
+
+def _component(points: Tensor, rank: int) -> Tensor:
+    """(2 + rank, q): the mean, the standard deviations that the factors leave, and the factors.
+
+    Factors beyond half the number of points stay zero: with more, they would span the points.
+    """
+    mean = points.mean(0)
+    centred = (points - mean).double() / len(points) ** 0.5
+    used = min(rank, len(points) // 2)
+    factors = centred.new_zeros(rank, centred.shape[1])
+    if used and len(points) < centred.shape[1]:
+        factors[:used] = torch.linalg.eigh(centred @ centred.T)[1][:, -used:].T.flip(0) @ centred
+    elif used:
+        variances, axes = torch.linalg.eigh(centred.T @ centred)
+        factors[:used] = (axes * variances.clamp_min(0).sqrt())[:, -used:].T.flip(0)
+    left = (centred.square().sum(0) - factors.square().sum(0)).clamp_min(0).sqrt()
+    return torch.cat([mean[None], left[None], with_fixed_signs(factors)]).to(points.dtype)

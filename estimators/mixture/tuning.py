@@ -1,0 +1,105 @@
+"""Tuning a mixture of images, until a CNN responds to its draws as it does to the data.
+
+The response is each channel's mean and root mean square, at the input of every convolution and
+linear layer. A few hundred gains are fitted to it with Adam, and then folded into the state.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.mixture.draws import draw_inputs, expand
+from fsdbench.estimators.mixture.quantized import quantize
+from fsdbench.estimators.networks.handling import two_or_more
+from fsdbench.estimators.statistics.examples import choose_coreset
+
+_STEPS, _LEARNING_RATE = 100, 0.04
+# Input values in a step's draws, and in the real examples, with the least rows for large images.
+_DRAWN_VALUES, _MIN_DRAWN, _MAX_DRAWN = 2**19, 8, 128
+_REAL_VALUES, _MIN_REAL = 2**24, 128
+
+
+def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> State:
+    """The state with a texture; or as it is, if the draws give no response to tune."""
+    d = state["origin"].numel()
+    rows = min(max(_DRAWN_VALUES // d // 2 * 2, _MIN_DRAWN), _MAX_DRAWN)
+    real = choose_coreset(data, max(_REAL_VALUES // d, _MIN_REAL), context)
+    with torch.no_grad():
+        parts = [(len(piece) / len(real), _response(anchor, piece)) for piece in real.split(rows)]
+    target = {
+        layer: torch.stack([share * own[layer] for share, own in parts]).sum(0)
+        for layer in parts[0][1]
+        if all(layer in own for _, own in parts)
+    }
+    limits = widened(torch.stack([real.amin((0, 2, 3)), real.amax((0, 2, 3))]))
+    del real
+    expanded = expand(state, context)
+    logarithms = limits.new_zeros(2, len(state["basis"]), requires_grad=True)
+    roughening = limits.new_zeros((), requires_grad=True)
+    shift = limits.new_zeros(limits.shape[1], requires_grad=True)
+    # At a strength of zero, its gradient would be noise.
+    field = limits.new_tensor([0.5, 0]).requires_grad_()
+    tuned = [logarithms, roughening, shift, field]
+
+    def changes() -> State:
+        return {
+            "origin": state["origin"] + (0.1 * (limits[1] - limits[0]) * shift)[:, None, None],
+            "roughness": state["roughness"] * roughening.exp().float(),
+            "texture/field": field,
+            "texture/range": limits,
+        }
+
+    optimizer = torch.optim.Adam(tuned)
+    for step in range(_STEPS):
+        drawn = draw_inputs(expanded | changes(), rows, context, logarithms.exp())
+        loss = _mismatch(_response(anchor, drawn.to(context.dtype)), target)
+        if not (loss.requires_grad and loss.isfinite()):
+            return state
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
+        gradients = torch.autograd.grad(loss, tuned, materialize_grads=True)
+        for tensor, gradient in zip(tuned, gradients, strict=True):
+            tensor.grad = gradient.nan_to_num(0, 0, 0)
+        optimizer.step()
+    with torch.no_grad():
+        components = expanded["components"]
+        components[:, :1] *= logarithms[0].exp()
+        components[:, 1:] *= logarithms[1].exp()
+        return state | changes() | quantize("components", components)
+
+
+def _response(anchor: nn.Module, inputs: Tensor) -> dict[nn.Module, Tensor]:
+    """(2, channels) for each layer's first call: the mean and the mean square of its input."""
+    found: dict[nn.Module, Tensor] = {}
+
+    def keep(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args and layer not in found:
+            axis = -3 if isinstance(layer, nn.Conv2d) else -1
+            x = widened(args[0]).clone()  # The network may go on to change it in place.
+            others = [other for other in range(x.ndim) if other != axis % x.ndim]
+            found[layer] = torch.stack([x.mean(others), x.square().mean(others)])
+
+    layers = (module for module in anchor.modules() if isinstance(module, nn.Conv2d | nn.Linear))
+    hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
+    try:
+        anchor(two_or_more(inputs).clone())
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return found
+
+
+def _mismatch(found: dict[nn.Module, Tensor], target: dict[nn.Module, Tensor]) -> Tensor:
+    """The sum over layers of the relative squared error."""
+
+    def rooted(moments: Tensor, floor: Tensor) -> Tensor:
+        return torch.stack([moments[0], (moments[1] + floor).sqrt()])
+
+    total = torch.zeros(())
+    for layer, wanted in target.items():
+        if layer in found and (floor := 1e-6 * wanted[1].mean()) > 0:
+            goal = rooted(wanted, floor)
+            error = rooted(found[layer], floor) - goal
+            total = total + error.square().sum() / goal.square().sum()
+    return total

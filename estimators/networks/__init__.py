@@ -1,0 +1,1 @@
+"""Copying, running and checking the caller's networks, without changing them."""

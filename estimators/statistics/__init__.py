@@ -1,0 +1,1 @@
+"""What estimators keep of the data: examples, classes and moments."""

@@ -1,0 +1,79 @@
+"""Stored examples: choosing them from a stream, keeping them small, and taking minibatches."""
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.statistics.strata import Classes, rank_within, stratified
+
+_BYTE_VALUES = 256
+
+
+def choose_coreset(data: Batches, size: int, context: Context) -> Tensor:
+    """`size` inputs, or all if there are fewer. Each class gets its share of them.
+
+    Each row gets a random key, and each class's smallest keys stay. Every row has the same chance,
+    so a mean over the coreset is unbiased. With one seed and size, every estimator keeps the same.
+    """
+    classes = Classes.of(data, context.device)
+    quotas = classes.counts
+    if size < data.count():
+        quotas = stratified(classes.counts, size, context).bincount(minlength=len(quotas))
+    held: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def thin() -> None:
+        keys, groups, rows = (torch.cat(column) for column in zip(*held, strict=True))
+        order = keys.argsort(stable=True)
+        kept = order[rank_within(groups[order]) < quotas[groups[order]]]
+        held[:] = [(keys[kept], groups[kept], rows[kept])]
+
+    for inputs, labels in data:
+        keys = torch.rand(
+            len(inputs), generator=context.generator, dtype=torch.float64, device=context.device
+        )
+        held.append((keys, classes.index(inputs, labels), inputs))
+        if sum(len(part[0]) for part in held) > 2 * size:
+            thin()
+    thin()
+    return held[0][2]
+
+
+def pack(inputs: Tensor) -> State:
+    """The inputs as a state, without loss. Images take a byte a value, however they were scaled.
+
+    `levels` lists the values that occur, for all channels or for each, and `codes` points into it.
+    Where there are more than 256, or little would be saved, the state holds `inputs`.
+    """
+    for channels in (1, inputs.shape[1]) if inputs.ndim > 2 else (1,):
+        found = [
+            values.unique(return_inverse=True)
+            for values in inputs.reshape(len(inputs), channels, -1).unbind(1)
+        ]
+        width = max(len(levels) for levels, _ in found)
+        packed_nbytes = inputs.numel() + channels * width * inputs.element_size()
+        if width <= _BYTE_VALUES and packed_nbytes <= 0.75 * inputs.nbytes:
+            table = inputs.new_zeros(channels, width)
+            for row, (levels, _) in zip(table, found, strict=True):
+                row[: len(levels)] = levels
+            codes = torch.stack([codes for _, codes in found], 1).reshape(inputs.shape)
+            return {"codes": codes.to(torch.uint8), "levels": table}
+    return {"inputs": inputs}
+
+
+def unpack(state: State) -> Tensor:
+    """The inputs that `pack` was given."""
+    if "inputs" in state:
+        return state["inputs"]
+    codes, levels = state["codes"], state["levels"]
+    channels = torch.arange(len(levels), device=levels.device)[:, None]
+    return levels[channels, codes.reshape(len(codes), len(levels), -1).long()].reshape(codes.shape)
+
+
+def choose_rows(stored: int, samples: int, context: Context) -> Tensor:
+    """`samples` random row numbers. No row comes again before every row has come."""
+    rounds = [
+        torch.randperm(stored, generator=context.generator, device=context.device)
+        for _ in range(-(-samples // stored))
+    ]
+    return torch.cat(rounds)[:samples]

@@ -1,0 +1,1 @@
+"""Reading a network from the torch functions that it calls."""

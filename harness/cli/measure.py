@@ -1,0 +1,148 @@
+"""The `fsdbench measure` command. Heavy modules are imported once it runs."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fsdbench.estimators import FsdError
+from fsdbench.harness.cli.data_flags import with_reading_flags
+from fsdbench.reports.render.text import printable
+
+if TYPE_CHECKING:
+    from fsdbench.datasets.readers.reading import ReadOptions
+
+
+@with_reading_flags
+def measure(
+    model: Annotated[
+        str, typer.Option(metavar="FILE.py:FACTORY", help="A class or function for the network.")
+    ],
+    anchor: Annotated[str, typer.Option(metavar="CKPT", help="The weights to measure from.")],
+    other: Annotated[
+        list[str], typer.Option(metavar="CKPT...", help="The weights to measure to. Repeatable.")
+    ],
+    data: Annotated[
+        Path, typer.Option(metavar="FILE", help=".npz, .npy, a table, IDX or an image folder.")
+    ],
+    # An option takes one value, so the rest of `--other a b c` arrives as arguments.
+    more: Annotated[list[str] | None, typer.Argument(metavar="CKPT", hidden=True)] = None,
+    estimators: Annotated[
+        str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
+    ] = None,
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A file that registers estimators. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
+    ] = None,
+    distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
+    temperature: Annotated[float, typer.Option(help="For kl.")] = 1.0,
+    output_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Draws, for estimators that sample.")] = 4000,
+    seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    float64: Annotated[bool, typer.Option("--float64", help="Run in double precision.")] = False,
+    key: Annotated[
+        str | None, typer.Option(help="Where the weights are in each checkpoint. Or CKPT:KEY.")
+    ] = None,
+    unpickle: Annotated[
+        bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
+    ] = False,
+    split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
+    *,
+    reading: "ReadOptions",
+) -> None:
+    """Hold every estimator against the true FSD between your own checkpoints."""
+    from fsdbench.estimators.distances import Distance
+    from fsdbench.harness.cli import selection
+    from fsdbench.harness.measure.estimates import Request, run_measurement
+    from fsdbench.harness.models.factories import ModelFactory
+    from fsdbench.reports import measurements
+
+    if split not in ("train", "test"):
+        raise FsdError.unknown("split", split, ["train", "test"])
+    if out is not None:
+        _require_writable(out)
+    with _printing_to_stderr():
+        plugins = selection.load_plugins(plugin or ())
+        for message in (*plugins.warnings, *plugins.failures):
+            _say(message)
+        request = Request(
+            methods=selection.choose_methods(estimators, plugins),
+            distance=Distance(distance, temperature),
+            device=selection.parse_device(device),
+            factory=ModelFactory.parse(model),
+            anchor=anchor,
+            others=_expand([*other, *(more or ())]),
+            data=data,
+            reading=reading,
+            split=split,
+            output_key=_parse_key(output_key),
+            samples=samples,
+            seed=seed,
+            float64=float64,
+            key=key,
+            unpickle=unpickle,
+        )
+        result = run_measurement(request, _say)
+    if as_json:
+        print(measurements.as_json(result))
+    else:
+        measurements.print_tables(result)
+    if out is not None:
+        _say(f"Wrote {', '.join(measurements.write_folder(result, out))} to {out}.")
+    elif result.is_scored:
+        _say("Pass --out DIR for Figure 3a and the tables as CSV.")
+    if plugins.failures or any(row.status == "failed" for row in result.rows):
+        raise typer.Exit(1)
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _parse_key(text: str | None) -> str | int | None:
+    return int(text) if text and text.removeprefix("-").isdecimal() else text
+
+
+def _expand(names: list[str]) -> list[str]:
+    """Each name once. Patterns are expanded here for shells that leave them."""
+    expanded = []
+    for name in names:
+        # pathlib's `glob` takes no absolute pattern.
+        matches = [] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+        expanded += matches or [name]
+    return list(dict.fromkeys(expanded))
+
+
+def _require_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise FsdError(f"Cannot write to {folder}: {nearest} is no folder, or is read-only.")
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keeps standard output for the results, whatever the user's code or its children print."""
+    stdout = sys.stdout
+    stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

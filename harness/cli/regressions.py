@@ -1,0 +1,81 @@
+"""The commands `baseline` and `compare`. Each imports what it needs when it runs."""
+
+import math
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fsdbench.estimators import FsdError
+from fsdbench.reports.render.text import printable
+
+
+def baseline(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The baseline, as JSON.")],
+    estimators: Annotated[
+        str | None,
+        typer.Option(help="Default: those in FILE, and all plugins, or else all built-in ones."),
+    ] = None,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Registers estimators. Repeatable.")
+    ] = None,
+    accept: Annotated[bool, typer.Option("--accept", help="Write the changes to FILE.")] = False,
+) -> None:
+    """Hold FLOPs, stored bytes and seeded scores against a committed file."""
+    from fsdbench.harness.cli.selection import choose_methods, load_plugins
+    from fsdbench.harness.measure.baseline import changes, measure, read_baseline, write_baseline
+
+    stored = {} if accept and not file.exists() else read_baseline(file)
+    plugins = load_plugins(plugin or ())
+    if broken := [*plugins.failures, *plugins.warnings]:
+        raise FsdError(" ".join(broken))
+    methods = choose_methods(estimators, plugins)
+    if estimators is None:
+        own = [method for method in methods if not method.is_built_in] or methods
+        try:
+            methods = choose_methods(",".join([*stored, *(m.label for m in own)]), plugins)
+        except FsdError as error:
+            raise FsdError(f"In {file}: {error} A plugin needs its --plugin.") from error
+    count = 0
+    for method in methods:
+        try:
+            found = measure(method)
+        except Exception as error:
+            if not isinstance(error, FsdError):
+                traceback.print_exc()
+            raise FsdError(f"{method.label} failed, and nothing was written. {error}") from error
+        for change in (listed := list(changes(method.label, stored.get(method.label), found))):
+            print(printable(change))
+        if listed:  # The others keep their figures, so that small drifts cannot add up.
+            stored[method.label], count = found, count + 1
+    print(f"{count} of {len(methods)} estimators changed.")
+    if accept:
+        write_baseline(file, stored)
+    elif count:
+        print("If that is meant, run the same command with --accept.")
+        raise typer.Exit(1)
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD")],
+    new: Annotated[Path, typer.Argument(metavar="NEW")],
+    slowdown: Annotated[
+        float, typer.Option(help="The least factor on a time that counts as large.")
+    ] = 1.4,
+) -> None:
+    """Name what regressed between two result folders, or two files of `make bench`."""
+    from fsdbench.reports.regressions import compare_paths
+
+    if not 1 < slowdown < math.inf:
+        raise FsdError(f"--slowdown is a factor above 1, not {slowdown:g}.")
+    verdicts, remarks = compare_paths(old, new, slowdown)
+    for remark in remarks:
+        print(printable(f"Note: {remark}"))
+    for kind in ("improved", "unclear", "regressed"):
+        for verdict in (own for own in verdicts if own.kind == kind):
+            print(printable(f"{kind.capitalize()}: {verdict.text}"))
+    regressed = sum(verdict.kind == "regressed" for verdict in verdicts)
+    print(f"{regressed} of {len(verdicts)} comparisons regressed.")
+    if regressed:
+        raise typer.Exit(1)

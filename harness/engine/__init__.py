@@ -1,0 +1,1 @@
+"""Jobs, the store of their results, and the places where they run."""

@@ -1,0 +1,64 @@
+"""Finished jobs' results on disk, each in a file named by its key."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.archive import read_archive, write_archive
+from fsdbench.harness.engine.jobs import Checkpoint, Job, Result
+
+SECONDS_PER_BYTE = 1e-7
+"""The work that a checkpoint must save to be written: about ten times what writing takes."""
+
+
+@dataclass(frozen=True)
+class JobStore:
+    folder: Path
+
+    def open(self) -> None:
+        """Create the folder, hidden from git, and clear what a killed run left half written."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / ".gitignore").write_text("*\n")
+        for scratch in self.folder.glob(".*.partial"):
+            scratch.unlink(missing_ok=True)
+
+    def has(self, job: Job) -> bool:
+        """Whether a sound result is stored. A damaged one counts as missing, and is made again."""
+        try:
+            self.read(job)
+        except FsdError:
+            return False
+        return True
+
+    def read(self, job: Job) -> Result:
+        tensors, header = read_archive(self._path(job))
+        return Result(header["rows"], tensors)
+
+    def write(self, job: Job, result: Result) -> None:
+        write_archive(self._path(job), result.tensors, {"kind": "job", "rows": result.rows})
+        self._path(job, "unfinished").unlink(missing_ok=True)
+
+    def checkpoint(self, job: Job) -> Checkpoint:
+        return _StoredCheckpoint(self._path(job, "unfinished"))
+
+    def _path(self, job: Job, suffix: str = "safetensors") -> Path:
+        return self.folder / f"{job.key}.{suffix}"
+
+
+class _StoredCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self._path, self._written = path, time.monotonic()
+
+    def read(self) -> Result:
+        try:
+            tensors, header = read_archive(self._path)
+        except FsdError:  # There is none, or a damaged one.
+            return Result()
+        return Result(header["rows"], tensors)
+
+    def write(self, progress: Result) -> None:
+        nbytes = sum(tensor.nbytes for tensor in progress.tensors.values())
+        if time.monotonic() - self._written >= nbytes * SECONDS_PER_BYTE:
+            write_archive(self._path, progress.tensors, {"kind": "job", "rows": progress.rows})
+            self._written = time.monotonic()

@@ -1,0 +1,74 @@
+"""Running one job, under the same conditions in any process."""
+
+import pickle
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.harness.engine.jobs import Job
+from fsdbench.harness.engine.plugins import Snapshot, restore
+from fsdbench.harness.engine.store import JobStore
+
+THREADS = 1
+"""Sums round differently on several threads, and timings vary more. Jobs fill the cores instead."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["done", "skipped", "failed"]
+    message: str = ""
+    traceback: str = ""
+    hardware: dict[str, object] | None = None
+    """Where the job ran, if that was another machine."""
+    was_stored: bool = field(default=False, compare=False)
+    """An earlier run did the job."""
+
+
+def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
+    """The job's key and outcome. Only a finished job is stored."""
+    try:
+        with fixed_conditions():
+            store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
+    except Unsupported as refusal:
+        return job.key, Outcome("skipped", str(refusal))
+    except (Exception, SystemExit) as error:
+        details = "" if isinstance(error, FsdError) else traceback.format_exc()
+        return job.key, Outcome("failed", describe(error), details)
+    return job.key, Outcome("done")
+
+
+def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> tuple[str, Outcome]:
+    """`run_job` in a worker, for a job that the main process pickled, alone or in a dict."""
+    try:
+        restore(plugins)
+        job = pickle.loads(packed)
+    except (Exception, SystemExit) as error:
+        return key, Outcome("failed", f"A worker cannot load it: {describe(error)}")
+    return run_job(job[key] if isinstance(job, dict) else job, store)
+
+
+@contextmanager
+def fixed_conditions() -> Iterator[None]:
+    """These also undo what a plugin may do to torch's global settings, for the next job's sake."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(THREADS)
+    torch.set_default_dtype(torch.float32)
+    # Adam's averages for dead units decay to subnormal numbers, which slow a CPU severalfold.
+    torch.set_flush_denormal(True)
+    # By default, a GPU's convolutions round to 10 bits and vary from run to run.
+    cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    try:
+        with threadpool_limits(THREADS), private_randomness(0), torch.enable_grad(), cudnn:
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)

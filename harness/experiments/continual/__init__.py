@@ -1,0 +1,1 @@
+"""The experiments that learn tasks in turn, and their search for strengths."""

@@ -1,0 +1,86 @@
+"""The job that takes one method through a task sequence. It resumes at a task boundary."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
+from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
+from fsdbench.harness.experiments.continual.search import Search, Tuned, best_of
+from fsdbench.harness.experiments.continual.setup import ContinualSetup
+from fsdbench.harness.learners.interface import Diverged, Learner
+
+
+@dataclass(frozen=True, eq=False)
+class ContinualJob(Job):
+    course: ContinualSetup
+    entrant: ConfiguredMethod
+    tuned: Tuned | Search | None
+    """None: the method has no strength."""
+    chosen_by: str
+
+    def needs(self) -> list[Job]:
+        return [self.tuned] if isinstance(self.tuned, Search) else []
+
+    @property
+    def title(self) -> str:
+        return f"{self.entrant.method.label} on {self.course.data.name}, seed {self.course.seed}"
+
+    def prepare(self, needed: tuple[Result, ...]) -> tuple[Learner, Tuned | None]:
+        tuned = best_of(needed[0].rows) if isinstance(self.tuned, Search) else self.tuned
+        return self.entrant.learner(**({} if tuned is None else tuned.point.options)), tuned
+
+
+@dataclass(frozen=True, eq=False)
+class ContinualRun(ContinualJob):
+    """One row of `continual`, and the accuracy matrix."""
+
+    def run(self, *needed: Result) -> Result:
+        return self.resume(Checkpoint(), *needed)
+
+    def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
+        learner, tuned = self.prepare(needed)
+        course, saved = self.course, checkpoint.read()
+        matrix, tasks = list(saved.rows), course.scenario.tasks
+        state = {name: tensor.to(course.device) for name, tensor in saved.tensors.items()}
+        stages = course.stages(learner, state, matrix[-1]["learned"] if matrix else 0)
+        del state, saved
+        try:
+            for state, rows in stages:
+                matrix += rows
+                if rows[0]["learned"] < tasks:
+                    checkpoint.write(Result(matrix, state))
+            outcome = {"diverged": False, **summarize(matrix)}
+        except Diverged:
+            outcome = {
+                "diverged": True,
+                **dict.fromkeys(("accuracy", "backward_transfer", "nbytes")),
+            }
+        choice = dict.fromkeys(("strength", "penalty_distance", "temperature"))
+        row = {
+            "method": self.entrant.method.name,
+            "scenario": "multi-head" if course.data.multi_head else "single-head",
+            "network": course.architecture.name,
+            "tasks": tasks,
+            "epochs": learner.epochs,
+            **(choice if tuned is None else tuned.point.columns),
+            "chosen_by": self.chosen_by,
+            "at_edge": tuned is not None and tuned.at_edge,
+            **outcome,
+        }
+        cells = [{"table": "continual_matrix", **cell} for cell in matrix]
+        return Result([{"table": "continual", **row}, *cells])
+
+
+def summarize(matrix: list[Row]) -> Row:
+    """With R[i, j] the accuracy on task j after task i, and T tasks (Appendix E.2):
+
+    accuracy = mean of R[T, j];  backward transfer = mean over j < T of R[T, j] − R[j, j].
+    """
+    r = {(cell["learned"], cell["task"]): cell["accuracy"] for cell in matrix}
+    last = matrix[-1]["learned"]
+    known = last > 1 and None not in r.values()
+    return {
+        "accuracy": fmean(r[last, j] for j in range(1, last + 1)),
+        "backward_transfer": fmean(r[last, j] - r[j, j] for j in range(1, last)) if known else None,
+        "nbytes": matrix[-1]["nbytes"],
+    }

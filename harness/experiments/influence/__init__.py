@@ -1,0 +1,1 @@
+"""The experiments that remove training examples."""

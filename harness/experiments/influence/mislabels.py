@@ -1,0 +1,106 @@
+"""Mislabels: how soon a ranking by self-influence turns up corrupted labels (Figure 6).
+
+Every training example is scored by the first-order limit of equation 12, which takes a few
+optimizations in all. Some examples are then removed one by one, as a check on that limit.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.influence.response import Response
+from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.experiments.influence import setup as removals
+from fsdbench.harness.experiments.influence.base_networks import Division
+from fsdbench.harness.experiments.influence.setup import Removal, gets, numbers
+from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.runs.run import Request
+
+CHECKS = "mislabel_checks"
+
+
+@dataclass(frozen=True)
+class Settings(removals.Settings):
+    chains: int
+    checks: int
+    """Examples that get the full optimization too. Half of them have a corrupted label."""
+    seeds: int
+    """How many of the profile's seeds are run."""
+
+
+def plan_request(settings: Settings, request: Request, seed: int) -> Iterator[Entry]:
+    if not gets(request, seed, settings.seeds):
+        return
+    for removal in removals.removals(settings, request, seed, "mislabels", ("loss", "random")):
+        job = Ranking(removal, settings.chains, settings.checks)
+        further = (CHECKS,) if job.optimizes else ()
+        yield Entry(removal.method, job, distance=removal.base.distance, further_tables=further)
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking(Job):
+    """A row for each corrupted example, with its place among all; and the checks' rows."""
+
+    removal: Removal
+    chains: int
+    checks: int
+
+    @property
+    def title(self) -> str:
+        return f"mislabels of {self.removal}"
+
+    @property
+    def optimizes(self) -> bool:
+        return not (self.removal.is_control("loss") or self.removal.is_control("random"))
+
+    def needs(self) -> list[Job]:
+        return [self.removal.base]
+
+    def run(self, *needed: Result) -> Result:
+        division = self.removal.base.division()
+        response = self.removal.response(needed[0], division.training)
+        scores = self._scores(response, division)
+        common = {
+            "table": "mislabels",
+            "method": self.removal.method.name,
+            "examples": len(scores),
+            "chains": self.chains if self.optimizes else None,
+            "steps": response.steps if self.optimizes else None,
+            "diverged": bool(scores.isnan().any()),
+        }
+        if common["diverged"]:
+            return Result([common | {"point": None, "rank": None}])
+        # The examples are in random order, so a stable sort breaks ties at random.
+        order = scores.argsort(descending=True, stable=True)
+        rows = [
+            common | {"point": int(division.rows[order[place]]), "rank": place + 1}
+            for place in division.corrupted[order].nonzero().flatten().tolist()
+        ]
+        checks = self._checks(response, division, scores) if self.optimizes else ()
+        return Result([*rows, *checks])
+
+    def _scores(self, response: Response, division: Division) -> Tensor:
+        seed = derive_seed(self.removal.base.subject.seed, "mislabels")
+        if self.removal.is_control("random"):
+            generator = torch.Generator().manual_seed(seed)
+            return torch.rand(response.count, generator=generator, dtype=torch.float64)
+        if self.removal.is_control("loss"):
+            return response.losses(*division.training).cpu()
+        return response.first_order(*division.training, self.chains, seed).scores
+
+    def _checks(self, response: Response, division: Division, scores: Tensor) -> Iterator[Row]:
+        kinds = (division.corrupted, ~division.corrupted)
+        chosen = torch.cat([kind.nonzero().flatten()[: self.checks // 2] for kind in kinds])
+        solved = response.solve(*division.training.select(chosen)).scores
+        columns = chosen.tolist(), numbers(scores[chosen]), numbers(solved)
+        for index, first_order, full in zip(*columns, strict=True):
+            yield {
+                "table": CHECKS,
+                "point": int(division.rows[index]),
+                "corrupted": bool(division.corrupted[index]),
+                "first_order": first_order,
+                "full": full,
+            }

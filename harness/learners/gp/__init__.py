@@ -1,0 +1,1 @@
+"""Learners that remember old tasks through a Gaussian process."""

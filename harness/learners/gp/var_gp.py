@@ -1,0 +1,199 @@
+"""VAR-GP, from "Variational Auto-Regressive Gaussian Processes for Continual Learning".
+
+There is no network. Each output is a GP on the flattened inputs, and all share an RBF kernel whose
+log-hyperparameters h have a Gaussian posterior. Each task, of N examples, learns inducing points of
+its own for each output, which are then frozen:
+
+    loss = N · E cross-entropy
+           + strength · (β KL(q_t(h) ‖ q_{t−1}(h)) + E KL(q(u_t | u_<t) ‖ p(u_t | u_<t)))
+
+The first task has nothing to hold on to: there the strength is 1, and q_0(h) = N(0, I). With
+several heads, each has GPs of its own, and they share just h.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import Unsupported
+from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.interface import State, under
+from fsdbench.estimators.networks.handling import CHUNK_ROWS
+from fsdbench.harness.learners.gp import algebra as gp
+from fsdbench.harness.learners.gp.memory import require_one_label
+from fsdbench.harness.learners.gp.var_gp_posterior import Inducing, Posterior
+from fsdbench.harness.learners.gp.yogi import Yogi
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Predictor,
+    Scenario,
+    finish,
+    register_learner,
+)
+
+
+class Variables(NamedTuple):
+    """What one task learns."""
+
+    inputs: Tensor
+    means: Tensor
+    raw_factors: Tensor
+    """L below the diagonal. L's diagonal is the softplus of this one's."""
+    hyper_mean: Tensor
+    hyper_log_variance: Tensor
+
+    def inducing(self) -> Inducing:
+        diagonal = functional.softplus(self.raw_factors.diagonal(dim1=2, dim2=3))
+        factors = self.raw_factors.tril().diagonal_scatter(diagonal, dim1=2, dim2=3)
+        return Inducing(self.inputs, self.means, factors)
+
+
+@register_learner("var-gp")
+@dataclass(frozen=True)
+class VarGp(Learner):
+    """Sparse GPs on the inputs themselves, with more inducing points for each task."""
+
+    version = 1
+    bayesian = True
+    step_cost = 10
+    old_task_cost = 10
+
+    lr: float = 0.03
+    kernel_lr: float = 3e-3
+    """For q(h). If it is large, the hyperprior shrinks the kernel before anything is learned."""
+    inducing: int = 60
+    """M: the inducing points that each task adds to each output."""
+    beta: float = 10.0
+    """β."""
+    start: Literal["paper", "warm"] = "warm"
+    """`paper`: lengthscales of 0.5 at each task, at which images look unrelated for a long time.
+
+    `warm`: half the inputs' spread at the first task, and then where the last task left them.
+    """
+    optimizer: Literal["yogi", "adam"] = "yogi"
+    jitter: float = 1e-4
+    kernel_draws: int = 3
+    """Of h, in each step."""
+    draws: int = 10
+    """Of each example's logits, for each draw of h."""
+    prediction_kernel_draws: int = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "inducing", "kernel_draws", "draws", "prediction_kernel_draws")
+        require_above_zero(self, "kernel_lr", "beta", "jitter")
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        require_one_label("var-gp", examples, scenario)
+        if not examples.inputs.is_floating_point():
+            kind = examples.inputs.dtype
+            raise Unsupported(f"var-gp measures distances between inputs, which {kind} ones lack.")
+        examples = Examples(_flat(examples.inputs), examples.labels)
+        own = self.initial(state, examples.inputs, scenario.classes)
+        objective = self.objective(own, state, task, len(examples.inputs), scenario)
+        groups: list[dict[str, Any]] = [
+            {"params": [own.inputs, own.means, own.raw_factors]},
+            {"params": [own.hyper_mean, own.hyper_log_variance], "lr": self.kernel_lr},
+        ]
+        new_optimizer = Yogi if self.optimizer == "yogi" else partial(torch.optim.Adam, fused=True)
+        finish(self.descend(new_optimizer(groups, self.lr), objective, examples, task, scenario))
+        inputs, means, factors = own.inducing()
+        learned = {
+            f"inputs/{task}": inputs,
+            f"means/{task}": means,
+            f"factors/{task}": gp.triangles(factors),
+            "hyper/mean": own.hyper_mean,
+            "hyper/log_variance": own.hyper_log_variance,
+        }
+        return state | {name: tensor.detach() for name, tensor in learned.items()}
+
+    def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor:
+        mean, log_variance = state["hyper/mean"], state["hyper/log_variance"]
+        hyper = _draw(mean, log_variance, self.prediction_kernel_draws)
+        noise = gp.prediction_noise(scenario.classes, mean)
+        posteriors: dict[range, Posterior] = {}
+
+        def predict(task: int, inputs: Tensor) -> Tensor:
+            tasks = range(task, task + 1) if scenario.multi_head else range(1, learned + 1)
+            if tasks not in posteriors:
+                inducing = _joined([_stored(old, state) for old in tasks])
+                posteriors[tasks] = Posterior(inducing, hyper, self.jitter)
+            marginals = map(posteriors[tasks].marginals, _flat(inputs).split(CHUNK_ROWS))
+            return torch.cat([gp.log_probabilities(*each, noise) for each in marginals])
+
+        return predict
+
+    def datapoints(self, state: State) -> int:
+        return sum(inputs.shape[:-1].numel() for inputs in under("inputs/", state).values())
+
+    def initial(self, state: State, inputs: Tensor, outputs: int) -> Variables:
+        """Each output's inducing inputs start as random examples."""
+        size, device = self.inducing, inputs.device
+        places = torch.arange(size, device=device) % len(inputs)
+        rows = [torch.randperm(len(inputs), device=device)[places] for _ in range(outputs)]
+        points = inputs[torch.stack(rows)][:, None]
+        means = inputs.new_empty(outputs, 1, size, 1).normal_(0, 0.5)
+        raw_factors = gp.identity(means.mT).repeat(outputs, 1, 1, 1)
+        hyper_mean = inputs.new_empty(1 + inputs.shape[1]).normal_(math.log(0.5), 0.05)
+        log_variance = torch.full_like(hyper_mean, -2.0)
+        if self.start == "warm":
+            means.zero_()
+            if state:
+                hyper_mean, log_variance = state["hyper/mean"], state["hyper/log_variance"]
+            else:
+                spread = inputs.var(0, correction=0).sum().clamp_min(1e-12).sqrt()
+                hyper_mean[0], hyper_mean[1:] = 1.0, (spread / 2).log()
+                log_variance.fill_(-4.0)
+        tensors = (points, means, raw_factors, hyper_mean, log_variance)
+        return Variables(*(tensor.clone().requires_grad_() for tensor in tensors))
+
+    def objective(
+        self, own: Variables, state: State, task: int, count: int, scenario: Scenario
+    ) -> Callable[[Examples], Tensor]:
+        """A batch's loss, for a task of `count` examples."""
+        earlier = [] if scenario.multi_head else [_stored(old, state) for old in range(1, task)]
+        frozen = [_joined(earlier)] if earlier else []
+        zeros = torch.zeros_like(own.hyper_mean)
+        prior_mean = state.get("hyper/mean", zeros)
+        prior_log_variance = state.get("hyper/log_variance", zeros)
+        prior_precision = (-prior_log_variance).exp()
+        strength = self.strength if task > 1 else 1.0
+
+        def loss(batch: Examples) -> Tensor:
+            hyper = _draw(own.hyper_mean, own.hyper_log_variance, self.kernel_draws)
+            posterior = Posterior(_joined([*frozen, own.inducing()]), hyper, self.jitter)
+            value = gp.expected_loss(*posterior.marginals(batch.inputs), batch.labels, self.draws)
+            shift, ratio = own.hyper_mean - prior_mean, own.hyper_log_variance - prior_log_variance
+            twice_kl = (ratio.expm1() - ratio).addcmul(shift.square(), prior_precision).sum()
+            divergence = posterior.last_kl().add(twice_kl, alpha=self.beta / 2)
+            return (count * value).add(divergence, alpha=strength)
+
+        return loss
+
+
+def _flat(inputs: Tensor) -> Tensor:
+    return widened(inputs.reshape(len(inputs), -1))
+
+
+def _draw(mean: Tensor, log_variance: Tensor, draws: int) -> Tensor:
+    noise = torch.randn(draws, len(mean), dtype=mean.dtype, device=mean.device)
+    return mean.addcmul((log_variance / 2).exp(), noise)
+
+
+def _stored(task: int, state: State) -> Inducing:
+    factors = gp.squares(state[f"factors/{task}"])
+    return Inducing(state[f"inputs/{task}"], state[f"means/{task}"], factors)
+
+
+def _joined(parts: list[Inducing]) -> Inducing:
+    if len(parts) == 1:
+        return parts[0]
+    return Inducing(*(torch.cat(tensors, 1) for tensors in zip(*parts, strict=True)))

@@ -1,0 +1,1 @@
+"""Learners that keep a mean and a variance for each weight."""

@@ -1,0 +1,215 @@
+"""S-FSVI, of Rudner, Bickford Smith, Feng, Teh and Gal, "Continual Learning via Sequential
+Function-Space Variational Inference".
+
+The weights are independent Gaussians. Linearized in them, output k at a context point x is a
+Gaussian with mean m and variance v. Primes mark the previous posterior. For a batch of B examples
+and n context points, the loss is 1/B times
+
+    Σ_batch E_q[−log p(y|x)] + strength · κ Σ_{x,k} ½ [log(v′/v) + (v + (m − m′)²)/v′ − 1].
+
+As in the authors' code, κ = B/n for an MLP, and 1/n where only the last layer is Gaussian. The
+context points come from each old task's coreset, and k covers that task's head. At the first task
+they are made up, with m′ = 0 and v′ = `prior_variance`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fsdbench.datasets import Examples
+from fsdbench.estimators import Unsupported
+from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.core.interface import State, under
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.examples import pack, unpack
+from fsdbench.estimators.statistics.strata import rank_within
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Predictor,
+    Scenario,
+    finish,
+    prefixed,
+    register_learner,
+)
+from fsdbench.harness.learners.variational.linearized import Moments, Posterior, twice_kl
+from fsdbench.harness.learners.variational.mean_field import (
+    draw_seed,
+    expected_loss,
+    predict,
+    sample_logits,
+)
+from fsdbench.harness.training.loop import outputs_of
+
+Contexts: TypeAlias = Iterator[tuple[Tensor, Moments, int | None]]
+"""For each step: points (tasks, points, ...), the prior there, and the dropout's seed, if any."""
+
+_STEPS_PER_DRAW = 64
+
+
+@register_learner("s-fsvi")
+@dataclass(frozen=True)
+class SFsvi(Learner):
+    """Sequential function-space variational inference, with context points from a coreset."""
+
+    version = 1
+    bayesian = True
+    step_cost = 5
+    old_task_cost = 0.5
+
+    lr: float = 5e-4
+    size: int = 40
+    """The coreset's examples of each task."""
+    per_class: bool = False
+    """Whether the coreset takes equally many of each class."""
+    contexts: int = 40
+    """The points of each old task in each step, or its whole coreset if that is smaller."""
+    second_contexts: int | None = None
+    """In place of `contexts` at the second task."""
+    context_dropout: bool = False
+    """Whether dropout is on at context points. Both posteriors then get the same masks."""
+    samples: int = 5
+    """Of the weights, in each step."""
+    prediction_samples: int = 5
+    log_variance: float = -9.0
+    """The weights' log σ² start uniform within 1 of this."""
+    prior_variance: float = 1e-3
+    """Of the outputs, at the first task."""
+    first_contexts: int = 40
+    """The points in each step of the first task."""
+    first_points: Literal["uniform", "mixed"] = "uniform"
+    """Uniform over the range of the data, or half examples and half images of one colour."""
+    first_epochs: int | None = None
+    first_lr: float | None = None
+    """In place of `epochs` and `lr` at the first task."""
+    box: float | None = None
+    """If set, every value of a uniform point lies within ±box, and at later tasks each old task has
+    `first_contexts` such points beside its coreset's. This keeps the uncertainty far from data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "size", "contexts", "second_contexts", "first_contexts")
+        require_positive(self, "samples", "prediction_samples", "first_epochs")
+        require_above_zero(self, "prior_variance", "first_lr", "box")
+
+    def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
+        scenario.require_classes("S-FSVI")
+        if not examples.inputs.is_floating_point():
+            raise Unsupported("S-FSVI draws its first context points as real numbers, not tokens.")
+        posterior, schedule = Posterior(state, scenario, self.log_variance), self
+        if task == 1:
+            contexts = self.made_up_contexts(examples.inputs)
+            schedule = dataclasses.replace(
+                self, epochs=self.first_epochs or self.epochs, lr=self.first_lr or self.lr
+            )
+        else:
+            contexts = self.old_contexts(state, task, scenario)
+        kept = prefixed(f"coreset/{task}/", pack(examples.inputs[self._coreset(examples.labels)]))
+        loss = self.objective(posterior, contexts, scenario.head(task))
+        # Where the trunk normalizes batches, it gets no batch of one.
+        steps = schedule.descend(
+            posterior.parameters(), loss, examples, task, scenario, network=posterior.trunk
+        )
+        finish(steps)
+        return state | posterior.state() | kept
+
+    def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor:
+        posterior = Posterior(state, scenario, self.log_variance)
+        sampler, trunk = posterior.gaussian.sampler(self.prediction_samples), posterior.trunk
+        return lambda task, inputs: predict(
+            sampler, inputs if trunk is None else outputs_of(trunk, inputs), scenario.head(task)
+        )
+
+    def datapoints(self, state: State) -> int:
+        stored = under("coreset/", state).items()
+        return sum(len(rows) for name, rows in stored if not name.endswith("/levels"))
+
+    def objective(
+        self, posterior: Posterior, contexts: Contexts, head: slice
+    ) -> Callable[[Examples], Tensor]:
+        """The loss of a batch. Each call takes the next context points."""
+        trunk = posterior.trunk
+
+        def loss(batch: Examples) -> Tensor:
+            layers = posterior.gaussian.layers()
+            features = batch.inputs if trunk is None else forward(trunk, batch.inputs)
+            logits = sample_logits(layers, features, self.samples)[..., head]
+            points, prior, seed = next(contexts)
+            with _masks(seed, points.device):
+                moments = posterior.moments(layers, points, seed is not None)
+            divisor = 2 * points.shape[:2].numel() * (1 if trunk is None else self.batch_size)
+            fit = expected_loss(logits, batch.labels)
+            return fit.add(twice_kl(moments, prior), alpha=self.strength / divisor)
+
+        return loss
+
+    def made_up_contexts(self, inputs: Tensor) -> Contexts:
+        """For the first task, whose examples are `inputs`."""
+        low, high = (-self.box, self.box) if self.box else map(float, inputs.aminmax())
+        prior = Moments(inputs.new_zeros(()), inputs.new_full((), self.prior_variance))
+        count, shape = self.first_contexts, inputs.shape[1:]
+        while True:
+            if self.first_points == "uniform":
+                points = inputs.new_empty(count, *shape).uniform_(low, high)
+            else:
+                real = inputs[torch.randint(len(inputs), (count // 2,), device=inputs.device)]
+                colour = (shape[0] if len(shape) > 2 else 1, *[1] * (len(shape) - 1))
+                plain = inputs.new_empty(count - len(real), *colour).uniform_(low, high)
+                points = torch.cat([real, plain.expand(-1, *shape)])
+            yield points[None], prior, draw_seed() if self.context_dropout else None
+
+    def old_contexts(self, state: State, task: int, scenario: Scenario) -> Contexts:
+        """For a later task, with the posterior in `state` as the prior."""
+        previous = Posterior(state, scenario, self.log_variance)
+        with torch.no_grad():
+            layers = previous.gaussian.layers()
+
+        @torch.no_grad()
+        def prior_at(points: Tensor, seed: int | None = None) -> Moments:
+            with _masks(seed, points.device):
+                return previous.moments(layers, points, seed is not None)
+
+        coresets = [unpack(under(f"coreset/{old}/", state)) for old in range(1, task)]
+        # A task with fewer examples than the others repeats them, so that all weigh the same.
+        places = torch.arange(max(map(len, coresets)), device=scenario.device)
+        stored = torch.stack([coreset[places % len(coreset)] for coreset in coresets])
+        count = (self.second_contexts if task == 2 else None) or self.contexts
+        if self.box is None and not self.context_dropout:
+            priors = [prior_at(chunk) for chunk in stored.split(count, 1)]
+            known = [torch.cat(parts, 1) for parts in zip(*priors, strict=True)]
+            for points, mean, variance in _subsets(count, stored, *known):
+                yield points, Moments(mean, variance), None
+        for (points,) in _subsets(count, stored):
+            if self.box is not None:
+                far = stored.new_empty(task - 1, self.first_contexts, *stored.shape[2:])
+                points = torch.cat([points, far.uniform_(-self.box, self.box)], 1)
+            seed = draw_seed() if self.context_dropout else None
+            yield points, prior_at(points, seed), seed
+
+    def _coreset(self, labels: Tensor) -> Tensor:
+        rows = torch.randperm(len(labels), device=labels.device)
+        if self.per_class:
+            rows = rows[rank_within(labels[rows]).argsort(stable=True)]
+        return rows[: self.size]
+
+
+def _subsets(count: int, *tables: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Without end: `count` random points of each task, the same of each (tasks, points, ...)."""
+    (tasks, size), device = tables[0].shape[:2], tables[0].device
+    while count >= size:
+        yield tables
+    flat = [table.flatten(0, 1) for table in tables]
+    starts = torch.arange(0, tasks * size, size, device=device)[:, None]
+    while True:
+        keys = torch.rand(_STEPS_PER_DRAW, tasks, size, device=device)
+        for rows in keys.argsort()[..., :count] + starts:
+            yield tuple(table[rows] for table in flat)
+
+
+def _masks(seed: int | None, device: torch.device) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else private_randomness(seed, device)

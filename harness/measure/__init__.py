@@ -1,0 +1,1 @@
+"""Estimators against the true FSD for given networks: `measure` and `baseline`."""

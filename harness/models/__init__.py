@@ -1,0 +1,1 @@
+"""Users' networks: model files, checkpoints and heads."""

@@ -1,0 +1,150 @@
+"""Opening a checkpoint file without running any code that it holds."""
+
+import argparse
+import pickle
+import pickletools
+import re
+import sys
+import types
+import warnings
+import zipfile
+from collections import defaultdict, deque
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.errors import describe
+
+MAX_BYTES = 32 * 2**30
+
+# Before zip files, torch wrote five pickles and then the values. The first holds this number.
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_OLD_PICKLES = 5
+_ADVICE = "Save the weights with torch.save(model.state_dict(), ...) or as safetensors."
+
+
+def read_checkpoint(path: Path, unpickle: bool, home: str) -> object:
+    """Whatever was saved, on the CPU. `home` is the module that stands in for `__main__`."""
+    if path.is_dir():
+        raise FsdError(f"The checkpoint {path} is a folder. Name the file with the weights.")
+    if not path.is_file():
+        raise FsdError(f"There is no checkpoint {path}.")
+    try:
+        _require_size(path, path.stat().st_size)
+        with path.open("rb") as file:
+            start = file.read(32)
+        if start[8:9] == b"{" and not any(start[4:8]):
+            return load_file(path)
+        if start.startswith(b"PK"):
+            _require_intact(path)
+        elif start.startswith(b"version https://git-lfs"):
+            raise FsdError(f"{path} is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
+        elif not start.startswith(b"\x80"):
+            raise FsdError(f"{path} is {'not a checkpoint' if start else 'empty'}. {_ADVICE}")
+        else:
+            _require_whole_pickles(path, start)
+        return _load(path, unpickle, home)
+    except FsdError:
+        raise
+    except OSError as error:
+        raise FsdError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise FsdError(
+            f"{path} is truncated or damaged, or is no checkpoint ({_first_line(error)}). "
+            "Copy or save it again."
+        ) from error
+
+
+def _require_size(path: Path, nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
+        raise FsdError(
+            f"{path} holds {nbytes:,} bytes; the limit is {MAX_BYTES:,}. "
+            "Save the model's weights alone."
+        )
+
+
+def _require_intact(path: Path) -> None:
+    """torch writes checksums but does not read them, so damaged weights would load."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        _require_size(path, sum(member.file_size for member in members))
+        if not any(member.filename.endswith("/data.pkl") for member in members):
+            raise FsdError(f"{path} is a zip archive, but not a checkpoint. {_ADVICE}")
+        # torch can be told to write no checksums, and then leaves them zero.
+        if any(member.CRC for member in members) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+
+
+def _require_whole_pickles(path: Path, start: bytes) -> None:
+    """Parsed without being run, so that a truncated file is not taken for one with code."""
+    with path.open("rb") as file:
+        for _ in range(_OLD_PICKLES if _OLD_MAGIC in start else 1):
+            deque(pickletools.genops(file), maxlen=0)
+    if _OLD_MAGIC not in start:
+        raise FsdError(f"{path} was written by pickle, not by torch. {_ADVICE}")
+
+
+def _load(path: Path, unpickle: bool, home: str) -> object:
+    # An open file, because torch would go by the name's suffix.
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        if unpickle:
+            try:
+                return torch.load(file, "cpu", _pickle_with(home), weights_only=False)
+            except (ImportError, AttributeError) as error:
+                raise FsdError(
+                    f"{path} needs code that is not here ({describe(error)}). Where that code "
+                    "is, save the weights with torch.save(model.state_dict(), ...)."
+                ) from error
+        try:
+            with torch.serialization.safe_globals(_plain_data()):
+                return torch.load(file, "cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if not isinstance(error, pickle.UnpicklingError) and "TorchScript" not in str(error):
+                raise
+            needed = re.search(r"GLOBAL (\S+)", str(error))
+            raise FsdError(
+                f"{path} holds more than tensors{f' ({needed[1]})' if needed else ''}, and "
+                "unpickling it could run any code. Save the weights with "
+                "torch.save(model.state_dict(), ...), or pass --unpickle if you trust the file."
+            ) from error
+
+
+def _plain_data() -> list[Any]:
+    """What training scripts store beside the weights: settings, and NumPy's scores and states."""
+    makers: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    return [
+        argparse.Namespace,
+        defaultdict,
+        dict,
+        list,
+        np.dtype,
+        np.ndarray,
+        *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
+        *((PosixPath, f"{home}.PosixPath") for home in ("pathlib", "pathlib._local")),
+        *(
+            (maker, f"numpy.{core}.multiarray.{maker.__name__}")
+            for maker in makers
+            for core in ("core", "_core")
+        ),
+    ]
+
+
+def _pickle_with(home: str) -> types.ModuleType:
+    """`pickle`, but a class that the training script defined is looked up in the model's file."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            moved = module == "__main__" and hasattr(sys.modules.get(home), name)
+            return super().find_class(home if moved else module, name)
+
+    module = types.ModuleType("pickle")
+    vars(module).update(Unpickler=Unpickler, load=pickle.load)
+    return module
+
+
+def _first_line(error: Exception) -> str:
+    return describe(error).partition("\n")[0][:120].rstrip(": ")

@@ -1,0 +1,1 @@
+"""What an experiment is, and what it plans its jobs from."""

@@ -1,0 +1,263 @@
+"""The subject of a run: its data, its network, any given anchor, and their joint name."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.datasets import DATASETS, Task, TaskSequence, load_dataset
+from fsdbench.datasets.builtin.downloads import NotDownloaded
+from fsdbench.datasets.builtin.outlines import outline
+from fsdbench.datasets.given import GivenTasks, given_tasks
+from fsdbench.datasets.readers.files import UserData, read_data
+from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.tasks import Loss
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.archive import checksum
+from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.basics.registry import is_built_in, module_of
+from fsdbench.estimators.networks.handling import placement, require_finite
+from fsdbench.harness.architectures import NETWORKS, Architecture, first_outputs
+from fsdbench.harness.engine.jobs import digest
+from fsdbench.harness.identity.sources import modules_digest
+from fsdbench.harness.models.checkpoints import load_checkpoint
+from fsdbench.harness.models.factories import ModelFactory
+from fsdbench.harness.models.shapes import embeds, shape_for
+from fsdbench.harness.training.anchors import Weights
+
+OWN = "own"
+"""Stands for all data from files and plugins, in a profile's overrides."""
+
+_MAX_NAME_CHARACTERS = 32
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The flags of `fsdbench run` that choose a subject."""
+
+    dataset: str | None = None
+    data_dir: Path | None = None
+    data: Path | None = None
+    later: Sequence[Path] = ()
+    reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    loss: str | None = None
+    network: str | None = None
+    model: str | None = None
+    float64: bool = False
+    anchor: str | None = None
+    key: str | None = None
+    unpickle: bool = False
+
+    def __post_init__(self) -> None:
+        given = {name for name, value in vars(self).items() if value not in (None, False, ())}
+        given |= {n for n, value in vars(self.reading).items() if value != getattr(ReadOptions, n)}
+        for pair in ("data dataset", "data data_dir", "model network", "later labels"):
+            if given >= set(pair.split()):
+                raise FsdError(f"Give {' or '.join(map(_flag, pair.split()))}, not both.")
+        needs = dict.fromkeys(["later", "loss", *vars(self.reading)], "data")
+        needs |= {"float64": "model", "key": "anchor", "unpickle": "anchor"}
+        for name, needed in needs.items():
+            if name in given and needed not in given:
+                raise FsdError(f"{_flag(name)} has no effect without {_flag(needed)}.")
+        if "data" in given and not given & {"model", "network"}:
+            raise FsdError("--data needs a network: --model FILE.py:FACTORY, or --network NAME.")
+
+    @property
+    def is_left_to_the_profile(self) -> bool:
+        return {self.dataset, self.data, self.network, self.model, self.anchor} == {None}
+
+
+@dataclass(frozen=True)
+class Problem:
+    data: TaskSequence
+    architecture: Architecture
+    weights: Weights | None
+    kind: str
+    """Which of a profile's overrides apply."""
+    is_ours: bool
+    """Whether it is a built-in data set with its own network, which are known to fit."""
+
+
+@dataclass(frozen=True)
+class _FromFactory:
+    factory: ModelFactory
+    dtype: torch.dtype | None = None
+    process: int = dataclasses.field(default_factory=os.getpid)
+
+    def __call__(self, data: TaskSequence | None = None) -> nn.Module:
+        if os.getpid() != self.process:
+            _require_unedited(self.factory)
+        network = self.factory.build()
+        return network if self.dtype is None else network.to(self.dtype)
+
+
+@cache
+def _require_unedited(factory: ModelFactory) -> None:
+    """A worker imports the file for itself, and must find what the job keys stand for."""
+    if ModelFactory.parse(f"{factory.path}:{factory.call}") != factory:
+        raise FsdError(f"The code of {factory.name} was edited during the run. Run it again.")
+
+
+def load_problem(choice: Choice, dataset: str) -> Problem:
+    """`dataset` is used unless the choice has files.
+
+    Whatever is not ours is named after its parts and a hash of their content. So results for other
+    data, another model or another anchor never join or replace its own.
+    """
+    notes: list[str] = []
+    sample, architecture = None, None
+    if choice.model is not None:
+        build = _from_factory(ModelFactory.parse(choice.model), choice, notes)
+        source = digest([build.factory.source, str(build.dtype)])
+        architecture = Architecture(build.factory.name, source, build)
+        with private_randomness(0):
+            sample = build()
+    elif choice.network is not None:
+        architecture = Architecture.named(choice.network)
+    if choice.data is not None:
+        assert architecture is not None
+        data, kind = _from_files(choice.data, choice, architecture.name, sample, notes), OWN
+    else:
+        data = _from_catalog(dataset, choice.data_dir, notes)
+        kind = dataset if is_built_in(DATASETS[dataset]) else OWN
+    architecture = architecture or Architecture.named(data.network)
+    weights = (
+        None
+        if choice.anchor is None
+        else _weights(choice.anchor, choice, architecture, data, notes)
+    )
+    is_ours = kind != OWN and architecture.name == data.network and weights is None
+    name = data.name if is_ours else _name(data, architecture, weights)
+    notes = [*data.notes, *notes] if choice.data is None else [*notes, *data.notes]
+    data = dataclasses.replace(data, name=name, network=architecture.name, notes=tuple(notes))
+    return Problem(data, architecture, weights, kind, is_ours)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _from_factory(factory: ModelFactory, choice: Choice, notes: list[str]) -> _FromFactory:
+    with private_randomness(0):
+        dtype, _ = placement(factory.build())
+    if choice.float64:
+        return _FromFactory(factory, torch.float64)
+    if dtype.itemsize < 4:
+        notes.append(f"The model runs in float32, as {dtype} would round small steps away.")
+        return _FromFactory(factory, torch.float32)
+    return _FromFactory(factory)
+
+
+def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSequence:
+    entry = DATASETS.find(name)
+    try:
+        data = load_dataset(name, data_dir)
+    except NotDownloaded as missing:  # In a dry run only.
+        notes.append(f"{missing} A run would download it, so {name} has its official size here.")
+        return outline(name, entry.network)
+    if data.name != name:
+        notes.append(f"The files are not the official ones, so the data is named {data.name}.")
+    if is_built_in(entry):
+        return data
+    return dataclasses.replace(data, source=modules_digest(module_of(entry)))
+
+
+def _from_files(
+    first: Path, choice: Choice, network: str, sample: nn.Module | None, notes: list[str]
+) -> TaskSequence:
+    """`sample` is the user's model. A registered network is made to fit the data instead."""
+    paths = [first, *choice.later]
+    like, tasks = None, []
+    for path in paths:
+        read = read_data(
+            path,
+            float64=sample is not None and placement(sample)[0] == torch.float64,
+            embeds=sample is not None and embeds(sample),
+            like=like,
+            **vars(choice.reading),
+        )
+        like = like or read
+        tasks.append(_task(path, read, choice.reading, sample, notes))
+    inputs, labels = cast(tuple[Tensor, Tensor], tasks[0][:2])
+    loss = cast(Loss | None, choice.loss)
+    if loss is None and sample is not None:
+        loss = _implied_loss(first_outputs(sample, inputs), labels)
+    titles = [str(path) for path in paths]
+    data = given_tasks(first.absolute().stem, network, tasks, loss=loss, titles=titles)
+    if sample is None and loss is None and data.classes > len(inputs) // 2 > 1:
+        raise FsdError(
+            f"The labels of {first} would make {data.classes:,} classes for {len(inputs):,} "
+            "examples. Say what they are: --loss squared, or --loss cross-entropy."
+        )
+    notes.append(f"{network} is trained with the {data.loss} loss.")
+    return data
+
+
+def _task(
+    path: Path, read: UserData, reading: ReadOptions, sample: nn.Module | None, notes: list[str]
+) -> Task:
+    if read.labels is None:
+        raise FsdError(
+            f"The experiments train the network, but {path} was read without labels. "
+            "Name them with --target, or their file with --labels."
+        )
+    inputs = read.inputs
+    remarks: list[str] = []
+    if sample is not None:
+        inputs, remarks = shape_for(
+            sample.eval(), inputs, fixed=bool(reading.shape), moved_channels=read.moved_channels
+        )
+    task = Task(inputs, read.labels)
+    if read.test_inputs is not None and read.test_labels is not None:
+        task = Task(*task[:2], read.test_inputs.reshape(-1, *inputs.shape[1:]), read.test_labels)
+    elif read.test_inputs is not None:
+        remarks.append("Its test split has no labels, and is not used.")
+    found = f"{len(inputs):,} training examples of shape {tuple(inputs.shape[1:])}."
+    notes.append(f"{path.absolute().name}: {' '.join([found, *read.notes, *remarks])}")
+    return task
+
+
+def _implied_loss(outputs: Tensor, labels: Tensor) -> Loss:
+    """An output for each label is regression. Shapes that fit neither way are refused later."""
+    if outputs[0].numel() != labels[0].numel() and not labels.is_floating_point():
+        return "cross-entropy"
+    if ((labels == 0) | (labels == 1)).all():
+        raise FsdError(
+            "The labels are 0 and 1, and the model has one output for each. Say what it gives: "
+            "--loss binary for a logit, or --loss squared for a probability or any other number."
+        )
+    return "squared"
+
+
+def _weights(
+    path: str, choice: Choice, architecture: Architecture, data: TaskSequence, notes: list[str]
+) -> Weights:
+    network = architecture.new(data, 0)
+    remarks = load_checkpoint(network, path, key=choice.key, unpickle=choice.unpickle)
+    require_finite(network, "anchor")
+    notes.append(" ".join([f"The anchor is {Path(path).name}, for every seed.", *remarks]))
+    return Weights(checksum(network.state_dict()), dict(network.state_dict()))
+
+
+def _name(data: TaskSequence, architecture: Architecture, weights: Weights | None) -> str:
+    """Like `model-net-on-wine-1a2b3c4d`: plain enough for a file name and a spreadsheet."""
+    entry = NETWORKS.get(architecture.name)
+    content = [
+        [data.fingerprint, data.loss, data.multi_head],
+        # The arrays speak for themselves. A plugin's own class may give any fingerprint.
+        "" if isinstance(data, GivenTasks) else data.source,
+        [architecture.name, "" if entry and is_built_in(entry) else architecture.source],
+        weights,
+    ]
+    network, name = (
+        "-".join(re.findall(r"[^\W_]+", text.lower()))[:_MAX_NAME_CHARACTERS].strip("-") or "x"
+        for text in (architecture.name.replace(".py:", ":"), data.name)
+    )
+    return f"{network}-on-{name}-{digest(content)[:8]}"

@@ -1,0 +1,1 @@
+"""A run from start to end: check the request, plan, execute, and record the results."""

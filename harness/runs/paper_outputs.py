@@ -1,0 +1,124 @@
+"""The papers' figures and tables by name, each with the part of an experiment that it needs."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fsdbench.estimators import FsdError
+from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.planning.methods import Method
+from fsdbench.reports.papers import published
+from fsdbench.reports.papers.display_order import CIFAR, benchmark_of
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of an experiment. Whatever is None is not narrowed."""
+
+    experiment: str
+    benchmark: str | None = None
+    labels: Collection[str] | None = None
+    """`mixture` and plugins are always among them."""
+    name: str = ""
+    """The one that was asked for."""
+
+    def covers(self, dataset: str) -> bool:
+        return self.benchmark in (None, dataset, benchmark_of(dataset))
+
+    def wants(self, method: Method, named: bool) -> bool:
+        """`named`: the user chose the methods."""
+        if self.labels is None or named or method.label in (*self.labels, "mixture"):
+            return True
+        return not method.is_built_in
+
+
+@dataclass(frozen=True)
+class PaperOutput:
+    description: str
+    parts: Sequence[Part]
+    files: Sequence[str]
+    """The stems of its figures and exported tables."""
+
+
+def _cells(rows: Mapping[str, Collection[str]]) -> list[Part]:
+    """Those that a published table fills."""
+    benchmarks = sorted({benchmark for own in rows.values() for benchmark in own})
+    return [
+        Part("continual", benchmark, [label for label, own in rows.items() if benchmark in own])
+        for benchmark in benchmarks
+    ]
+
+
+_TABLE_8 = {label: published.TRANSFER[label] for label in published.TABLE_8}
+_TABLE_2 = {label: own for label, own in published.TRANSFER.items() if label not in _TABLE_8}
+_FIGURE_3 = [Part("fidelity"), Part("minimization")]
+
+PAPER_OUTPUTS = {
+    "figure-1": PaperOutput(
+        "Two tasks in one dimension.", [Part("toy", "toy-curve")], ["figure-1"]
+    ),
+    "figure-2": PaperOutput(
+        "Storage, task by task.",
+        [Part("continual", CIFAR, ["ewc", "ntk", "fromp", "s-fsvi", "bgln-s"])],
+        ["figure-2"],
+    ),
+    "figure-3": PaperOutput("Both of the next two.", _FIGURE_3, ["figure-3a", "figure-3b"]),
+    "figure-3a": PaperOutput("Estimated against true FSD.", _FIGURE_3[:1], ["figure-3a"]),
+    "figure-3b": PaperOutput("The true FSD under each penalty.", _FIGURE_3[1:], ["figure-3b"]),
+    "figure-4": PaperOutput(
+        "Linearized activations against NTK.",
+        [Part("linearization")],
+        ["figure-4"],
+    ),
+    "figure-5": PaperOutput(
+        "Each task's accuracy at the end.",
+        [Part("continual", CIFAR, ["ntk", "fromp", "bgln-s", "bgln-s-cw"])],
+        ["figure-5"],
+    ),
+    "figure-6": PaperOutput("Finding wrong labels.", [Part("mislabels")], ["figure-6"]),
+    "table-1": PaperOutput(
+        "Accuracy and memory.", _cells(published.TABLE_1), ["table-1", "table-1-bytes"]
+    ),
+    "table-2": PaperOutput("Backward transfer.", _cells(_TABLE_2), ["table-2"]),
+    "table-4": PaperOutput(
+        "Self-influence against the PBRF.",
+        [Part("influence", labels=[*published.TABLE_4, "pbrf", "none", "loss"])],
+        ["table-4", "table-4-factor"],
+    ),
+    "table-8": PaperOutput("Backward transfer of BGLN's ablations.", _cells(_TABLE_8), ["table-8"]),
+    "s-fsvi-table": PaperOutput("The S-FSVI poster's.", _cells(published.POSTER), ["s-fsvi-table"]),
+    "uncertainty": PaperOutput(
+        "The poster's picture.", [Part("toy", "toy-plane")], ["uncertainty"]
+    ),
+}
+
+
+def canonical(name: str) -> str:
+    """An experiment's name or an exhibit's. "Figure 3a" and "fig3a" are `figure-3a`."""
+    numbered = re.fullmatch(r"(fig|tab)(?:ure|le)?[-_. ]*(\d+[a-z]?)", name.lower())
+    if numbered:
+        name = f"{'figure' if numbered[1] == 'fig' else 'table'}-{numbered[2]}"
+    if name not in EXPERIMENTS and name not in PAPER_OUTPUTS:
+        raise FsdError.unknown("experiment, figure or table", name, [*EXPERIMENTS, *PAPER_OUTPUTS])
+    return name
+
+
+def parts_of(names: Sequence[str]) -> list[Part]:
+    return [
+        replace(part, name=name)
+        for name in names
+        for part in (PAPER_OUTPUTS[name].parts if name in PAPER_OUTPUTS else [Part(name)])
+    ]
+
+
+def whereabouts(names: Sequence[str], folder: Path) -> Iterator[str]:
+    """A line for each exhibit among the names."""
+    for name in (name for name in dict.fromkeys(names) if name in PAPER_OUTPUTS):
+        files = [
+            str(path)
+            for stem in PAPER_OUTPUTS[name].files
+            for pattern in (f"figures/{stem}", f"exports/{stem}")
+            for path in sorted([*folder.glob(f"{pattern}.*"), *folder.glob(f"{pattern}--*")])
+        ]
+        yield f"{name}: {', '.join(files) or 'not drawn, as its methods gave no rows'}"

@@ -1,0 +1,141 @@
+"""Adding a run's pieces to a result folder, and keeping those of earlier runs.
+
+A piece is one experiment's rows for one profile, data set, distance, method and seed.
+"""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from filelock import FileLock, Timeout
+
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.files import replacing
+from fsdbench.harness.engine.jobs import Row
+from fsdbench.harness.engine.store import JobStore
+from fsdbench.harness.engine.worker import Outcome
+from fsdbench.harness.planning.methods import Method
+from fsdbench.reports.folder.reading import (
+    FORMAT_VERSION,
+    PIECE,
+    piece_key,
+    read_manifest,
+    read_rows,
+    table_path,
+)
+from fsdbench.reports.folder.schema import TABLES
+
+PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
+"""The experiment, and the `piece_key`."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    experiment: str
+    columns: Row
+    """What every row of the piece begins with."""
+    origin: dict[str, Any]
+    """Settings and provenance, for `run.json`."""
+    outcome: Outcome
+    rows: list[Row]
+    method: Method | None = None
+
+
+def store_of(folder: Path) -> JobStore:
+    return JobStore(folder / ".cache")
+
+
+def held_pieces(folder: Path) -> frozenset[PieceName]:
+    """Those that are done or skipped, and have all their rows."""
+    if not (folder / "run.json").exists():
+        return frozenset()
+    records = read_manifest(folder)["pieces"]
+    rows = Counter((name, piece_key(row)) for name in TABLES for row in read_rows(folder, name))
+    named = (((record["experiment"], piece_key(record)), record) for record in records)
+    return frozenset(
+        name for name, own in named if own["status"] != "failed" and own["rows"] == rows[name]
+    )
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[JobStore]:
+    """Hold the folder for one run. What would stop the results from being added stops it now."""
+    store = store_of(folder)
+    try:
+        if not (folder / "run.json").exists():
+            for name in ("index.html", "tables", "figures", "exports"):
+                if (folder / name).exists():
+                    raise FsdError(
+                        f"{folder} has {name} but no run.json, so it is not a result folder. "
+                        "Choose another --out."
+                    )
+        store.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(store.folder / "lock", timeout=0).acquire()
+    except Timeout:
+        raise FsdError(f"Another run is writing to {folder}. Wait, or change --out.") from None
+    except OSError as error:
+        raise FsdError(f"Cannot write results to {folder}: {error.strerror}.") from error
+    with lock:
+        store.open()
+        if not (folder / "run.json").exists():
+            _write_manifest(folder, {"format_version": FORMAT_VERSION, "pieces": [], "runs": {}})
+        read_manifest(folder)
+        for experiment in TABLES:
+            read_rows(folder, experiment)
+        yield store
+
+
+def add_pieces(folder: Path, pieces: Sequence[Piece], run_id: str, run: dict[str, Any]) -> None:
+    """Replace these pieces' rows. One that failed keeps its earlier rows, and is marked."""
+    manifest = read_manifest(folder)
+    records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
+    for experiment in sorted({piece.experiment for piece in pieces}):
+        rows = read_rows(folder, experiment)
+        for piece in (piece for piece in pieces if piece.experiment == experiment):
+            key = piece_key(piece.columns)
+            record = {"experiment": experiment, **{name: piece.columns[name] for name in PIECE}}
+            record |= {**piece.origin, "run": run_id, "rows": len(piece.rows)}
+            if piece.outcome.status == "failed":
+                record = records.get((experiment, key), record)
+            else:
+                earlier = [row for row in rows if piece_key(row) == key]
+                old = records.get((experiment, key))
+                if old and piece.outcome.was_stored and _is_unchanged(piece, earlier, old):
+                    record["run"] = old["run"]  # It names the machine that did the work.
+                rows = [row for row in rows if piece_key(row) != key]
+                rows += [{**piece.columns, **row} for row in piece.rows]
+            outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
+            records[experiment, key] = record | outcome
+        _write_rows(table_path(folder, experiment), sorted(rows, key=piece_key))
+    runs = manifest["runs"] | {run_id: run}
+    manifest["pieces"] = [records[key] for key in sorted(records)]
+    manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
+    _write_manifest(folder, manifest)
+
+
+def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:
+    same_code = all(record.get(name) == value for name, value in piece.origin.items())
+    pairs = zip(piece.rows, rows, strict=False)
+    same_rows = all(old.get(name) == value for new, old in pairs for name, value in new.items())
+    return same_code and len(rows) == len(piece.rows) and same_rows
+
+
+def _write_rows(path: Path, rows: list[Row]) -> None:
+    if not rows:
+        path.unlink(missing_ok=True)
+        return
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    with replacing(folder / "run.json") as scratch:
+        scratch.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")

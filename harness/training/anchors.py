@@ -1,0 +1,110 @@
+"""The anchor: a network trained on task 1, which all experiments and estimators share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.datasets import Examples, TaskSequence
+from fsdbench.datasets.tasks import Split
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.networks.handling import placement
+from fsdbench.harness.architectures import Architecture
+from fsdbench.harness.engine.jobs import Job, Result
+from fsdbench.harness.models.heads import task_view
+from fsdbench.harness.training.loop import Training, accuracy, outputs_of, train
+from fsdbench.harness.training.losses import constant_score
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The user's own anchor: the state of the whole network."""
+
+    checksum: str
+    tensors: dict[str, Tensor] = field(compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor(Job):
+    data: TaskSequence
+    training: Training
+    seed: int
+    device: str
+    architecture: Architecture | None = None
+    """None: the data set's own."""
+    weights: Weights | None = None
+    """If given, nothing is trained."""
+
+    def __post_init__(self) -> None:
+        if self.architecture is None:  # Filled in, so that its source is part of the key.
+            object.__setattr__(self, "architecture", Architecture.named(self.data.network))
+
+    @property
+    def title(self) -> str:
+        return f"the anchor of seed {self.seed}"
+
+    def run(self, *needed: Result) -> Result:
+        """The weights, and a row on how well they do task 1."""
+        model, examples = self.initial_network(), self.examples(1)
+        if self.weights is None:
+            for _ in train(
+                model,
+                examples,
+                lr=self.training.lr,
+                batch_size=self.training.batch_size,
+                stops=[self.training.steps(examples)],
+                seed=derive_seed(self.seed, "anchor"),
+                loss=self.data.loss,
+            ):
+                pass
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise FsdError("Training diverged. Scale the data, or give an anchor of your own.")
+        test = self.examples(1, "test")
+        split, scored = ("test", test) if len(test.labels.unique()) > 1 else ("training", examples)
+        row = {
+            "split": split,
+            "score": accuracy(model, scored, self.data.loss),
+            "constant_score": constant_score(self.data.loss, scored.labels),
+        }
+        return Result([row], model.state_dict())
+
+    def examples(self, task: int, split: Split = "train") -> Examples:
+        """On the network's device, with real inputs in its dtype."""
+        inputs, labels = self.data.examples(task, split).to(self.device)
+        return Examples(inputs.to(self._dtype) if inputs.is_floating_point() else inputs, labels)
+
+    def summarized(self, examples: Examples) -> Examples | Tensor:
+        """What estimators get. They would take whole-number targets for classes."""
+        return examples.inputs if self.data.loss == "squared" else examples
+
+    def network(self, result: Result, prefix: str = "") -> nn.Module:
+        """Task 1's view of a new network with the weights that a job stored under `prefix`."""
+        model = self.initial_network()
+        model.load_state_dict({name: result.tensors[prefix + name] for name in model.state_dict()})
+        return model
+
+    def initial_network(self) -> nn.Module:
+        """Task 1's view of a new network, with the user's weights if there are any."""
+        assert self.architecture is not None
+        network = self.architecture.new(self.data, self.seed)
+        if self.weights is not None:
+            network.load_state_dict(self.weights.tensors)
+        return task_view(network, self.data, 1).to(self.device)
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return placement(self.initial_network())[0]
+
+
+class Truth:
+    """`true_fsd` for many models, with the anchor's outputs computed once."""
+
+    def __init__(self, anchor: nn.Module, examples: Examples, distance: str) -> None:
+        self._inputs, self._distance = examples.inputs, Distance(distance)
+        self._outputs = outputs_of(anchor, examples.inputs).double()
+
+    def __call__(self, model: nn.Module) -> float:
+        return float(self._distance(self._outputs, outputs_of(model, self._inputs).double()))

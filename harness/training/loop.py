@@ -1,0 +1,148 @@
+"""The training loop."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fsdbench.datasets import Examples
+from fsdbench.datasets.tasks import Loss
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.networks.handling import CHUNK_ROWS, evaluating, forward
+from fsdbench.harness.architectures import ConvNet
+from fsdbench.harness.training.losses import loss_of, score_of
+
+Decay: TypeAlias = Literal["none", "cosine"]
+"""How the learning rate falls: not at all, or to zero along half a cosine wave."""
+
+# Input values per forward pass, for images: their activations are many times their size.
+_CHUNK_VALUES = 2**17
+
+
+@dataclass(frozen=True)
+class Training:
+    epochs: int
+    lr: float
+    batch_size: int
+    least_steps: int = field(default=0, kw_only=True)
+    """For data so small that the epochs would be over before anything is learned."""
+
+    def steps(self, examples: Examples) -> int:
+        per_epoch = math.ceil(len(examples.inputs) / self.batch_size)
+        return max(self.epochs * per_epoch, self.least_steps)
+
+
+def train(
+    model: nn.Module,
+    examples: Examples,
+    *,
+    lr: float,
+    batch_size: int,
+    stops: Collection[int],
+    seed: int,
+    penalty: Callable[[nn.Module], Tensor] | None = None,
+    loss: Loss = "cross-entropy",
+    keep_buffers: bool = False,
+) -> Iterator[int]:
+    """Adam on the loss plus the penalty. Yields at each step count in `stops`.
+
+    Batches and dropout masks depend on `seed` alone, whatever the penalty or the caller draws.
+    With `keep_buffers`, layers such as BatchNorm stay in eval mode, so only parameters change.
+    """
+    model.train()
+    if keep_buffers:
+        hold_buffers(model, examples.inputs)
+    numbers = itertools.count(1)
+
+    def objective(batch: Examples) -> Tensor:
+        with private_randomness(derive_seed(seed, "dropout", next(numbers)), batch.inputs.device):
+            value = loss_of(loss, model(batch.inputs), batch.labels)
+        return value if penalty is None else value + penalty(model)
+
+    optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
+    batches = shuffled_batches(examples, batch_size, seed, model)
+    return (step for step in descend(optimizer, objective, batches, max(stops)) if step in stops)
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    objective: Callable[[Examples], Tensor],
+    batches: Iterator[Examples],
+    steps: int,
+    *,
+    decay: Decay = "none",
+    clip: float | None = None,
+) -> Iterator[int]:
+    """Yields after each step, whose gradients are still in place. `clip` bounds their norm."""
+    groups = optimizer.param_groups
+    rates, parameters = [g["lr"] for g in groups], [p for g in groups for p in g["params"]]
+    for step in range(steps):
+        if decay == "cosine":
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+        value = objective(next(batches))
+        optimizer.zero_grad()
+        value.backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(parameters, clip)
+        optimizer.step()
+        yield step + 1
+
+
+def shuffled_batches(
+    examples: Examples, size: int, seed: int, model: nn.Module | None = None
+) -> Iterator[Examples]:
+    """Epoch after epoch. If `model` normalizes batches, a lone last row is left out."""
+    modules = () if model is None else model.modules()
+    least = 2 if size > 1 and any(isinstance(m, _BatchNorm) and m.training for m in modules) else 1
+    if len(examples.inputs) < least:
+        raise FsdError(f"Training needs {least} examples or more, not {len(examples.inputs)}.")
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        order = torch.randperm(len(examples.inputs), generator=generator)
+        for rows in order.to(examples.inputs.device).split(size):
+            if len(rows) >= least:
+                yield examples.select(rows)
+
+
+def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
+    rows = CHUNK_ROWS if inputs.ndim <= 2 else max(1, _CHUNK_VALUES // math.prod(inputs.shape[1:]))
+    chunks: Iterable[Tensor] = inputs.split(rows)
+    if any(isinstance(module, ConvNet) for module in model.modules()):
+        # A third less time on a CPU.
+        chunks = (chunk.contiguous(memory_format=torch.channels_last) for chunk in chunks)
+    with torch.no_grad(), evaluating(model, inputs.device):
+        return torch.cat([forward(model, chunk) for chunk in chunks])
+
+
+def accuracy(model: nn.Module, examples: Examples, loss: Loss = "cross-entropy") -> float:
+    """In percent. For real targets it is R²."""
+    return score_of(loss, outputs_of(model, examples.inputs), examples.labels)
+
+
+def hold_buffers(model: nn.Module, inputs: Tensor) -> None:
+    """Put layers such as BatchNorm in eval mode, so that training changes only parameters."""
+    for name in _layers_that_update_buffers(model, inputs[:2]):
+        model.get_submodule(name).training = False
+
+
+def _layers_that_update_buffers(model: nn.Module, inputs: Tensor) -> set[str]:
+    """Found by a training pass of a copy, so that the user's own kinds of layer count too."""
+    before = dict(model.named_buffers())
+    if not before:
+        return set()
+    trial = copy.deepcopy(model)
+    with torch.no_grad(), private_randomness(0, inputs.device):
+        trial(inputs.clone())
+    return {
+        name.rpartition(".")[0]
+        for name, buffer in trial.named_buffers()
+        if name not in before or not torch.equal(buffer, before[name])
+    }

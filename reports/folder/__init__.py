@@ -1,0 +1,1 @@
+"""A result folder's format, and reading it."""

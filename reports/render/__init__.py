@@ -1,0 +1,1 @@
+"""Turning tables and figures into text, files and the page."""

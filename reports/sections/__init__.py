@@ -1,0 +1,1 @@
+"""Each experiment's scores, tables and figures."""

@@ -1,0 +1,255 @@
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from digits import REAL_DATA, needs_real_data
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fsdbench.datasets.readers import limits
+from fsdbench.datasets.readers.files import read_data
+from fsdbench.estimators import FsdError
+
+INPUTS = [[5.125, -3.5, 1400.25], [0.5, 0.25, 2210.5], [6.25, 3.0, 13.0], [7.0, -12.75, 4.5]]
+LABELS = [3, 7, 9, 7]
+FRAME = pd.DataFrame(INPUTS, columns=["a", "Größe", "c d"]).assign(**{"the label": LABELS})
+CLEAN = FRAME.to_csv(index=False)
+EUROPEAN = FRAME.to_csv(index=False, sep=";", decimal=",")
+BARE = FRAME.to_csv(index=False, header=False)
+HEADER = CLEAN.splitlines(keepends=True)[0]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def call(content, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_data(path, **options)
+
+    return call
+
+
+def savetxt(**options):
+    np.savetxt(text := io.StringIO(), FRAME.to_numpy(), **options)
+    return text.getvalue()
+
+
+WITH_HEADER = {
+    "clean": CLEAN,
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "bars": FRAME.to_csv(index=False, sep="|"),
+    "spaces": FRAME.to_csv(index=False, sep=" "),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "semicolons": FRAME.to_csv(index=False, sep=";"),
+    "decimal commas": EUROPEAN,
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "spaces and decimal commas": FRAME.to_csv(index=False, sep=" ", decimal=","),
+    "thousands": CLEAN.replace("1400.25", '"1,400.25"'),
+    "european thousands": EUROPEAN.replace("1400,25", "1.400,25").replace("2210", "2\xa0210"),
+    "all quoted": FRAME.to_csv(index=False, quoting=1),
+    "minus sign": CLEAN.replace("-", "−"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
+    "cp1252": EUROPEAN.encode("cp1252"),
+    "cp1251": CLEAN.replace("Größe", "Размер").encode("cp1251"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "gzipped": gzip.compress(CLEAN.encode(), mtime=0),
+    "title": "Measurements, May 2024\n\n" + CLEAN,
+    "padded title": "Measurements,,,\nYear,2024,,\n,,,\n" + CLEAN,
+    "sep line": "sep=;\n" + EUROPEAN,
+    "units": HEADER + "cm,cm,kg,kind\n" + BARE,
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "index": FRAME.to_csv(),
+    "shuffled index": FRAME.set_axis([40, 2, 17, 2]).to_csv(sep="\t"),
+    "index twice": pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(),
+    "row names of R": FRAME.to_csv(sep=" ", index_label=False),
+    "header case and spaces": CLEAN.replace("the label", " The_Label "),
+    "commented header": savetxt(delimiter=",", header=HEADER.strip()),
+    "commented spaced header": savetxt(header="a b c the_label"),
+    "numbered features": "0,1,2,the label\n" + BARE,
+    "target first": FRAME.iloc[:, [3, 0, 1, 2]].to_csv(index=False),
+}
+WITHOUT_NAMES = {
+    "bare": BARE,
+    "savetxt": savetxt(),
+    "aligned": FRAME.to_string(index=False, header=False),
+    "tabs and spaces": "".join(r.replace(",", " ", 2) for r in BARE.splitlines(True)).replace(
+        ",", "\t"
+    ),
+    "title": "My measurements of May\n" + savetxt(),
+    "trailing commas": BARE.replace("\n", ",\n"),
+    "pandas' numbers": pd.DataFrame(FRAME.to_numpy()).to_csv(index=False),
+    "pandas' numbers and index": pd.DataFrame(FRAME.to_numpy()).to_csv(),
+}
+
+
+@pytest.mark.parametrize(
+    ("content", "target"),
+    [pytest.param(text, "the label", id=name) for name, text in WITH_HEADER.items()]
+    + [pytest.param(text, "last", id=f"no names, {name}") for name, text in WITHOUT_NAMES.items()],
+)
+def test_however_it_was_saved_it_is_the_clean_table(read, content, target):
+    data = read(content, target=target)
+    assert (data.inputs.tolist(), data.labels.tolist()) == (INPUTS, LABELS)
+    assert (data.inputs.dtype, data.labels.dtype) == (torch.float32, torch.int64)
+    assert data.fingerprint == read(CLEAN, target=-1).fingerprint
+
+
+@given(
+    st.lists(
+        st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=3, max_size=3),
+        min_size=1,
+        max_size=4,
+    ),
+    st.sampled_from(",;\t "),
+    st.sampled_from(".,"),
+    st.booleans(),
+)
+def test_any_numbers_come_back_exactly(tmp_path_factory, rows, delimiter, decimal, header):
+    rows = [[0.5, -0.5, 0.25], *rows]
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    frame = pd.DataFrame(rows, columns=list("abc"))
+    frame.to_csv(path, sep=delimiter, decimal=decimal, header=header, index=False)
+    assert read_data(path, float64=True).inputs.tolist() == rows
+
+
+COUNTED = "".join(f"{row},{row**2}.5\n" for row in (3, 1, 0, 2, 4))
+SQUARES = [[9.5], [1.5], [0.5], [4.5], [16.5]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "inputs"),
+    [
+        (
+            "a;b\n1.234;5\n",
+            "line 2: '1.234' could be 1.234 .* or 1234",
+            {"decimal": ","},
+            [[1234, 5]],
+        ),
+        ("a;b\n1,125;5\n", "line 2: '1,125' could be", {"decimal": ","}, [[1.125, 5]]),
+        ("a\tb\n1,125\t5\n", "'1,125' could be", {"decimal": "."}, [[1125, 5]]),
+        ("a;b\n0,5;1.234\n", "'1.234' could be", {"decimal": ","}, [[0.5, 1234]]),
+        ("0,1\n5,3\n", "header or data", {"header": False}, [[0, 1], [5, 3]]),
+        ("0,1\n5,3\n", "header or data", {"header": True}, [[5, 3]]),
+        ("2019,2020,2021\n.5,1,2\n", "header or data", {"header": True}, [[0.5, 1, 2]]),
+        ("3,2,iris\n5,3,1\n7,1,2\n", "header or data", {"skip_rows": 1}, [[5, 3, 1], [7, 1, 2]]),
+        ("userId,a\n17,2\n9,3\n", "'userId'.* IDs", {"drop": ["userid"]}, [[2], [3]]),
+        ("ID,a\n17,2\n9,3\n", "'ID'.* IDs", {"keep": ["id"]}, [[17, 2], [9, 3]]),
+        (COUNTED, "column 1 looks like row numbers", {"drop": ["first"]}, SQUARES),
+        (",a\n0.5,2\n", "may be an index", {"keep": ["1"]}, [[0.5, 2]]),
+        ("a,,b\n5,0,2\n", "column 2 has no name", {"drop": ["2"]}, [[5, 2]]),
+        ("a,day,who\n1,2024-05-01,Al\n", "'day'.* holds text", {"drop": ["day,who"]}, [[1]]),
+        ("a,who,b\n1,Al,2\n", "'who'.* holds text", {"columns": ["b,a"]}, [[2, 1]]),
+        ("a,b\n1,\n2,4\n", "line 2, column 2 .*empty", {"drop": ["b"]}, [[1], [2]]),
+        ("a,Label\n1,2\n", "looks like the labels", {"target": "none"}, [[1, 2]]),
+        ("a\n1,5\n2,5\n", "decimal commas", {"delimiter": ";"}, [[1.5], [2.5]]),
+        ("a,b\n1,5,2,5\n", "decimal commas", {"skip_rows": 1}, [[1, 5, 2, 5]]),
+        ("4 3\n" + "7;5;2\n" * 4, "line 1 holds numbers", {"skip_rows": 1}, [[7, 5, 2]] * 4),
+        ("a,b\n1,2\n".encode("utf-16-le"), "utf-16-le", {"encoding": "utf-16-le"}, [[1, 2]]),
+    ],
+)
+def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
+    read, content, message, options, inputs
+):
+    with pytest.raises(FsdError, match=message):
+        read(content)
+    assert read(content, **options).inputs.tolist() == inputs
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "message"),
+    [
+        ("", None, "is empty"),
+        (HEADER, None, "no rows of numbers"),
+        ("1,NA,NA\n4,5,6\n7,8,5\n", None, "line 1, column 2: 'NA'"),
+        ("1,,\n4,5,6\n7,8,5\n", None, "line 1, column 2: the cell is empty"),
+        ("a\tb\tc\n1\t\t3\n\t5\t6\n", None, "line 2, column 2"),
+        ("a,b\n1,2\n3,#DIV/0!\n", None, "line 3, column 2"),
+        ("a,b\n1,2\n3,1_000\n", None, "'1_000' is not"),
+        ("a,b\n1,2\n3,1e99\n", None, "Row 1 .* infinity"),
+        ("a;b\n1,5;2.5\n", None, "'2.5' is no number"),
+        (CLEAN + "1,2,3\n", None, "line 6 has 3 cells"),
+        (CLEAN + "1,5,2,3,4\n", None, "line 6 has 5 cells"),
+        (CLEAN + CLEAN, None, "line 6, column 1"),
+        (CLEAN + "1,2,3,\n", -1, "line 6, column 4"),
+        (CLEAN + "1,2,3,seven\n", -1, "'seven' is text"),
+        (CLEAN + "18.875,-13,3628.25,26\n", -1, "line 6 looks like a total"),
+        ("y,a\ncat,1\ndog,4\nTotal,5\n", "y", "line 4 looks like a total"),
+        ('a,y\n1,"cat\n2,dog\n', "y", "line 2: a quotation mark"),
+        ("a,y\n1,cat\n2,Cat\n", "y", "'Cat' and 'cat' one class"),
+        ("a,y,y\n1,2,3\n", "y", "2 columns named"),
+        (CLEAN, "the lable", "Did you mean 'the label'"),
+        (BARE, "label", "no header"),
+        (BARE, 0, "count from 1 to 4"),
+        (BARE, 3, "--target last, or --target -2"),
+        (BARE, 5, "count from 1 to 4"),
+        ("y\n1\n2\n", "y", "no columns left"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "truncated"),
+        (b"PAR1\x15\x04", None, "Parquet"),
+    ],
+)
+def test_a_fault_is_named(read, content, target, message):
+    with pytest.raises(FsdError, match=message) as refusal:
+        read(content, target=target)
+    assert "table.csv" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("target", "column"), [(1, 0), ("2", 1), (4, 3), (-2, 2), ("GRÖSSE", 1)])
+def test_the_target_by_name_or_number(read, target, column):
+    data = read(CLEAN, target=target)
+    assert data.labels.tolist() == FRAME.iloc[:, column].tolist()
+    assert data.inputs.tolist() == np.delete(FRAME.to_numpy(), column, 1).tolist()
+    assert f"column {column + 1} ('{FRAME.columns[column]}') of 4" in " ".join(data.notes)
+
+
+def test_without_a_target_every_column_is_an_input(read):
+    data = read(BARE)
+    assert (data.inputs.tolist(), data.labels) == (FRAME.to_numpy().tolist(), None)
+    assert "no labels" in " ".join(data.notes)
+
+
+def test_class_names_truth_values_and_the_first_row_of_a_bare_table(read):
+    data = read("5.5,True,é\n4.5,FALSE,b\n3.5,true,e\u0301\n", target="last")
+    assert (data.inputs.tolist(), data.labels.tolist()) == (
+        [[5.5, 1], [4.5, 0], [3.5, 1]],
+        [1, 0, 1],
+    )
+    assert "'b', 'é'" in " ".join(data.notes)
+
+
+def test_what_was_done_is_reported(read):
+    notes = " ".join(read(("Mai\n" + FRAME.to_csv(sep=";", decimal=",")).encode("cp1252")).notes)
+    for words in ("cp1252", "'Mai'", "commas as decimal", "unnamed index", "'Größe'"):
+        assert words in notes
+
+
+def test_a_decimal_mark_is_found_far_down(read):
+    assert read("a;b\n" + "1,125;7\n" * 300 + "0,5;7\n").inputs[0].tolist() == [1.125, 7]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_size_limit(read, monkeypatch, pack):
+    content = ("a,b\n" + "5,3\n" * 99).encode()
+    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", len(content))
+    assert len(read(pack(content)).inputs) == 99
+    with pytest.raises(FsdError, match="more than 400 bytes"):
+        read(pack(content + b"\n"))
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("name", "shape", "mean"), [("concrete", (1030, 8), 35.818), ("housing", (506, 13), 22.533)]
+)
+def test_real_tables(name, shape, mean):
+    data = read_data(REAL_DATA / "uci" / f"{name}.txt", target="last")
+    assert (data.inputs.shape, float(data.labels.mean())) == (shape, pytest.approx(mean, abs=1e-3))
+
+
+def test_rows_that_look_like_comments_are_counted(read):
+    found = read("kind,a,b\nred,1.5,2\n# 3 red,3.5,1\nblue,0.5,7\n# 3 red,4,4\n", target="kind")
+    assert "Skipped 2 lines as comments ('# '), the first at line 3." in " ".join(found.notes)

@@ -1,0 +1,340 @@
+"""The experiments continual and toy, and tuning, through the command line."""
+
+import dataclasses
+import json
+import tomllib
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+from digits import ROOT
+from plugins import write_plugin
+
+from fsdbench.datasets import load_dataset
+from fsdbench.datasets.builtin.paired import PairedDigits
+from fsdbench.estimators import available
+from fsdbench.harness.engine import store
+from fsdbench.harness.experiments.continual.jobs import summarize
+from fsdbench.harness.experiments.continual.methods import read_method
+from fsdbench.harness.experiments.continual.search import best_of
+from fsdbench.harness.experiments.continual.tuned import SHIPPED, TunedValues
+from fsdbench.harness.learners import LEARNERS
+from fsdbench.harness.learners.bounds import Finetune
+from fsdbench.harness.planning.profiles import profiles
+from fsdbench.harness.runs.run import Request, plan
+from fsdbench.reports.folder.reading import read_rows
+
+DATA = ("--dataset", "split-mnist-5k")
+
+
+@pytest.fixture
+def short(tiny):
+    tiny["continual"] |= {"tasks": 3}
+    tiny["continual"]["options"] |= {"epochs": 1}
+    tiny["continual"]["tuning"] |= {"trials": 5, "strengths": [0.01, 100]}
+    return tiny["continual"]
+
+
+@pytest.fixture
+def fsdbench(command, short, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
+    return lambda *words, out="out", jobs=1: command(
+        *words, "--out", tmp_path / out, "--jobs", jobs
+    )
+
+
+@pytest.fixture
+def table(tmp_path):
+    return lambda name="continual", out="out": pd.read_csv(tmp_path / out / f"tables/{name}.csv")
+
+
+def test_accuracy_and_backward_transfer_by_hand():
+    r = {(1, 1): 90, (2, 1): 50, (2, 2): 80, (3, 1): 70, (3, 2): 84, (3, 3): 95}
+    cells = [{"learned": i, "task": j, "accuracy": a, "nbytes": i} for (i, j), a in r.items()]
+    assert summarize(cells) == {"accuracy": 83, "backward_transfer": -8, "nbytes": 3}
+
+
+def test_a_run_gives_a_row_and_a_matrix_for_each_method(fsdbench, table):
+    chosen = "finetune,joint,si[strength=1],coreset[strength=1,anchors=latest,size=10]"
+    assert fsdbench("run", "continual", *DATA, "--estimators", chosen).status == 0
+    runs, matrix = table().set_index("method"), table("continual_matrix")
+    assert list(runs["headline"][["finetune", "joint", "si", "coreset"]]) == [1, 1, 0, 0]
+    assert set(runs["scenario"]) == {"multi-head"}
+    assert list(runs["backward_transfer"].isna()) == list(runs.index == "joint")
+    assert set(matrix.groupby("estimator").size()) == {6}
+    last = matrix[matrix["learned"] == 3].groupby("estimator")
+    assert last["accuracy"].mean().to_dict() == pytest.approx(runs["accuracy"].to_dict())
+    network = 4 * (785 * 100 + 101 * 100 + 101 * 10)
+    assert (runs["nbytes"]["finetune"], runs["nbytes"]["si"]) == (network, 2 * network)
+    assert 0 < runs["nbytes"]["coreset"] - network - 3 * 10 * 784 <= 3 * 4 * 256
+    assert last["datapoints"].first().to_dict() == {
+        "coreset": 30,
+        "finetune": 0,
+        "joint": 2400,
+        "si": 0,
+    }
+
+
+def test_an_interrupted_run_resumes_at_a_task_boundary(fsdbench, table, monkeypatch, tmp_path):
+    arguments = ("run", "continual", *DATA, "--estimators", "finetune")
+    fsdbench(*arguments, out="whole")
+    learn, begun = Finetune.learn, []
+
+    def watched(self, state, task, *rest):
+        begun.append(task)
+        if begun == [1, 2, 3]:
+            raise MemoryError
+        return learn(self, state, task, *rest)
+
+    monkeypatch.setattr(Finetune, "learn", watched)
+    monkeypatch.setattr(store, "SECONDS_PER_BYTE", 0)
+    assert [fsdbench(*arguments).status for _ in range(2)] == [1, 0]
+    assert begun == [1, 2, 3, 3]
+    assert table("continual_matrix").equals(table("continual_matrix", "whole"))
+    assert not list((tmp_path / "out/.cache").glob("*.unfinished"))
+
+
+def test_numbers_depend_on_neither_processes_nor_company(fsdbench, table):
+    both = "bgln-s-var[strength=1],si[strength=1]"
+    fsdbench("run", "continual", *DATA, "--estimators", both, out="a", jobs=2)
+    for spec in reversed(both.split(",")):
+        fsdbench("run", "continual", *DATA, "--estimators", spec, out="b")
+    assert table("continual_matrix", "a").equals(table("continual_matrix", "b"))
+
+
+def test_a_run_that_diverges_is_recorded_and_is_no_failure(fsdbench, table):
+    done = fsdbench("run", "continual", *DATA, "--estimators", "weights[strength=1,lr=1e30]")
+    assert done.status == 0
+    assert table()["diverged"].item()
+    assert table()[["accuracy", "backward_transfer", "nbytes"]].isna().all(axis=None)
+
+
+def test_a_plugin_is_tuned_before_it_runs(fsdbench, table, tmp_path):
+    chosen = ("--estimators", "first-rows", "--plugin", write_plugin(tmp_path / "p.py"))
+    assert fsdbench("run", "continual", *DATA, *chosen).status == 0
+    trials, run = table("tuning"), table().iloc[0]
+    best = trials.loc[trials["accuracy"].idxmax()]
+    assert (len(trials), set(trials["seed"]), run["chosen_by"]) == (5, {42}, "search")
+    assert list(run[["strength", "penalty_distance"]]) == list(
+        best[["strength", "penalty_distance"]]
+    )
+
+
+def test_tuned_values_are_used_until_their_plugin_changes(fsdbench, table, tmp_path):
+    plugin = write_plugin(tmp_path / "p.py", name='a "b".c')
+    chosen = (*DATA, "--estimators", 'a "b".c', "--plugin", plugin)
+    assert fsdbench("tune", *chosen).status == 0
+    saved = tomllib.loads((tmp_path / "out/tuned.toml").read_text())
+    fsdbench("run", "continual", *chosen, "--tuned", tmp_path / "out/tuned.toml", out="other")
+    run = table(out="other").iloc[0]
+    assert run["chosen_by"] == "file"
+    assert run["strength"] == saved["quick"]["split-mnist-5k"]['a "b".c']["strength"]
+    write_plugin(plugin, name='a "b".c', estimate="value = 100 * value")
+    fsdbench("run", "continual", *chosen)
+    assert table()["chosen_by"].item() == "search"
+
+
+def test_every_method_gets_the_same_number_of_trials_and_no_test_set(fsdbench, table, monkeypatch):
+    examples = PairedDigits.examples
+
+    def training_only(self, task, split):
+        assert split == "train"
+        return examples(self, task, split)
+
+    monkeypatch.setattr(PairedDigits, "examples", training_only)
+    assert fsdbench("tune", *DATA, "--estimators", "bgln-d-var,coreset,si,finetune").status == 0
+    trials = table("tuning").fillna({"penalty_distance": ""}).groupby("estimator")
+    assert trials.size().to_dict() == {"bgln-d-var": 5, "coreset": 5, "si": 5}
+    distances = trials["penalty_distance"].agg(set).to_dict()
+    assert distances == {"bgln-d-var": {"euclidean"}, "coreset": {"euclidean", "kl"}, "si": {""}}
+
+
+def test_a_best_strength_at_the_edge_is_named(fsdbench, short, table):
+    short["tuning"] |= {"trials": 2, "strengths": [1.0, 10.0]}
+    done = fsdbench("tune", *DATA, "--estimators", "si")
+    assert "si on split-mnist-5k" in done.err
+    assert "at the edge" in done.err
+    fsdbench("run", "continual", *DATA, "--estimators", "si")
+    assert table()["at_edge"].item()
+
+
+def test_a_chosen_distance_is_kept_and_tuned_for(fsdbench, table):
+    fsdbench("run", "continual", *DATA, "--estimators", "coreset,bgln-d-var", "--distance", "kl")
+    assert set(table("tuning")["penalty_distance"]) == {"kl"}
+    assert table()[["method", "distance", "penalty_distance"]].values.tolist() == [
+        ["coreset", "kl", "kl"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run fidelity --estimators si", "continual and toy only"),
+        ("run cost --estimators ewc[strength=2]", "continual and toy only"),
+        ("run continual --estimators s-fsv", "Did you mean 's-fsvi'"),
+        ("run continual --estimators ewc[strenght=2]", "Did you mean 'strength'"),
+        ("run continual --estimators ewc[strength=-1]", "below 0"),
+        ("run continual --estimators ewc[anchors=all]", "'each' or 'latest'"),
+        ("run continual --estimators ewc[temperature=2]", "'kl' distance only"),
+        ("run continual --estimators si[network=mlp-2x25]", "Did you mean 'mlp-2x256'"),
+        ("run continual --estimators si[variant=wider]", "Unknown variant of si"),
+        ("run continual --estimators si[distance=kl]", "Unknown si option"),
+        ("run continual --tuned absent.toml", "Cannot read the tuned values"),
+        ("run continual --estimators finetune[strength=5]", "takes no strength"),
+        ("run continual --estimators si[least_steps=-4]", "below 0"),
+        ("run continual --estimators ewc[distance=euclidean] --distance kl", "contradicts"),
+        ("tune --estimators finetune", "none of these methods has a strength"),
+        ("run tuning", "Unknown experiment"),
+        ("tune --estimators si[strength=1]", "nothing to tune"),
+        ("tune --seeds 20", "--seeds"),
+    ],
+)
+def test_a_wrong_call_writes_nothing(fsdbench, tmp_path, words, message):
+    done = fsdbench(*words.split())
+    assert (done.status, (tmp_path / "out").exists()) == (2, False)
+    assert message in done.err
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("si = 3", "must be a table"),
+        ("si = {}", "needs a strength"),
+        ("si = { strength = nan }", "needs a strength"),
+        ("si = { strength = true }", "wrong type"),
+        ("si = { strenght = 1 }", "Did you mean 'strength'"),
+        ("ewc = { strength = 1, distance = 'l2' }", "Unknown distance"),
+        ("si = { strength = 1,5 }", "Cannot read"),
+    ],
+)
+def test_a_damaged_file_of_tuned_values_is_refused_and_kept(fsdbench, tmp_path, entry, message):
+    path = tmp_path / "values.toml"
+    path.write_text(text := f"[quick.split-mnist-5k]\n{entry}\n")
+    done = fsdbench("tune", *DATA, "--estimators", "si", "--tuned", path)
+    assert (done.status, path.read_text()) == (2, text)
+    assert message in done.err
+
+
+def test_a_file_of_tuned_values_cannot_change_the_distance_asked_for(fsdbench, table, tmp_path):
+    path, head = tmp_path / "values.toml", '[quick.split-mnist-5k]\n"coreset[distance=kl]" = '
+    arguments = ("run", "continual", *DATA, "--estimators", "coreset", "--tuned", path)
+    path.write_text(head + "{ strength = 5, temperature = 2 }")
+    assert fsdbench(*arguments, "--distance", "kl").status == 0
+    assert list(table().iloc[0][["strength", "penalty_distance", "temperature"]]) == [5, "kl", 2]
+    assert "take the shipped ones: coreset" in fsdbench(*arguments).err
+    path.write_text(head + "{ strength = 5, distance = 'euclidean' }")
+    assert "kl was asked for" in fsdbench(*arguments, "--distance", "kl").err
+
+
+def test_a_plugin_cannot_pass_for_a_learner(fsdbench, tmp_path):
+    plugin = write_plugin(tmp_path / "p.py", name="si")
+    done = fsdbench("run", "continual", *DATA, "--estimators", "si", "--plugin", plugin)
+    assert done.status == 0
+    assert "skipped. si is also a learner's name" in done.err
+
+
+def test_a_table_without_a_test_split(fsdbench, table, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 5))
+    pd.DataFrame(rows, columns=list("abcde")).assign(y=1 * (rows[:, 0] > 0)).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    data = ("--data", tmp_path / "t.csv", "--target", "y", "--network", "mlp-2x100")
+    assert (
+        fsdbench("run", "continual", *data, "--estimators", "finetune,joint[epochs=2]").status == 0
+    )
+    first = table("continual_matrix").query("learned == 1").set_index("estimator")
+    assert first["datapoints"]["joint"] == 160
+    assert first["accuracy"]["finetune"] > 85
+    assert "least_steps=0," in first["options"]["joint"]
+    assert "least_steps=100," in first["options"]["finetune"]
+
+
+def test_other_data_gets_continual_only_by_name(run, tmp_path):
+    done = run("--estimators", "weights")
+    assert "only if you name it" in done.err
+    pieces = json.loads((tmp_path / "out/run.json").read_text())["pieces"]
+    assert not {"continual", "toy"} & {piece["experiment"] for piece in pieces}
+
+
+def planned(profile, experiment, dataset, named=(), specs=None):
+    """With a stand-in of the right shape under the data set's name."""
+    chosen = profiles()[profile]
+    source = dataset if dataset.startswith("toy") else "split-mnist-5k"
+    name = "split-cifar-subset-11f4de4b" if dataset == "split-cifar" else dataset
+    data = dataclasses.replace(load_dataset(source), name=name)
+    methods = [read_method(spec) for spec in specs or [*available(), *LEARNERS.available()]]
+    request = Request([experiment], chosen.on(dataset), data, methods, chosen.seeds, named=named)
+    return plan(request)[0]
+
+
+CELLS = [
+    (profile, experiment, dataset)
+    for profile, own in profiles().items()
+    for experiment, datasets in own.sequences.items()
+    for dataset in datasets
+    if experiment != "influence"
+]
+
+
+@pytest.mark.parametrize(("profile", "experiment", "dataset"), CELLS)
+def test_every_cell_can_be_planned_and_the_quick_ones_need_no_search(profile, experiment, dataset):
+    cells = planned(profile, experiment, dataset)
+    assert {table for table, _, _ in cells} & {"continual", "toy", "uncertainty"}
+    refusing = {"frcl"} if "single-head" in dataset else set()
+    assert (
+        profile != "quick" or {label for table, _, label in cells if table == "tuning"} == refusing
+    )
+
+
+def test_the_shipped_values_are_the_best_of_the_published_searches():
+    searches = defaultdict(list)
+    for trial in read_rows(ROOT / "docs" / "results", "tuning"):
+        searches[trial["profile"], trial["dataset"], trial["label"]].append(trial)
+    expected = TunedValues()
+    for key, trials in searches.items():
+        expected.add(key, read_method(key[2]), best_of(trials))
+    shipped = TunedValues.read(SHIPPED).entries
+    assert expected.entries.items() <= shipped.items()
+    unpublished = {key[1:] for key in shipped.keys() - searches.keys() if key[0] == "standard"}
+    assert unpublished == {("permuted-mnist", "mixture"), ("permuted-mnist", "bgln-s")}
+    assert {len(trials) for trials in searches.values()} == {15}
+
+
+def test_the_standard_profile_fills_the_cells_of_the_design():
+    def seeds(dataset, **more):
+        cells = [
+            key
+            for key in planned("standard", "continual", dataset, **more)
+            if key[0] == "continual"
+        ]
+        return pd.Series([label for _, _, label in cells]).value_counts().to_dict()
+
+    everyone = [*available(), *LEARNERS.available()]
+    assert {seeds("split-mnist")[name] for name in everyone if name != "var-gp"} == {3}
+    permuted = seeds("permuted-mnist")
+    for name in ("mixture", "bgln-s", "bgln-d", "ntk", "coreset", "s-fsvi"):
+        assert permuted[name] == 3
+    assert permuted["ewc"] == 1
+    assert "kfac" not in seeds("split-cifar")
+    assert seeds("split-cifar", named=["estimators"], specs=["kfac"]) == {"kfac": 1}
+    assert seeds("split-cifar", named=["estimators", "seeds"], specs=["kfac"]) == {"kfac": 3}
+
+
+@pytest.mark.parametrize(("dataset", "examples"), [("split-mnist", 40), ("permuted-mnist", 200)])
+def test_the_mixture_gets_the_bytes_of_the_rivals_coreset(dataset, examples):
+    entries = planned("standard", "continual", dataset)
+    options = {label: entry.method.options for (_, _, label), entry in entries.items()}
+    assert options["mixture"]["budget"] == 4 * 784 * examples
+    assert {options[name]["size"] for name in ("coreset", "ntk", "fromp", "s-fsvi")} == {examples}
+
+
+def test_the_toys_draw_their_functions_whatever_data_is_chosen(fsdbench, table):
+    assert fsdbench("run", "toy", *DATA, "--estimators", "finetune,mixture,s-fsvi").status == 0
+    curves = table("toy").query("kind == 'function' and task == 2 and -1.9 < x < -0.3")
+    errors = (curves["y"] - np.sin(4 * curves["x"]) - curves["x"] / 2).abs()
+    by_method = errors.groupby(curves["estimator"]).mean()
+    assert by_method["mixture"] < 0.15 < 0.4 < by_method["finetune"]
+    plane = table("uncertainty").query("kind == 'prediction'")
+    assert (set(plane["estimator"]), set(plane["task"])) == ({"s-fsvi"}, {1, 2})
+    assert plane["value"].between(0, 1).all()

@@ -1,0 +1,132 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from plugins import write_plugin
+
+from fsdbench.datasets import load_dataset
+from fsdbench.estimators import true_fsd
+from fsdbench.harness.engine.jobs import Result
+from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING, fidelity, minimization
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.planning.profiles import profiles
+from fsdbench.harness.runs.run import Request, _plan
+from fsdbench.harness.training.anchors import Anchor
+from fsdbench.harness.training.loop import Training
+from fsdbench.reports.folder.schema import MEASURED
+from fsdbench.reports.sections.minimization import best_points
+
+
+@pytest.fixture(scope="module")
+def anchor():
+    return Anchor(load_dataset("permuted-mnist-5k"), Training(3, 1e-3, 128), seed=1, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def trained(anchor):
+    return anchor.run()
+
+
+@pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
+def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
+    for dataset in ["permuted-mnist", *profile.overrides]:
+        request = Request([], profile.on(dataset), anchor.data, [Method.from_spec("ewc")], [1])
+        names = [name for name in EXPERIMENTS if name not in (*LEARNING, *REMOVING)]
+        tables = {entry.table or name for name in names for entry in _plan(request, name, 1)}
+        assert tables == set(MEASURED)
+
+
+@pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
+@pytest.mark.parametrize("experiment", ["fidelity", "minimization", "cost"])
+def test_an_experiment_sets_samples_unless_the_user_has(anchor, profile, experiment):
+    methods = [Method.from_spec(spec) for spec in ("bgln-s", "bgln-s[samples=7]", "exact")]
+    entries = _plan(Request([experiment], profile, anchor.data, methods, [1]), experiment, 1)
+    samples = {entry.method.label: entry.method.options.get("samples") for entry in entries}
+    own = profile.settings[experiment]["samples"]
+    assert (samples["bgln-s"], samples["bgln-s[samples=7]"]) == (own, 7)
+    assert samples["exact"] == (None if experiment == "fidelity" else own)
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "kl"])
+def test_a_pairs_truth_is_true_fsd_over_all_of_task_1(anchor, trained, distance):
+    pairs = fidelity.FinetuneRun(anchor, distance, 2, 1e-3, [1, 4], 128).run(trained)
+    for row in pairs.rows:
+        model = anchor.network(pairs, f"{row['steps']}/")
+        expected = true_fsd(anchor.network(trained), model, anchor.examples(1), distance=distance)
+        assert row["true_fsd"] == pytest.approx(expected, rel=1e-5)
+    assert 0 < pairs.rows[0]["true_fsd"] < pairs.rows[1]["true_fsd"]
+
+
+@pytest.fixture(scope="module")
+def free(anchor):
+    settings = minimization.Settings(2, 1e-3, 128, 128, [0.01, 0.1, 1.0], 2, 3, 0.2, 5.0)
+    return minimization.Unpenalized(anchor, "euclidean", settings)
+
+
+def test_the_true_penalty_holds_the_fsd_down_and_the_best_strength_is_refined(free, trained):
+    unpenalized = free.run(trained)
+    sweep = minimization.Sweep(free, Method.from_spec("exact[samples=128]"))
+    rows = pd.DataFrame(sweep.run(trained, unpenalized).rows).assign(seed=1)
+    assert set(rows["target_accuracy"]) == {unpenalized.rows[-1]["accuracy"] - 5}
+    assert best_points(rows)["true_fsd"].item() < unpenalized.rows[-1]["true_fsd"] / 10
+    assert rows["strength"].nunique() == 3 + 2 * 2
+    on_grid = best_points(rows[rows["strength"].isin(free.settings.strengths)])["strength"].item()
+    assert np.isclose(rows["strength"] / on_grid, 3.16).any()
+
+
+def test_the_test_set_chooses_nothing(free, trained, monkeypatch):
+    def sweep():
+        job = minimization.Sweep(free, Method.from_spec("ewc"))
+        return pd.DataFrame(job.run(trained, free.run(trained)).rows)
+
+    honest, examples = sweep(), Anchor.examples
+
+    def wrong_test_labels(self, task, split="train"):
+        found = examples(self, task, split)
+        return found._replace(labels=(found.labels + 1) % 10) if split == "test" else found
+
+    monkeypatch.setattr(Anchor, "examples", wrong_test_labels)
+    assert list((honest != sweep()).any().loc[lambda differs: differs].index) == ["test_accuracy"]
+
+
+def test_a_strength_that_diverges_is_marked_and_the_rest_count(run, tiny, tmp_path):
+    tiny["minimization"]["strengths"] = [0.1, 1e60]
+    assert run("minimization", "--estimators", "weights").status == 0
+    rows = pd.read_csv(tmp_path / "out/tables/minimization.csv").query("estimator == 'weights'")
+    assert set(rows["strength"][rows["diverged"]]) == {1e60}
+    assert list(rows["true_fsd"].isna()) == list(rows["diverged"])
+
+
+@pytest.mark.parametrize("experiment", ["minimization", "cost"])
+def test_a_detached_estimate_fails(run, tmp_path, experiment):
+    plugin = write_plugin(tmp_path / "p.py", estimate="value = value.detach()")
+    done = run(experiment, "--estimators", "first-rows", "--plugin", plugin)
+    assert done.status == 1
+    assert "no gradient" in done.err
+
+
+def test_costs_against_counts_by_hand(run, tmp_path):
+    assert run("cost", "--estimators", "ewc,bgln-d-var,ntk,coreset[reuse=2]", jobs=2).status == 0
+    cost = pd.read_csv(tmp_path / "out/tables/cost.csv").set_index("estimator")
+    weights = 784 * 100 + 100 * 100 + 100 * 10
+    p = weights + 210
+    assert set(cost["anchor_nbytes"]) == {4 * p}
+    assert cost["nbytes"]["ewc"] == cost["paper_nbytes"]["ewc"] == 4 * 2 * p
+    assert cost["nbytes"]["bgln-d-var"] - 4 == cost["paper_nbytes"]["bgln-d-var"]
+    assert cost["paper_nbytes"]["bgln-d-var"] == 4 * (p + 200 + 2 * 784)
+    assert cost["paper_nbytes"]["ntk"] == 4 * (2 * p + 200 * 784)
+    assert cost["nbytes"]["ntk"] == 4 * p + 200 * 784 + 4 * 256
+    assert cost["value_flops"]["ewc"] == pytest.approx(4 * p, rel=1e-3)
+    assert cost["value_flops"]["coreset"] == pytest.approx(2 * 128 * weights, rel=0.01)
+    assert cost["gradient_flops"]["coreset"] == pytest.approx(
+        2 * 128 * (3 * weights - 784 * 100), rel=0.01
+    )
+    # Two pooled probes of 128 rows, and the anchor's outputs on all 200.
+    assert cost["cache_nbytes"]["coreset"] == 4 * (2 * 128 * 794 + 200 * 794)
+    assert (cost["working_nbytes"] >= cost["cache_nbytes"] + 4 * p).all()
+    assert set(cost["threads"]) == {1}
+
+
+def test_the_anchor_depends_on_its_seed_alone(anchor, trained):
+    torch.manual_seed(123)
+    assert torch.equal(anchor.run(Result()).tensors["4.weight"], trained.tensors["4.weight"])

@@ -1,0 +1,170 @@
+"""The job store and the result folder, through `fsdbench run`."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from digits import write_digits
+from plugins import write_plugin
+
+from fsdbench.harness.runs.results import claim
+
+
+@pytest.fixture
+def table(tmp_path):
+    return lambda name="fidelity", out="out": pd.read_csv(tmp_path / out / f"tables/{name}.csv")
+
+
+@pytest.fixture
+def statuses(tmp_path):
+    def read():
+        pieces = json.loads((tmp_path / "out/run.json").read_text())["pieces"]
+        return {piece["label"]: (piece["status"], piece["message"]) for piece in pieces}
+
+    return read
+
+
+def test_numbers_depend_on_neither_order_nor_processes_nor_company(run, tmp_path):
+    plugin = [
+        "--plugin",
+        write_plugin(tmp_path / "p.py", estimate="value = value * torch.rand(())"),
+    ]
+    both = ["fidelity", "minimization", *plugin]
+    done = run(*both, "--estimators", "bgln-s,first-rows", "--seeds", "1,2", out="a", jobs=2)
+    assert done.status == 0
+    for name, seed in [("first-rows", 2), ("bgln-s", 2), ("bgln-s", 1), ("first-rows", 1)]:
+        assert run(*both, "--estimators", name, "--seeds", seed, out="b").status == 0
+    for name in ("tables/fidelity.csv", "tables/minimization.csv"):
+        assert (tmp_path / "a" / name).read_text() == (tmp_path / "b" / name).read_text()
+
+
+def test_trained_networks_are_shared_and_finished_jobs_are_not_run_again(run):
+    assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    assert "1 jobs to run" in run("fidelity", "--estimators", "ewc,ntk").err
+    assert "0 jobs to run" in run("fidelity", "--estimators", "ntk,ewc").err
+
+
+def test_changed_settings_or_data_are_run_again(run, tiny, tmp_path):
+    run("fidelity", "--estimators", "ewc")
+    tiny["fidelity"]["steps"] = [1, 2]
+    assert "3 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    write_digits(tmp_path / "data", train=299)
+    assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+
+
+def test_an_edited_plugin_runs_again_alone(run, table, tmp_path):
+    arguments = ["fidelity", "--estimators", "ewc,first-rows", "--plugin", tmp_path / "p.py"]
+    write_plugin(tmp_path / "p.py", estimate="value = 1 * value")
+    run(*arguments)
+    before = table()
+    write_plugin(tmp_path / "p.py", estimate="value = 2 * value")
+    assert "1 jobs to run" in run(*arguments).err
+    assert list(table()["estimate"] / before["estimate"]) == pytest.approx([1] * 4 + [2] * 4)
+
+
+def test_so_does_a_plugin_whose_neighbour_was_edited(run, tmp_path):
+    plugin = write_plugin(tmp_path / "p.py", preamble="from plugin_neighbour import SCALE")
+    for scale, jobs in ((1, 4), (1, 0), (2, 1)):
+        (tmp_path / "plugin_neighbour.py").write_text(f"SCALE = {scale}")
+        done = run("fidelity", "--estimators", "first-rows", "--plugin", plugin)
+        assert f"{jobs} jobs to run" in done.err
+
+
+def test_a_damaged_stored_result_is_made_again(run, table, tmp_path):
+    run("fidelity", "--estimators", "ewc")
+    before = table()
+    for path in (tmp_path / "out/.cache").glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-3])
+    assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    assert table().equals(before)
+
+
+def test_a_folder_grows_without_its_cache_and_keeps_variants_apart(run, table, tmp_path):
+    run("fidelity", "--estimators", "ewc,coreset")
+    before = table()
+    shutil.rmtree(tmp_path / "out/.cache")
+    run("fidelity", "--estimators", "coreset,coreset[size=5]")
+    run("fidelity", "--estimators", "ewc", "--distance", "kl")
+    after = table()
+    assert len(after) == 16
+    kept = after[after["headline"] & (after["distance"] == "euclidean")]
+    assert kept.reset_index(drop=True).equals(before)
+    assert set(after["options"][~after["headline"]]) == {"reuse=16,samples=none,size=5"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"summarize": "raise KeyError('oops')"}, "KeyError: 'oops'"),
+        ({"estimate": "raise SystemExit(0)"}, "SystemExit"),
+        ({"estimate": "value = value * float('nan')"}, "The estimate is nan"),
+        ({"estimate": "os._exit(3)"}, "crashed"),
+    ],
+)
+def test_a_failure_costs_the_others_nothing_and_is_never_stored(
+    run, table, statuses, tmp_path, fault, message
+):
+    plugin = write_plugin(tmp_path / "p.py", **fault)
+    arguments = ["fidelity", "--estimators", "first-rows,ewc", "--plugin", plugin]
+    jobs = 2 if message == "crashed" else 1
+    done = run(*arguments, jobs=jobs)
+    assert done.status == 1
+    assert message in done.err
+    assert list(table()["estimator"]) == ["ewc"] * 4
+    assert statuses()["first-rows"][0] == "failed"
+    again = run(*arguments, jobs=jobs)
+    assert again.status == 1
+    assert "1 jobs to run" in again.err
+
+
+def test_a_failed_rerun_keeps_earlier_rows_and_a_repair_clears_it(run, table, statuses, tmp_path):
+    arguments = ["fidelity", "--estimators", "first-rows", "--plugin", tmp_path / "p.py"]
+    for code, status in (("", "done"), ("1 / 0", "failed"), ("1 / 1", "done")):
+        write_plugin(tmp_path / "p.py", summarize=code)
+        run(*arguments)
+        assert (statuses()["first-rows"][0], len(table())) == (status, 4)
+
+
+def test_a_failed_anchor_fails_what_needs_it(run, statuses, monkeypatch):
+    monkeypatch.setattr("fsdbench.harness.training.anchors.train", lambda *_, **__: 1 / 0)
+    assert run("fidelity", "--estimators", "ewc").status == 1
+    assert "needs the anchor of seed 20: ZeroDivisionError" in statuses()["ewc"][1]
+
+
+def test_unsupported_is_a_skip_with_its_reason(run, statuses):
+    assert run("fidelity", "--estimators", "bgln-d,ewc", "--distance", "kl").status == 0
+    assert statuses()["bgln-d"][0] == "skipped"
+    assert "Euclidean" in statuses()["bgln-d"][1]
+
+
+def test_a_plugin_that_fails_to_import_is_named_and_breaks_nothing_else(run, table, tmp_path):
+    (tmp_path / "bad.py").write_text("def (")
+    done = run("fidelity", "--estimators", "ewc", "--plugin", tmp_path / "bad.py")
+    assert (done.status, len(table())) == (1, 4)
+    assert "bad.py failed to import: SyntaxError" in done.err
+
+
+def test_somebody_elses_folder_is_left_alone(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/index.html").write_text("mine")
+    done = run()
+    assert (done.status, (tmp_path / "out/index.html").read_text()) == (2, "mine")
+    assert "not a result folder" in done.err
+
+
+def test_a_folder_takes_one_run_at_a_time(run, tmp_path):
+    with claim(tmp_path / "out"):
+        done = run()
+    assert done.status == 2
+    assert "Another run" in done.err
+
+
+def test_a_damaged_table_stops_the_run_before_any_work(run, tmp_path):
+    run("fidelity", "--estimators", "ewc")
+    path = tmp_path / "out/tables/fidelity.csv"
+    path.write_text(path.read_text()[:-4])
+    done = run("fidelity", "--estimators", "ntk")
+    assert done.status == 2
+    assert "cut short" in done.err
+    assert "jobs to run" not in done.err
