@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fsdbench.estimators.core.summary import Summary, load
     from fsdbench.estimators.core.together import estimate_together, total_nbytes
     from fsdbench.estimators.core.truth import true_fsd
+    from fsdbench.estimators.distances import OutputDistance, register_distance
     from fsdbench.estimators.influence.response import Influence
     from fsdbench.estimators.influence.scores import self_influence
     from fsdbench.estimators.inputs.batches import Batches
@@ -29,6 +30,7 @@ else:
         "Context": "core.interface",
         "Estimator": "core.interface",
         "Influence": "influence.response",
+        "OutputDistance": "distances",
         "Probe": "core.sampled",
         "SampledEstimator": "core.sampled",
         "State": "core.interface",
@@ -40,6 +42,7 @@ else:
         "load": "core.summary",
         "load_plugin": "basics.plugins",
         "register": "core.catalog",
+        "register_distance": "distances",
         "self_influence": "influence.scores",
         "total_nbytes": "core.together",
         "true_fsd": "core.truth",
@@ -60,6 +63,7 @@ __all__ = [
     "Estimator",
     "FsdError",
     "Influence",
+    "OutputDistance",
     "Probe",
     "SampledEstimator",
     "State",
@@ -72,6 +76,7 @@ __all__ = [
     "load",
     "load_plugin",
     "register",
+    "register_distance",
     "self_influence",
     "total_nbytes",
     "true_fsd",

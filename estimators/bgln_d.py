@@ -47,12 +47,13 @@ class BglnD(Estimator):
     call_cost = 1.7
     keeps_examples = False
     wide_state = True
+    blind_to_activations = True
     spread: ClassVar[Spread] = "covariance"
     classwise: ClassVar[bool] = False
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        if context.distance.name != "euclidean":
-            raise Unsupported("BGLN-D needs the Euclidean distance. BGLN-S takes either.")
+        if not context.distance.provides("half_squared_error"):
+            raise Unsupported("BGLN-D needs the Euclidean distance. BGLN-S takes any.")
         read_chain(anchor, data.sample())
         return gather(anchor, data, context, self.spread, self.classwise)
 

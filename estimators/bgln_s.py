@@ -31,6 +31,7 @@ class BglnS(SampledEstimator):
     version = 1
     keeps_examples = False
     wide_state = True
+    blind_to_activations = True
     spread: ClassVar[Spread | None] = "covariance"
     classwise: ClassVar[bool] = False
 

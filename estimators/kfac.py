@@ -113,8 +113,10 @@ class _Factors:
 
     def __init__(self, layer: Layer, curvature: Curvature, distance: Distance) -> None:
         self._layer, self._distance, self._rows = layer, distance, 0
-        # The last layer's S is H itself, which needs no probes.
-        self._from_outputs = layer.last and curvature.probes is not None
+        # The last layer's S is H itself, which needs no probes if it has a closed form.
+        identity = distance.provides("half_squared_error")
+        closed = identity or distance.provides("_add_hessians")
+        self._from_outputs = layer.last and curvature.probes is not None and closed
         weight = curvature.parameters[layer.weight]
 
         def zeros(width: int) -> Tensor:
@@ -123,7 +125,7 @@ class _Factors:
             return weight.new_zeros(layer.groups, width, width, dtype=torch.float64).squeeze(0)
 
         self._a = zeros(weight[0].numel() + (layer.bias is not None))
-        if self._from_outputs and distance.name == "euclidean":
+        if self._from_outputs and identity:
             self._s = weight.new_zeros(len(weight), dtype=torch.float64)
         else:
             self._s = zeros(len(weight) // layer.groups)
@@ -137,10 +139,7 @@ class _Factors:
         if self._from_outputs and self._s.ndim == 1:
             self._s += a.shape[-2]
         elif self._from_outputs:
-            temperature = self._distance.temperature
-            p = (outputs.double() / temperature).softmax(-1).flatten(0, -2)
-            self._s.addmm_(p.T, p, alpha=-1 / temperature**2)
-            self._s.diagonal().add_(p.sum(0) / temperature**2)
+            self._distance.add_hessians(self._s, outputs.double())
 
     def add_backward(self, g: Tensor) -> None:
         if not self._from_outputs:

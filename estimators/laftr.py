@@ -21,6 +21,7 @@ class Laftr(Coreset):
     """Activations linearized around the anchor's, on stored examples."""
 
     version = 1
+    blind_to_activations = True
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         inputs = unpack(state)

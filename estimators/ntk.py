@@ -35,6 +35,7 @@ class Ntk(Estimator):
     call_cost = 1.5
     keeps_examples = True
     inputs_only = True
+    blind_to_activations = True
 
     size: int = 200
     samples: int | None = None

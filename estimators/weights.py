@@ -21,6 +21,7 @@ class Weights(Estimator):
     call_cost = 0.3
     keeps_examples = False
     inputs_only = True
+    blind_to_activations = True
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         return {}

@@ -38,7 +38,7 @@ class Finding:
 
 def check(estimator: Estimator) -> list[Finding]:
     """Every check under each distance. A distance that the estimator refuses is skipped."""
-    findings = [finding for distance in DISTANCES for finding in _check(estimator, distance)]
+    findings = [found for name in DISTANCES.available() for found in _check(estimator, name)]
     if all(finding.status == "skipped" for finding in findings):
         reason = "It refuses a plain ReLU network under every distance, so nothing was checked."
         findings.append(Finding("fits", "any", "failed", reason))

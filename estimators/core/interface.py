@@ -73,6 +73,12 @@ class Estimator(ABC):
     wide_state: ClassVar[bool] = False
     """Whether the state's floating-point tensors are float32 when the network has 16 bits."""
 
+    blind_to_activations: ClassVar[bool] = False
+    """Whether it takes the anchor's activations for granted. A model with others gets a warning."""
+
+    default_examples: ClassVar[float | None] = None
+    """For an estimator with a `budget` in bytes: its default, in float32 examples."""
+
     @abstractmethod
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         """All that is kept of the data, as named tensors.

@@ -37,9 +37,6 @@ from fsdbench.estimators.networks.signature import (
 
 FORMAT_VERSION = 1
 
-# These take the anchor's activations for granted.
-_BLIND_TO_ACTIVATIONS = ("bgln-", "ewc", "kfac", "laftr", "ntk", "weights")
-
 
 class Summary:
     """An anchor and what an estimator kept of its data. Made by `fit` or `load`."""
@@ -91,7 +88,7 @@ class Summary:
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
         require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
-        if self.name.startswith(_BLIND_TO_ACTIVATIONS):
+        if self.estimator.blind_to_activations:
             warn_of_other_activations(self._activations, model, self.name)
         return dataclasses.replace(self._context, draw=self.calls if draw is None else int(draw))
 
@@ -200,6 +197,10 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
     anchor = frozen_copy(model)
     try:
         estimator = create(header["estimator"], **header["options"])
+        distance = Distance(**header["distance"])
+    except FsdError as error:
+        raise FsdError(f"Cannot load {path}: {error} Is a plugin not loaded yet?") from error
+    try:
         weights = under("anchor/", tensors)
         require_same_shapes(weights, tensors_of(anchor))
         with torch.no_grad():
@@ -212,7 +213,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         estimator,
         _follow(estimator, under("state/", tensors), saved_dtype, anchor),
         anchor,
-        Distance(**header["distance"]),
+        distance,
         header["seed"],
         header["count"],
         shape,

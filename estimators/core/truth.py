@@ -58,8 +58,7 @@ def true_fsd(
             z1 = checked_forward(new, inputs, "model").double()
             if count == 0:
                 require_rowwise(old, inputs[:3], "anchor")
-                rho.require_outputs(z0)
-                rho.warn_of_probabilities(z0, stacklevel=2)
+                rho.require_logits(z0, warn_at=2)
             total += float(rho(z0.double(), z1)) * len(inputs)
             if not math.isfinite(total):
                 raise FsdError(

@@ -40,6 +40,7 @@ class CurvatureEstimator(Estimator):
 
     keeps_examples = False
     wide_state = True
+    blind_to_activations = True
 
     probes: int | None = None
     """Random backward passes per example, in place of one per output. None: 32, above 1,024."""
@@ -65,6 +66,11 @@ class Curvature:
         probes: int | None,
         by_example: bool,
     ) -> None:
+        if not context.distance.provides("hessian_root"):
+            raise Unsupported(
+                f"This estimator needs a Hessian, and the {context.distance.name!r} distance "
+                "has no hessian_root."
+            )
         self.anchor, self._context = anchor, context
         self.parameters = dict(anchor.named_parameters())
         traced = trace(anchor, sample)

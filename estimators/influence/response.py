@@ -3,7 +3,7 @@
     θ₋ = argmin D(θ, θ₀) + ½λ‖θ − θ₀‖² − ℓ(z; θ)/N,        score(z) = ℓ(z; θ₋) − ℓ(z; θ₀).
 
 The minimum is sought by T steps of SGD from θ₀. D is the loss's Bregman divergence on the outputs:
-`euclidean` for half the squared error, and `kl` for cross-entropy.
+`kl` for cross-entropy, say.
 """
 
 import math
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.passes import measure_row_size
+from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.influence.copies import Copies
 from fsdbench.estimators.inputs.selection import Selection
 from fsdbench.estimators.networks.handling import forward, placement
@@ -161,20 +162,10 @@ class Response:
         return (self._outputs(network, inputs),)
 
     def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return example_losses(self.distance, outputs, labels)
+        return Distance(self.distance).losses(outputs, labels)
 
     def _room(self, inputs: Tensor) -> int:
         """How many problems to solve at once."""
         numbers = 3 * sum(parameter.numel() for parameter in self.anchor.parameters())
         numbers += _USUAL_ROWS * measure_row_size(self.selection.view(self.anchor), inputs)
         return max(1, _MAX_NUMBERS.get(inputs.device.type, _MAX_NUMBERS["cpu"]) // numbers)
-
-
-def example_losses(distance: str, outputs: Tensor, labels: Tensor) -> Tensor:
-    """The loss that has this distance as its divergence, summed within each example, in float64."""
-    if distance == "kl":
-        log_p = outputs.double().log_softmax(-1)
-        each = -log_p.gather(-1, labels.long().reshape(*outputs.shape[:-1], 1))
-    else:
-        each = (outputs.double() - labels.reshape(outputs.shape)).square() / 2
-    return each.reshape(len(outputs), -1).sum(1)

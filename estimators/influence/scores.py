@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import RandomSampler, SubsetRandomSampler
 
-from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.influence.response import Influence, Response
@@ -34,8 +34,8 @@ def self_influence(
     """How much each example's own loss would rise, had the summary's anchor not been trained on it.
 
     This is equation 12 with the summary as its FSD term. The loss follows from the summary's
-    distance: half the squared error for `euclidean`, and cross-entropy for `kl`. `examples` are
-    inputs with labels, in any form that `fit` takes.
+    distance: half the squared error for `euclidean`, cross-entropy for `kl`, and binary
+    cross-entropy for `bernoulli-kl`. `examples` are inputs with labels, as `fit` takes them.
 
     Each example gets `steps` of SGD, by default as many as 20 epochs with batches of 128 would be.
     With `chains`, all examples share that many optimizations instead, which estimate the scores'
@@ -49,13 +49,18 @@ def self_influence(
     dtype, device = placement(summary.anchor)
     if dtype.itemsize < 4:
         raise FsdError(f"{dtype} would round one example's effect away. Call summary.to(float).")
-    if summary.distance.temperature != 1:
-        raise FsdError("Cross-entropy's divergence is 'kl' at temperature 1. Fit with that.")
+    distance = summary.distance
+    if not distance.provides("loss"):
+        raise Unsupported(f"The {distance.name!r} distance has no loss, which influence needs.")
+    if distance.temperature != 1:
+        raise FsdError(
+            f"The loss's divergence is {distance.name!r} at temperature 1. Fit with that."
+        )
     response = Response(
         summary.anchor,
         lambda network, step: summary(network, draw=step),
         summary.count,
-        summary.distance.name,
+        distance.name,
         float(damping),
         float(lr),
         int(steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE)),
@@ -105,19 +110,19 @@ def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:
     rows = outputs.reshape(len(inputs), -1)
     _refuse(rows.isnan().any(1), "gives NaN as an output")
     _refuse(~labels.isfinite(), "has a label that is NaN or infinite")
-    shapes = f"The outputs have shape {tuple(outputs.shape)}, and the labels {tuple(labels.shape)}."
-    if summary.distance.name == "euclidean":
-        if labels.squeeze().shape != outputs.squeeze().shape:
-            raise FsdError(
-                f"{shapes} The squared error needs a label for each output. For classes, fit the "
-                "summary with distance='kl'."
-            )
-    else:
-        if labels.squeeze().shape != outputs[..., 0].squeeze().shape:
-            raise FsdError(f"{shapes} Cross-entropy needs one class number for each row of logits.")
-        classes = outputs.shape[-1]
+    activation, classes = summary.distance.definition.activation, outputs.shape[-1]
+    if labels.squeeze().shape != tuple(n for n in summary.distance.label_shape(outputs) if n != 1):
+        need = "a label for each output. For classes, fit the summary with distance='kl'"
+        raise FsdError(
+            f"The outputs have shape {tuple(outputs.shape)}, and the labels {tuple(labels.shape)}. "
+            "The loss needs "
+            f"{'one class number for each row of logits' if activation == 'softmax' else need}."
+        )
+    if activation == "softmax":
         wrong = (labels != labels.long()) | (labels.long() < 0) | (labels.long() >= classes)
         _refuse(wrong, f"has a label that is no class number from 0 to {classes - 1}")
+    elif activation == "sigmoid":
+        _refuse((labels < 0) | (labels > 1), "has a label that is not between 0 and 1")
     return inputs, labels
 
 

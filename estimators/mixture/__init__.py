@@ -29,7 +29,7 @@ from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import draw_inputs, expand
 from fsdbench.estimators.mixture.fit import fit_mixture
 from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
-from fsdbench.estimators.mixture.sizes import Shape, choose_sizes
+from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Shape, choose_sizes
 from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
 from fsdbench.estimators.mixture.tuning import tune
 from fsdbench.estimators.networks.handling import forward
@@ -46,6 +46,7 @@ class Mixture(SampledEstimator):
     keeps_examples = False
     inputs_only = True
     wide_state = True
+    default_examples = DEFAULT_EXAMPLES
 
     samples: int = 128
     budget: int | None = None

@@ -42,7 +42,7 @@ from fsdbench.harness.learners.penalties import SharedPass, visiting
 class PenaltyOptions(Schedule):
     """The options that every estimator has in continual learning, beside its own."""
 
-    distance: Literal["euclidean", "kl"] = "euclidean"
+    distance: str = "euclidean"
     temperature: float = 1.0
     anchors: Literal["each", "latest"] = "each"
     """`latest` measures all old tasks from the weights after the last one, and keeps no others."""
@@ -65,8 +65,7 @@ class Penalized(PenaltyOptions, Learner):
         if self.anchors == "latest" and not self.estimator.inputs_only:
             name = name_of(self.estimator)
             raise Unsupported(f"{name} describes its anchor too, so it cannot take the latest.")
-        if self.distance == "kl":
-            scenario.require_classes("The 'kl' distance")
+        Distance(self.distance).require_trained_by(scenario.loss)
         if task > 1 and self.anchors == "each":
             state = state | prefixed(f"task/{task - 1}/anchor/", under(NETWORK, state))
         network = scenario.network(state)

@@ -18,7 +18,7 @@ from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
-from fsdbench.estimators.distances import SECOND_SOFTMAX, Distance, are_probabilities
+from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.selection import Key, pick
 from fsdbench.estimators.networks.handling import contents, placement
 from fsdbench.harness.measure.pairs import Pairs
@@ -133,7 +133,7 @@ def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
     """The anchor's weights must give the same outputs in another build of the network."""
     inputs = torch.cat([inputs, inputs])  # Some networks squeeze a batch of one away.
     first = _outputs(pairs.anchor, inputs, request.output_key, 0)
-    request.distance.require_outputs(first)
+    request.distance.require_logits(first)
     second = _outputs(pairs.other(request.anchor), inputs, request.output_key, 1)
     # Kernels on a GPU may add in any order.
     slack = 100 * torch.finfo(first.dtype).eps * float(first.nan_to_num(0, 0, 0).abs().max())
@@ -143,8 +143,6 @@ def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
             "Either it is random in eval mode (F.dropout without training=self.training?), or it "
             "holds random tensors or layers that state_dict() lacks."
         )
-    if request.distance.name == "kl" and are_probabilities(first):
-        raise FsdError(SECOND_SOFTMAX)
 
 
 def _outputs(network: nn.Module, inputs: Tensor, key: Key | None, seed: int) -> Tensor:

@@ -10,7 +10,8 @@ from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.distances import SECOND_SOFTMAX, Distance, are_probabilities
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.distances.averaged import are_probabilities
 from fsdbench.estimators.networks.handling import frozen_copy
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.models.heads import Head, task_view
@@ -46,7 +47,7 @@ def _preflight(anchor: Anchor, distance: str) -> list[str]:
     _require_a_function(anchor, model, few.inputs, outputs)
     for task in range(1, data.tasks + 1):
         _outputs(task_view(model, data, task), _extremes(anchor.examples(task)))
-    cautions = _require_distance(data, distance, outputs)
+    cautions = _require_distance(data, Distance(distance), outputs)
     frozen_copy(model)
     _require_training(data, model, few)
     return cautions
@@ -116,19 +117,11 @@ def _require_a_function(anchor: Anchor, model: nn.Module, inputs: Tensor, output
         )
 
 
-def _require_distance(data: TaskSequence, distance: str, outputs: Tensor) -> list[str]:
-    if data.loss != "cross-entropy":
-        if distance == "kl":
-            raise FsdError(
-                f"The 'kl' distance compares scores of classes, which the {data.loss} loss does "
-                "not train. Use 'euclidean'."
-            )
+def _require_distance(data: TaskSequence, distance: Distance, outputs: Tensor) -> list[str]:
+    distance.require_trained_by(data.loss)
+    distance.require_logits(outputs)
+    if data.loss != "cross-entropy" or not are_probabilities(outputs):
         return []
-    Distance(distance).require_outputs(outputs)
-    if not are_probabilities(outputs):
-        return []
-    if distance == "kl":
-        raise FsdError(SECOND_SOFTMAX)
     return [
         "The network's outputs are probabilities, and training applies a second softmax. "
         "Logits train better."

@@ -11,7 +11,7 @@ def test_every_estimator_conforms(name):
     findings = check(create(name))
     assert [finding for finding in findings if finding.status == "failed"] == []
     passed = [finding for finding in findings if finding.status == "passed"]
-    assert len(passed) == (7 if name.startswith("bgln-d") else 14)
+    assert len(passed) == (7 if name.startswith("bgln-d") else 28)
 
 
 def failures(tmp_path, **code):

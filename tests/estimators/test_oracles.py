@@ -10,7 +10,13 @@ from torch import nn
 
 from fsdbench.estimators import fit, true_fsd
 
-DISTANCES = [{}, {"distance": "kl"}, {"distance": "kl", "temperature": 2.5}]
+DISTANCES = [
+    {},
+    {"distance": "kl"},
+    {"distance": "kl", "temperature": 2.5},
+    {"distance": "probability", "temperature": 0.7},
+    {"distance": "bernoulli-kl", "temperature": 1.5},
+]
 BGLN_S = ["bgln-s", "bgln-s-var", "bgln-s-cw", "bgln-s-coreset"]
 BGLN_D = ["bgln-d", "bgln-d-var", "bgln-d-cw"]
 PLAIN = {

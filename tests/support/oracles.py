@@ -11,7 +11,12 @@ def rho(z0, z1, distance="euclidean", temperature=1.0):
     """One example's distance."""
     if distance == "euclidean":
         return ((z1 - z0) ** 2).sum() / 2
+    if distance == "bernoulli-kl":
+        p, q = (torch.sigmoid(z / temperature) for z in (z0, z1))
+        return (p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()).sum()
     p, q = (torch.softmax(z / temperature, -1) for z in (z0, z1))
+    if distance == "probability":
+        return ((q - p) ** 2).sum() / 2
     return (p * (p / q).log()).sum()
 
 

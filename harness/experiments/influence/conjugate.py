@@ -15,7 +15,7 @@ from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.core.passes import measure_row_size
-from fsdbench.estimators.influence.response import example_losses
+from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import (
     evaluating,
     forward_mode_setup,
@@ -94,7 +94,7 @@ class _GaussNewton:
 
     def __init__(self, network: nn.Module, inputs: Tensor, distance: str) -> None:
         self.network = frozen_copy(network).double()
-        self._inputs, self._distance = _double(inputs), distance
+        self._inputs, self._distance = _double(inputs), Distance(distance)
         self._shapes = {name: own.shape for name, own in self.network.named_parameters()}
         self.origin = nn.utils.parameters_to_vector(self.network.parameters())
         self._row_size = measure_row_size(self.network, self._inputs)
@@ -102,7 +102,7 @@ class _GaussNewton:
     def gradient(self, row: Tensor, label: Tensor) -> Tensor:
         point = self.origin.clone().requires_grad_()
         outputs = self._outputs(_double(row[None]), point)
-        loss = example_losses(self._distance, outputs, label[None])
+        loss = self._distance.losses(outputs, label[None])
         return torch.autograd.grad(loss.sum(), point)[0]
 
     def times(self, vectors: Tensor) -> Tensor:
@@ -118,10 +118,8 @@ class _GaussNewton:
     def _product(self, inputs: Tensor, vector: Tensor) -> Tensor:
         run = partial(self._outputs, inputs)
         outputs, change = torch.func.jvp(run, (self.origin,), (vector,))[:2]
-        if self._distance == "kl":
-            p = outputs.softmax(-1)
-            change = p * (change - (p * change).sum(-1, keepdim=True))
-        pulled: Tensor = torch.func.vjp(run, self.origin)[1](change)[0]
+        curved = self._distance.hessian_times(outputs, change)
+        pulled: Tensor = torch.func.vjp(run, self.origin)[1](curved)[0]
         return pulled
 
     def _outputs(self, inputs: Tensor, point: Tensor) -> Tensor:

@@ -1,0 +1,165 @@
+"""What is applied around every distance: its temperature, the axes and the mean over examples."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.precision import wide, widened
+from fsdbench.estimators.distances.interface import DISTANCES, OutputDistance
+
+# The training losses whose outputs are logits that this activation can take.
+_LOSSES = {"softmax": ["cross-entropy"], "sigmoid": ["cross-entropy", "binary"]}
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    slack = max(1e-4, 2 * torch.finfo(outputs.dtype).eps)
+    return bool(outputs.min() >= 0 and (widened(outputs).sum(-1) - 1).abs().max() <= slack)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """A registered distance, summed within an example and averaged over the batch.
+
+    Args:
+        name: The distance's name.
+        temperature: Divides both networks' outputs, for a distance that expects logits.
+    """
+
+    name: str = "euclidean"
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.temperature, int | float) or not 0 < self.temperature < math.inf:
+            raise FsdError(f"The temperature must be a positive number, not {self.temperature!r}.")
+        if self.definition.activation is None and self.temperature != 1:
+            raise FsdError(f"A temperature applies only to distances of logits, not {self.name!r}.")
+
+    @cached_property
+    def definition(self) -> OutputDistance:
+        return DISTANCES.find(self.name)()
+
+    def provides(self, member: str) -> bool:
+        """Whether the definition has this optional member. A new `pointwise` inherits none."""
+        for kind in type(self.definition).__mro__:
+            if member in vars(kind) or "pointwise" in vars(kind):
+                return kind is not OutputDistance and bool(vars(kind).get(member))
+        return False
+
+    def __call__(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        if anchor_outputs.shape != outputs.shape:
+            raise FsdError(
+                f"The anchor's outputs have shape {tuple(anchor_outputs.shape)} "
+                f"and the model's have shape {tuple(outputs.shape)}."
+            )
+        self.require_outputs(outputs)
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
+        value = self._mean(z0, z1)
+        if dtype == torch.float64 or not self.definition.float64_value:
+            return value
+        # The gradient is first-order near the anchor, and keeps the cheaper precision.
+        precise = self._mean(z0.detach().double(), z1.detach().double())
+        return value + (precise - value.detach()).nan_to_num(0, 0, 0).to(dtype)
+
+    def _mean(self, z0: Tensor, z1: Tensor) -> Tensor:
+        z0, z1 = self._arranged(z0), self._arranged(z1)
+        if self.provides("_total"):
+            return self.definition._total(z0, z1) / len(z0)
+        values = self.definition.pointwise(z0, z1)
+        if (shape := getattr(values, "shape", None)) != z0.shape[:-1]:
+            raise FsdError(
+                f"{self.name}: pointwise must reduce just the last axis of {z0.shape}, "
+                f"but its result has shape {shape}."
+            )
+        return values.sum() / len(z0)
+
+    def _arranged(self, outputs: Tensor) -> Tensor:
+        """As the definition takes them. A lone axis is the batch, not the classes."""
+        return self._tempered(outputs[:, None] if outputs.ndim == 1 else outputs)
+
+    def _tempered(self, values: Tensor) -> Tensor:
+        return values if self.temperature == 1 else values / self.temperature
+
+    def require_outputs(self, outputs: Tensor) -> None:
+        """Refuse outputs whose softmax is the same whatever the model."""
+        if self.definition.activation == "softmax" and (outputs.ndim < 2 or outputs.shape[-1] < 2):
+            raise Unsupported(
+                f"The {self.name!r} distance needs two or more logits on the last axis, but the "
+                f"outputs have shape {tuple(outputs.shape)}. Use 'euclidean' or 'bernoulli-kl'."
+            )
+
+    def require_logits(self, outputs: Tensor, warn_at: int | None = None) -> None:
+        """`require_outputs`, and an error for probabilities: or a warning, at this stack level."""
+        self.require_outputs(outputs)
+        if self.definition.activation == "softmax" and are_probabilities(outputs):
+            message = (
+                f"The network's outputs are probabilities, and {self.name!r} applies a second "
+                "softmax. Have it return logits or log-probabilities."
+            )
+            if warn_at is None:
+                raise FsdError(message)
+            warnings.warn(message, stacklevel=warn_at + 1)
+
+    def require_trained_by(self, loss: str) -> None:
+        if (activation := self.definition.activation) and loss not in _LOSSES[activation]:
+            raise Unsupported(
+                f"The {self.name!r} distance compares scores of classes, which the {loss} loss "
+                "does not train. Use 'euclidean'."
+            )
+
+    def hessian_root(self, outputs: Tensor, chunk: int = 32) -> Iterator[Tensor]:
+        """Vectors vₖ with Σₖ vₖvₖᵀ = H, each example's Hessian of ρ in z₁ at z₁ = z₀ = `outputs`.
+
+        Each chunk has shape (at most `chunk`, *outputs.shape).
+        """
+        positions = torch.arange(outputs[0].numel(), device=outputs.device)
+        for ks in positions.split(chunk):
+            basis = (ks[:, None] == positions).to(wide(outputs.dtype))
+            basis = basis.reshape(len(ks), 1, *outputs.shape[1:])
+            yield self.root_times(outputs, basis.expand(len(ks), *outputs.shape))
+
+    def hessian_probes(
+        self, outputs: Tensor, count: int, generator: torch.Generator, chunk: int = 32
+    ) -> Iterator[Tensor]:
+        """`count` random vectors with E[Σ vvᵀ] = H, in chunks like those of `hessian_root`.
+
+        Each is Σₖ ±vₖ/√count, with new signs for every example (Hutchinson's estimator).
+        """
+        for start in range(0, count, chunk):
+            shape = (min(chunk, count - start), *outputs.shape)
+            bits = torch.randint(2, shape, generator=generator, device=outputs.device)
+            signs = (2 * bits - 1).to(wide(outputs.dtype)) / math.sqrt(count)
+            yield self.root_times(outputs, signs)
+
+    def root_times(self, outputs: Tensor, vectors: Tensor) -> Tensor:
+        """Rv for vectors of shape (count, *outputs.shape), where RRᵀ = H."""
+        z0 = self._arranged(widened(outputs))
+        product = self.definition.hessian_root(z0, vectors.reshape(len(vectors), *z0.shape))
+        return self._tempered(product).reshape(vectors.shape).to(outputs.dtype)
+
+    def hessian_times(self, outputs: Tensor, vector: Tensor) -> Tensor:
+        """Hv for a vector of the outputs' shape."""
+        if self.provides("_hessian_times") and self.temperature == 1:
+            return self.definition._hessian_times(outputs, vector)
+        root = partial(self.root_times, outputs)
+        return root(torch.func.vjp(root, vector[None])[1](vector[None])[0])[0]
+
+    def add_hessians(self, total: Tensor, outputs: Tensor) -> None:
+        """Add the Hessian at every position to `total`, if it `provides` that shortcut."""
+        rows = self._tempered(outputs.flatten(0, -2))
+        self.definition._add_hessians(total, rows, self.temperature**2)
+
+    def label_shape(self, outputs: Tensor) -> torch.Size:
+        return outputs.shape[:-1] if self.definition.activation == "softmax" else outputs.shape
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each example's loss, in float64: the one that has this distance as its divergence."""
+        z = self._arranged(outputs.double())
+        terms = self.definition.loss(z, labels.reshape(self.label_shape(z)))
+        return terms.reshape(len(z), -1).sum(1)
