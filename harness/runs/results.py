@@ -26,9 +26,9 @@ from fsdbench.reports.folder.reading import (
     piece_key,
     read_manifest,
     read_rows,
+    table_names,
     table_path,
 )
-from fsdbench.reports.folder.schema import TABLES
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
 """The experiment, and the `piece_key`."""
@@ -55,7 +55,8 @@ def held_pieces(folder: Path) -> frozenset[PieceName]:
     if not (folder / "run.json").exists():
         return frozenset()
     records = read_manifest(folder)["pieces"]
-    rows = Counter((name, piece_key(row)) for name in TABLES for row in read_rows(folder, name))
+    tables = table_names(folder)
+    rows = Counter((name, piece_key(row)) for name in tables for row in read_rows(folder, name))
     named = (((record["experiment"], piece_key(record)), record) for record in records)
     return frozenset(
         name for name, own in named if own["status"] != "failed" and own["rows"] == rows[name]
@@ -84,8 +85,7 @@ def claim(folder: Path) -> Iterator[JobStore]:
         store.open()
         if not (folder / "run.json").exists():
             _write_manifest(folder, {"format_version": FORMAT_VERSION, "pieces": [], "runs": {}})
-        read_manifest(folder)
-        for experiment in TABLES:
+        for experiment in table_names(folder):
             read_rows(folder, experiment)
         yield store
 

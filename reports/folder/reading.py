@@ -78,6 +78,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def table_names(folder: Path) -> list[str]:
+    """The raw tables that the report knows, and any others that `run.json` lists."""
+    listed = (piece["experiment"] for piece in read_manifest(folder)["pieces"])
+    return list(dict.fromkeys([*TABLES, *listed]))
+
+
 def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
     """A raw table's rows, typed; none if there is no table. Columns added by hand stay text."""
     path = table_path(folder, experiment)
