@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fsdbench.datasets.readers.limits import require_room
-from fsdbench.datasets.readers.reading import NO_TARGET, Array, ReadOptions, Stored, listed
+from fsdbench.datasets.readers.reading import NO_TARGET, Array, RawData, ReadOptions, listed
 from fsdbench.datasets.readers.streams import opened, read_up_to
 from fsdbench.estimators import FsdError
 
@@ -26,7 +26,7 @@ def read_npy(path: Path) -> Array:
         return _read_array(stream, path, str(path))
 
 
-def read_npz(path: Path, options: ReadOptions) -> Stored:
+def read_npz(path: Path, options: ReadOptions) -> RawData:
     """The arrays are found by their usual names, such as `x`, `images` or `y_train`."""
     with opened(path) as stream, zipfile.ZipFile(stream) as archive:
         names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
@@ -49,7 +49,7 @@ def read_npz(path: Path, options: ReadOptions) -> Stored:
     if unused := [name for name in names if name not in roles.values()]:
         notes.append(f"Did not use {listed(unused)}.")
     parts = map(arrays.get, ("labels", "test_inputs", "test_labels"))
-    return Stored("array", arrays["inputs"], next(parts), next(parts), next(parts), notes)
+    return RawData("array", arrays["inputs"], next(parts), next(parts), next(parts), notes)
 
 
 def _roles(path: Path, names: list[str], options: ReadOptions) -> dict[str, str]:

@@ -7,7 +7,7 @@ import numpy as np
 from fsdbench.datasets.readers.arrays import read_npy, read_npz
 from fsdbench.datasets.readers.idx import is_idx, labels_beside, read_any_idx
 from fsdbench.datasets.readers.image_folders import read_image_folder
-from fsdbench.datasets.readers.reading import NO_TARGET, Array, ReadOptions, Stored
+from fsdbench.datasets.readers.reading import NO_TARGET, Array, RawData, ReadOptions
 from fsdbench.datasets.readers.streams import opened
 from fsdbench.datasets.readers.table_columns import Columns
 from fsdbench.datasets.readers.tables import read_table
@@ -26,7 +26,7 @@ _UNREAD = {
 }
 
 
-def read_stored(path: Path, options: ReadOptions) -> Stored:
+def read_stored(path: Path, options: ReadOptions) -> RawData:
     stored = _read_folder(path, options) if path.is_dir() else _read_file(path, options)
     if options.labels is not None:
         if options.target not in (None, NO_TARGET):
@@ -36,7 +36,7 @@ def read_stored(path: Path, options: ReadOptions) -> Stored:
     return stored
 
 
-def _read_folder(path: Path, options: ReadOptions) -> Stored:
+def _read_folder(path: Path, options: ReadOptions) -> RawData:
     options.refuse("an image folder", "array", "channels", *_FOR_TABLES)
     if options.target not in (None, NO_TARGET):
         raise FsdError(
@@ -48,7 +48,7 @@ def _read_folder(path: Path, options: ReadOptions) -> Stored:
     return stored
 
 
-def _read_file(path: Path, options: ReadOptions) -> Stored:
+def _read_file(path: Path, options: ReadOptions) -> RawData:
     start = _start(path)
     options.refuse("a file, only to an image folder", *_FOR_IMAGES)
     if start.startswith(_ZIP):
@@ -56,7 +56,7 @@ def _read_file(path: Path, options: ReadOptions) -> Stored:
         return read_npz(path, options)
     if start.startswith(_NPY) or is_idx(start):
         options.refuse("a single array", "array", *_FOR_TABLES)
-        stored = Stored("array", _read_array(path))
+        stored = RawData("array", _read_array(path))
         if options.target is None and options.labels is None and is_idx(start):
             if beside := labels_beside(path):
                 stored.labels = _read_array(beside)
@@ -94,7 +94,7 @@ def _read_array(path: Path) -> Array:
     return read_any_idx(path) if is_idx(start) else read_npy(path)
 
 
-def _split_off_target(path: Path, stored: Stored, options: ReadOptions) -> None:
+def _split_off_target(path: Path, stored: RawData, options: ReadOptions) -> None:
     if stored.inputs.ndim != 2:
         raise FsdError(
             f"{path} has shape {stored.inputs.shape}, so no columns for --target. See --labels."

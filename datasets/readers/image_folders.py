@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from fsdbench.datasets.readers import limits
-from fsdbench.datasets.readers.reading import Array, ReadOptions, Stored, listed
+from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions, listed
 from fsdbench.estimators import FsdError
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif"}
@@ -31,7 +31,7 @@ class _Header(NamedTuple):
     turned: bool
 
 
-def read_image_folder(folder: Path, options: ReadOptions) -> Stored:
+def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
     notes: list[str] = []
     others: list[Path] = []
     splits = [_list_split(root, others) for root in _split_folders(folder, notes)]
@@ -55,7 +55,7 @@ def read_image_folder(folder: Path, options: ReadOptions) -> Stored:
         arrays.append(np.empty((len(split), *shape), dtype))
         for row, header in enumerate(split):
             arrays[-1][row] = _read_pixels(header, mode, options)
-    stored = Stored("images", arrays[0], splits[0][1], notes=notes)
+    stored = RawData("images", arrays[0], splits[0][1], notes=notes)
     if len(splits) > 1:
         stored.test_inputs, stored.test_labels = arrays[1], splits[1][1]
     return stored

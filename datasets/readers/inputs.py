@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fsdbench.datasets.readers.reading import Array, ReadOptions, Stored
+from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions
 from fsdbench.estimators import FsdError
 
 _MAX_CHANNELS = 4
@@ -47,7 +47,7 @@ class Conversion:
         return inputs.reshape(len(inputs), *self.shape)
 
 
-def plan_conversion(path: Path, stored: Stored, options: ReadOptions, embeds: bool) -> Conversion:
+def plan_conversion(path: Path, stored: RawData, options: ReadOptions, embeds: bool) -> Conversion:
     """`embeds` says that the network has an embedding table, and so may want token ids."""
     notes: list[str] = []
     shape: tuple[int, ...] = stored.inputs.shape[1:] or (1,)
@@ -97,7 +97,7 @@ def show(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 
-def _guess_values(path: Path, stored: Stored, shape: tuple[int, ...], embeds: bool) -> str:
+def _guess_values(path: Path, stored: RawData, shape: tuple[int, ...], embeds: bool) -> str:
     if stored.kind == "images":
         return "pixels"
     array = stored.inputs

@@ -64,7 +64,7 @@ class ReadOptions:
 
 
 @dataclass
-class Stored:
+class RawData:
     """Arrays as the file has them. Labels may be text."""
 
     kind: Literal["array", "table", "images"]

@@ -22,6 +22,9 @@ class Columns:
         name = self.names[column] if self.names else ""
         return f"column {column + 1}" + (f" ({name[:40]!r})" if name else "")
 
+    def error(self, column: int, fault: str) -> FsdError:
+        return FsdError(f"{self.path}: {self.title(column)} {fault}")
+
     def plain_name(self, column: int) -> str:
         return _plain(self.names[column]) if self.names else ""
 
@@ -37,7 +40,7 @@ class Columns:
             )
         return self._find("--target", wanted)
 
-    def several(self, flag: str, lists: Sequence[str]) -> list[int]:
+    def find_all(self, flag: str, lists: Sequence[str]) -> list[int]:
         """Each item is a column, or several with commas between."""
         known = {self.plain_name(column) for column in range(self.width)}
         items = (part for i in lists for part in ([i] if _plain(i) in known else i.split(",")))

@@ -1,18 +1,16 @@
 """Where a table's data begins, and which row above it names the columns."""
 
-import re
 from collections import Counter
-from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from fsdbench.datasets.readers.reading import ReadOptions, listed
-from fsdbench.datasets.readers.table_numbers import is_missing, is_number, is_text
-from fsdbench.datasets.readers.table_text import SPACE, Row, TableText
+from fsdbench.datasets.readers.table_numbers import is_number, is_text
+from fsdbench.datasets.readers.table_text import SPACE, Row, TableText, first_rows
 from fsdbench.estimators import FsdError
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     names: list[str] | None
     width: int
     sample: list[Row]
@@ -21,133 +19,105 @@ class Layout:
 
 
 def find_layout(text: TableText, options: ReadOptions) -> Layout:
-    everything = text.sample()
-    rows = [row for row in everything if not row.is_comment]
+    """Judged from the first row that has numbers in most of the numeric columns."""
+    sample = first_rows(text)
+    rows = [row for row in sample if not row.is_comment]
     numeric = _numeric_columns(rows)
     if not numeric:
         first = f" Its first row is {listed(rows[0].cells)}." if rows else ""
         raise FsdError(f"{text.path} holds no rows of numbers.{first}")
-    first_data = next(
-        (row for row in rows if 2 * sum(map(is_number, _cells(row, numeric))) > len(numeric)),
-        rows[-1],
-    )
-    body = [row for row in rows if row.line >= first_data.line]
+    full = (i for i, r in enumerate(rows) if 2 * sum(map(is_number, r.at(numeric))) > len(numeric))
+    start = next(full, len(rows) - 1)
+    body = rows[start:]
     width = Counter(row.filled for row in body).most_common(1)[0][0]
     header = None
     if options.header is not False:
-        above = [_uncommented(row) for row in everything if row.line < first_data.line]
-        header = _header_above(text, above, body, numeric, width, options)
-        if header is None and (options.header or _names_by_number(text, body, numeric)):
-            header = first_data
-    units = []
-    if header is not None:
-        between = (row for row in rows if header.line < row.line < first_data.line)
-        units = list(takewhile(lambda row: _is_worded(row, numeric), between))
-        body = [row for row in rows if row.line > max(row.line for row in (header, *units))]
-    elif options.header is None:
-        start = next(row for row in rows if row is first_data or _is_gappy(row, numeric, width))
-        body = [row for row in rows if row.line >= start.line]
-    else:
-        body = rows
-    if not body:
-        raise FsdError(f"{text.path} has a header but no rows.")
+        found = [_as_header(text, row, body, width) for row in sample if row.line < body[0].line]
+        # With spaces for delimiters, a row of any other length is a sentence.
+        found = [row for row in found if text.delimiter != SPACE or len(row.cells) == width]
+        found = [row for row in found if _holds_names(row, numeric)]
+        # The lowest, unless one names the target: there may be units below the names.
+        target = (options.target or "").strip().casefold()
+        naming = [row for row in found if target and target in map(str.casefold, row.cells)]
+        header = next(reversed(naming or found), None)
+        if header is None and (options.header or _is_numbered_header(text, body, numeric)):
+            header = _as_header(text, body[0], body[1:], width)
 
+    if header:
+        units = takewhile(lambda r: r.line <= header.line or _holds_units(r, numeric), rows)
+        body = rows[len(list(units)) :]
+        if not body:
+            raise FsdError(f"{text.path} has a header but no rows.")
+        if len(header.cells) < width:
+            raise _too_short(text, header, width)
+    else:
+        above = rows[:start] if options.header is None else []
+        titles = list(takewhile(lambda row: _is_title(row, numeric, width), above))
+        body = rows[len(titles) :]
+        # A header looks short where decimal commas split each number in two.
+        split = text.delimiter == "," and not any("." in c for r in body for c in r.at(numeric))
+        if titles and split and len(titles[-1].cells) < width <= 2 * titles[-1].filled:
+            raise _too_short(text, titles[-1], width)
     top = header or body[0]
     notes = [f"Line {top.line} is the header." if header else "The table has no header."]
-    if titles := [row for row in everything if row.line < top.line]:
-        words = listed([SPACE.join(row.cells).strip() for row in titles], 3)
-        notes.append(f"Skipped the text above line {top.line}: {words}.")
-    notes += [f"Skipped line {row.line}, below the header: {listed(row.cells)}." for row in units]
-    if header is None:
-        _require_titles(text, [row for row in titles if not row.is_comment], body, width)
-        if len(body[0].cells) > max(width, body[0].filled):
-            notes.append("Did not count the empty cells at the end of each row as columns.")
-        return Layout(None, max(width, body[0].filled), body, notes)
-    names = [""] * _has_row_names(text, header, body, width) + header.cells
-    if len(names) < width:
-        raise FsdError(
-            f"{text.path}: the header on line {header.line} has {len(names)} cells, but the rows "
-            f"have {width}. Are there decimal commas? See --delimiter and --skip-rows."
-        )
-    width = max(width, header.filled)
-    return Layout(names[:width], width, body, notes)
-
-
-def _cells(row: Row, columns: list[int]) -> list[str]:
-    return [row.cells[column] for column in columns if column < len(row.cells)]
+    if skipped := [row for row in sample if row.line < body[0].line and row.line != top.line]:
+        words = listed([SPACE.join(row.cells).strip() for row in skipped], 3)
+        notes.append(f"Skipped the text above line {body[0].line}: {words}.")
+    width = max(width, top.filled)
+    if len(top.cells) > width:
+        notes.append("Did not count the empty cells at the end of each row as columns.")
+    return Layout(header.cells[:width] if header else None, width, body, notes)
 
 
 def _numeric_columns(rows: list[Row]) -> list[int]:
-    """Those in which about half of the rows with any number have one, or have no value."""
-    rows = [row for row in rows if any(map(is_number, row.cells))]
-    numbers = Counter(i for row in rows for i, cell in enumerate(row.cells) if is_number(cell))
-    gaps = Counter(
-        i for row in rows for i, cell in enumerate(row.cells) if cell and is_missing(cell)
-    )
-    return sorted(i for i, count in numbers.items() if 2 * (count + gaps[i]) >= len(rows))
+    """Those in which half of the rows with any number have one, or a mark for a missing one."""
+    cells = [pair for r in rows if any(map(is_number, r.cells)) for pair in enumerate(r.cells)]
+    values = Counter(column for column, cell in cells if cell and not is_text(cell))
+    numeric = {column for column, cell in cells if is_number(cell)}
+    count = sum(column == 0 for column, _ in cells)
+    return sorted(column for column in numeric if 2 * values[column] >= count)
 
 
-def _uncommented(row: Row) -> Row:
-    """`numpy.savetxt` writes the header as a comment."""
-    return Row(row.line, [row.cells[0].removeprefix("# "), *row.cells[1:]])
+def _as_header(text: TableText, row: Row, body: list[Row], width: int) -> Row:
+    """NumPy writes the header as a comment. R numbers the rows, and gives that column no cell."""
+    cells = [row.cells[0].removeprefix("# "), *row.cells[1:]]
+    is_short = len(cells) == width - 1 and text.delimiter != "," and len(body) > 1
+    return Row(row.line, [""] * (is_short and _counts_up([r.cells[0] for r in body])) + cells)
 
 
-def _header_above(
-    text: TableText,
-    above: list[Row],
-    body: list[Row],
-    numeric: list[int],
-    width: int,
-    options: ReadOptions,
-) -> Row | None:
-    """The lowest row with names for most columns of numbers, or the one that names the target."""
-    found = []
-    for row in above:
-        cells = [""] * _has_row_names(text, row, body, width) + row.cells
-        if text.delimiter == SPACE and len(cells) != width:
-            continue  # A sentence.
-        named = [column for column in numeric if column or cells[0]] or numeric
-        own = _cells(Row(row.line, cells), named)
-        fractions = any(is_number(cell) and not cell.isdecimal() for cell in own)
-        if 2 * sum(map(is_text, own)) > len(named) and not fractions:
-            found.append(row)
-    target = (options.target or "").strip().casefold()
-    naming = [row for row in found if target and target in map(str.casefold, row.cells)]
-    return (naming or found)[-1] if found else None
+def _holds_names(row: Row, numeric: list[int]) -> bool:
+    """Most numeric columns have text and none a fraction. An index needs no name."""
+    named = [column for column in numeric if column or row.cells[0]] or numeric
+    cells = row.at(named)
+    return 2 * sum(map(is_text, cells)) > len(named) and not any(map(_is_fraction, cells))
 
 
-def _has_row_names(text: TableText, header: Row, body: list[Row], width: int) -> bool:
-    """R numbers the rows, and gives that column no cell in the header."""
-    if len(header.cells) != width - 1 or text.delimiter == "," or len(body) < 2:
-        return False
-    return _counts([row.cells[0] for row in body])
+def _holds_units(row: Row, numeric: list[int]) -> bool:
+    cells = row.at(numeric)
+    return 2 * sum(map(is_text, cells)) > len(numeric) and not any(map(is_number, cells))
 
 
-def _counts(cells: list[str]) -> bool:
-    whole = all(cell.isdecimal() and len(cell) < 19 for cell in cells)
-    return whole and all(int(second) == int(first) + 1 for first, second in pairwise(cells))
+def _is_title(row: Row, numeric: list[int], width: int) -> bool:
+    """A row of data with many cells missing must not pass for one."""
+    words = any(map(str.isalpha, "".join(filter(is_text, row.cells))))
+    values = any(cell and not is_text(cell) for cell in row.at(numeric))
+    return words and (len(row.cells) < width or not values)
 
 
-def _names_by_number(text: TableText, body: list[Row], numeric: list[int]) -> bool:
+def _is_numbered_header(text: TableText, body: list[Row], numeric: list[int]) -> bool:
     """Whether a first row of numbers is a header, such as pandas' `0,1,2` for an array."""
-    first, *rest = body
-    cells = _cells(first, numeric)
-    numbers = [cell for cell in cells if is_number(cell)]
-    worded = any(map(is_text, cells))
-    if _counts(numbers):
-        later = [cell for row in rest for cell in _cells(row, numeric)]
-        fractional = any(is_number(cell) and not cell.isdecimal() for cell in later)
-        from_zero = numbers[:1] == ["0"]
-        if from_zero and (not first.cells[0] or (fractional and len(numbers) > 2)):
+    first = body[0]
+    numbers = list(filter(is_number, first.at(numeric)))
+    doubtful = worded = any(map(is_text, first.at(numeric)))
+    if _counts_up(numbers):
+        from_zero, count = numbers[:1] == ["0"], len(numbers)
+        fractions = any(_is_fraction(cell) for row in body[1:] for cell in row.at(numeric))
+        if from_zero and (not first.cells[0] or (fractions and count > 2)):
             return True
-        if worded and len(numbers) > 1 and (from_zero or fractional):
+        if worded and count > 1 and (from_zero or fractions):
             return True
-        doubtful = (from_zero and (fractional or len(numbers) > 1)) or (
-            fractional and len(numbers) > 2
-        )
-    else:
-        doubtful = False
-    if worded or doubtful:
+        doubtful |= (from_zero and (fractions or count > 1)) or (fractions and count > 2)
+    if doubtful:
         raise FsdError(
             f"{text.path}, line {first.line}: {listed(first.cells)} could be a header or data. "
             "Say which with --header or --no-header."
@@ -155,35 +125,18 @@ def _names_by_number(text: TableText, body: list[Row], numeric: list[int]) -> bo
     return False
 
 
-def _is_worded(row: Row, numeric: list[int]) -> bool:
-    """Such as a row of units."""
-    cells = _cells(row, numeric)
-    return 2 * sum(map(is_text, cells)) > len(numeric) and not any(map(is_number, cells))
+def _is_fraction(cell: str) -> bool:
+    return is_number(cell) and not cell.isdecimal()
 
 
-def _require_titles(text: TableText, titles: list[Row], body: list[Row], width: int) -> None:
-    """What lies above a table without a header must be neither data nor a header after all."""
-    for row in titles:
-        words = re.findall(r"[^\s,;|]+", SPACE.join(row.cells))
-        if len(words) > 1 and all(map(is_number, words)):
-            raise FsdError(
-                f"{text.path}, line {row.line} holds numbers, but not in the table's {width} "
-                f"columns: {listed(row.cells)}. Mend it, or pass --skip-rows {row.line}."
-            )
-    if titles and text.delimiter == "," and len(titles[-1].cells) < width <= 2 * titles[-1].filled:
-        cells = (cell for row in body for cell in row.cells if is_number(cell))
-        if not any("." in cell for cell in cells):
-            raise FsdError(
-                f"{text.path}, line {titles[-1].line}: is {listed(titles[-1].cells)} a header "
-                "above numbers with decimal commas? Then save the table with semicolons, and pass "
-                f"--delimiter ';'. If it is a title, pass --skip-rows {titles[-1].line}."
-            )
+def _counts_up(cells: list[str]) -> bool:
+    whole = all(cell.isdecimal() and len(cell) < 19 for cell in cells)
+    return whole and all(int(second) == int(first) + 1 for first, second in pairwise(cells))
 
 
-def _is_gappy(row: Row, numeric: list[int], width: int) -> bool:
-    """A row of data with many cells missing, which must not pass for a title."""
-    cells = _cells(row, numeric)
-    some = any(cell and not is_text(cell) for cell in cells)
-    return (
-        len(row.cells) >= width and some and (row.filled >= width or not any(map(is_text, cells)))
+def _too_short(text: TableText, row: Row, width: int) -> FsdError:
+    return FsdError(
+        f"{text.path}, line {row.line}: {listed(row.cells)} has {len(row.cells)} cells, but the "
+        f"rows have {width}. If it is a header above decimal commas, separate the columns with "
+        f"semicolons and pass --delimiter ';'. If it is a title, pass --skip-rows {row.line}."
     )

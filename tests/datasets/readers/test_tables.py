@@ -55,6 +55,9 @@ WITH_HEADER = {
     "utf-16": FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
     "cp1252": EUROPEAN.encode("cp1252"),
     "cp1251": CLEAN.replace("Größe", "Размер").encode("cp1251"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "shift-jis": CLEAN.replace("Größe", "大きさ、幅").encode("shift-jis"),
+    "empty comments": "#\n" + CLEAN + "#\n",
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "gzipped": gzip.compress(CLEAN.encode(), mtime=0),
@@ -149,7 +152,7 @@ SQUARES = [[9.5], [1.5], [0.5], [4.5], [16.5]]
         ("a,Label\n1,2\n", "looks like the labels", {"target": "none"}, [[1, 2]]),
         ("a\n1,5\n2,5\n", "decimal commas", {"delimiter": ";"}, [[1.5], [2.5]]),
         ("a,b\n1,5,2,5\n", "decimal commas", {"skip_rows": 1}, [[1, 5, 2, 5]]),
-        ("4 3\n" + "7;5;2\n" * 4, "line 1 holds numbers", {"skip_rows": 1}, [[7, 5, 2]] * 4),
+        ("4 3\n" + "7;5;2\n" * 4, "line 1 .* --skip-rows", {"skip_rows": 1}, [[7, 5, 2]] * 4),
         ("a,b\n1,2\n".encode("utf-16-le"), "utf-16-le", {"encoding": "utf-16-le"}, [[1, 2]]),
     ],
 )
@@ -226,6 +229,24 @@ def test_what_was_done_is_reported(read):
     notes = " ".join(read(("Mai\n" + FRAME.to_csv(sep=";", decimal=",")).encode("cp1252")).notes)
     for words in ("cp1252", "'Mai'", "commas as decimal", "unnamed index", "'Größe'"):
         assert words in notes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_classes_are_numbered_alike_in_every_encoding(read, encoding):
+    data = read("a,y\n5,€\n3,é\n8,œ\n9,z\n".encode(encoding), target="y")
+    assert (data.classes, data.labels.tolist()) == (["z", "é", "œ", "€"], [3, 1, 2, 0])
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "no-such-encoding"])
+def test_a_wrong_encoding_is_not_replaced_by_another(read, encoding):
+    with pytest.raises(FsdError, match=f"table.csv with --encoding {encoding}"):
+        read(CLEAN, encoding=encoding)
+
+
+def test_rows_longer_than_the_csv_modules_limit_for_a_cell(read):
+    values = np.random.default_rng(0).random((3, 8000))
+    content = pd.DataFrame(values).to_csv(index=False, header=False)
+    assert np.array_equal(read(content, float64=True).inputs, values)
 
 
 def test_a_decimal_mark_is_found_far_down(read):
