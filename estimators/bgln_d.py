@@ -48,6 +48,7 @@ class BglnD(Estimator):
     keeps_examples = False
     wide_state = True
     blind_to_activations = True
+    paper_memory = "P + A + d + d²"
     spread: ClassVar[Spread] = "covariance"
     classwise: ClassVar[bool] = False
 
@@ -112,6 +113,7 @@ class BglnDVar(BglnD):
 
     version = 1
     call_cost = 1
+    paper_memory = "P + A + 2d"
     spread = "variance"
 
 
@@ -123,4 +125,5 @@ class BglnDClasswise(BglnD):
     version = 1
     fit_cost = 4
     call_cost = 5
+    paper_memory = "P + C(A + d + d²)"
     classwise = True

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
@@ -32,10 +32,11 @@ class BglnS(SampledEstimator):
     keeps_examples = False
     wide_state = True
     blind_to_activations = True
+    paper_memory = "P + A + d + d²"
     spread: ClassVar[Spread | None] = "covariance"
     classwise: ClassVar[bool] = False
 
-    samples: int = 128
+    samples: Count = 128
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         require_gateable(anchor, data.sample(), relu_only=True)
@@ -72,6 +73,7 @@ class BglnSVar(BglnS):
     """bgln-s with a diagonal input covariance."""
 
     version = 1
+    paper_memory = "P + A + 2d"
     spread = "variance"
 
 
@@ -82,6 +84,7 @@ class BglnSClasswise(BglnS):
 
     version = 1
     fit_cost = 4
+    paper_memory = "P + C(A + d + d²)"
     classwise = True
 
 
@@ -92,12 +95,10 @@ class BglnSCoreset(BglnS):
 
     version = 1
     keeps_examples = True
+    paper_memory = "P + A + Nd"
     spread = None
 
-    size: int = 200
-
-    def __post_init__(self) -> None:
-        require_positive(self, "size", "samples", "reuse")
+    size: Count = 200
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         rates = super().summarize(anchor, data, context)

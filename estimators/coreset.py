@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
@@ -21,7 +21,7 @@ class StoredExamples(SampledEstimator):
     keeps_examples = True
     inputs_only = True
 
-    samples: int | None = None
+    samples: Count | None = None
     """Stored examples per call. None: all of them."""
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
@@ -42,7 +42,7 @@ class Exact(StoredExamples):
 
     version = 1
 
-    reuse: int = 1
+    reuse: Count = 1
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         return {"inputs": torch.cat([inputs for inputs, _ in data])}
@@ -55,10 +55,7 @@ class Coreset(StoredExamples):
 
     version = 1
 
-    size: int = 200
-
-    def __post_init__(self) -> None:
-        require_positive(self, "size", "samples", "reuse")
+    size: Count = 200
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         return pack(choose_coreset(data, self.size, context))

@@ -23,6 +23,7 @@ class Ewc(CurvatureEstimator):
     version = 1
     fit_cost = 2
     call_cost = 0.4
+    paper_memory = "2P"
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():

@@ -42,6 +42,7 @@ class Kfac(CurvatureEstimator):
     version = 1
     fit_cost = 3
     call_cost = 2
+    paper_memory = "P + Σ pₗ²"
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
@@ -36,13 +36,12 @@ class Ntk(Estimator):
     keeps_examples = True
     inputs_only = True
     blind_to_activations = True
+    samples_are_rows = True
+    paper_memory = "2P + Nd"
 
-    size: int = 200
-    samples: int | None = None
+    size: Count = 200
+    samples: Count | None = None
     """Stored examples per call. None: all of them."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "size", "samples")
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         return pack(choose_coreset(data, self.size, context))

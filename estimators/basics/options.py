@@ -1,25 +1,34 @@
 """Estimators' options: their types, and the notation `name[key=value,...]`."""
 
 import dataclasses
-import math
 import numbers
 import re
-import types
 import typing
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from contextlib import suppress
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_type_hints
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from fsdbench.estimators.basics.errors import FsdError
 
 Option: TypeAlias = bool | int | float | str | None
+Count: TypeAlias = Annotated[int, Field(ge=1)]
 Built = TypeVar("Built")
 
-_WORDS: dict[type, str] = {
-    type(None): "none",
-    bool: "true or false",
-    int: "a whole number",
-    float: "a finite number",
-    str: "text",
+# By pydantic's type of error.
+_WANTED = {
+    "bool_type": "true or false",
+    "finite_number": "a finite number",
+    "float_type": "a finite number",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "int_type": "a whole number",
+    "less_than_equal": "at most {le:g}",
+    "literal_error": "{expected}",
+    "string_type": "text",
 }
 
 
@@ -58,81 +67,77 @@ def options_of(estimator: Any) -> dict[str, Option]:
 
 def require_plain_options(kind: Any, reserved: Collection[str] = ()) -> None:
     """Options must fit on a command line and in a saved summary."""
-    hints = typing.get_type_hints(kind)
+    hints = get_type_hints(kind)
     for field in dataclasses.fields(kind):
         where = f"The option {field.name!r} of {kind.__name__}"
         if field.name in reserved:
             raise FsdError(f"{where} clashes with an argument of fit. Read it from the context.")
         if field.default is dataclasses.MISSING:
             raise FsdError(f"{where} needs a default.")
-        if any(isinstance(c, type) and c not in _WORDS for c in _choices(hints[field.name])):
+        if not _is_plain(hints[field.name]):
             raise FsdError(f"{where} must be a bool, int, float, str or Literal, or None.")
+
+
+def _is_plain(hint: Any) -> bool:
+    if typing.get_origin(hint) in (Union, UnionType):
+        return all(map(_is_plain, get_args(hint)))
+    return typing.get_origin(hint) is Literal or hint in get_args(Option)
 
 
 def build(name: str, kind: type[Built], given: Mapping[str, object]) -> Built:
     """An estimator, or another dataclass, with checked options. Text is read as their types."""
-    hints = typing.get_type_hints(kind)
+    hints = get_type_hints(kind, include_extras=True)
     known = [field.name for field in dataclasses.fields(typing.cast(Any, kind))]
     values = {}
     for key, value in given.items():
         if key not in known:
             raise FsdError.unknown(f"{name} option", key, known)
-        values[key] = _convert(value, _choices(hints[key]), f"The option {key!r} of {name}")
+        readings = [_parse(value), str(value)] if isinstance(value, str) else [value]
+        values[key] = checked(f"The {name} option {key!r}", hints[key], *readings)
     try:
         return kind(**values)
     except ValueError as error:
         raise FsdError(f"Bad options for {name}: {error}") from error
 
 
-def require_positive(estimator: object, *names: str) -> None:
-    for name in names:
-        value = getattr(estimator, name)
-        if value is not None and value < 1:
-            raise FsdError(f"The option {name!r} must be at least 1, not {value}.")
+def require_bounds(options: Any) -> None:
+    """Check each field that the class, or a base class, annotates with a bound such as `Count`."""
+    for name, hint in _bounded_fields(type(options)):
+        if (value := getattr(options, name)) is not None:
+            checked(f"The option {name!r}", hint, value)
 
 
-def require_above_zero(estimator: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(estimator, name)) is not None and not value > 0:
-            raise FsdError(f"The option {name!r} must be above 0, not {value}.")
-
-
-def _choices(hint: Any) -> list[Any]:
-    """The types and literal values that an annotation admits, with `str` last."""
-    origin = typing.get_origin(hint)
-    if origin is Literal:
-        return list(typing.get_args(hint))
-    if origin in (typing.Union, types.UnionType):
-        choices = [choice for part in typing.get_args(hint) for choice in _choices(part)]
-        return sorted(choices, key=lambda choice: choice is str)
-    return [origin or hint]
-
-
-def _convert(value: object, choices: list[Any], where: str) -> Option:
-    for choice in choices:
-        kind = choice if isinstance(choice, type) else type(choice)
+def checked(what: str, hint: Any, *readings: object) -> Any:
+    """The first reading of a value that fits the annotation. NumPy's numbers become Python's."""
+    faults = []
+    for value in readings:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
         try:
-            converted = _as_type(value, kind)
-        except (KeyError, ValueError):
-            continue
-        if kind is choice or converted == choice:
-            return converted
-    wanted = " or ".join(_WORDS.get(choice, repr(choice)) for choice in choices)
-    raise FsdError(f"{where} must be {wanted}, not {value!r}.")
+            return _adapter(hint).validate_python(value)
+        except ValidationError as error:
+            faults.append(error.errors())
+    wanted = [_WANTED.get(f["type"], "valid").format_map(f.get("ctx", {})) for f in faults[0]]
+    wanted += ["none"] * (type(None) in get_args(hint))
+    raise FsdError(f"{what} must be {' or '.join(wanted)}, not {faults[0][0]['input']!r}.")
 
 
-def _as_type(value: Any, kind: type) -> Option:
-    text = isinstance(value, str)
-    if kind is type(None) and (value is None or (text and value.lower() == "none")):
-        return None
-    if kind is bool and (text or isinstance(value, bool)):
-        return {"true": True, "false": False}[str(value).lower()]
-    if isinstance(value, bool):
-        raise ValueError(value)
-    if kind is int and (text or isinstance(value, numbers.Integral)):
-        return int(value)
-    if kind is float and (text or isinstance(value, numbers.Real)) and math.isfinite(float(value)):
-        return float(value)
-    if kind is str and text:
-        return str(value)
-    raise ValueError(value)
+def _parse(text: str) -> Option:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"none": None, "true": True, "false": False}.get(text.lower(), text)
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
+
+
+@cache
+def _bounded_fields(kind: type) -> list[tuple[str, Any]]:
+    found = []
+    for base in filter(dataclasses.is_dataclass, kind.__mro__):
+        plain, full = get_type_hints(base), get_type_hints(base, include_extras=True)
+        found += [(name, hint) for name, hint in full.items() if hint != plain[name]]
+    return list(dict.fromkeys(found))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from fsdbench.estimators.basics.options import require_bounds
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.distances import Distance
@@ -78,6 +79,15 @@ class Estimator(ABC):
 
     default_examples: ClassVar[float | None] = None
     """For an estimator with a `budget` in bytes: its default, in float32 examples."""
+
+    samples_are_rows: ClassVar[bool] = False
+    """Whether its option `samples` sets just the rows of a call, which old tasks can then share."""
+
+    paper_memory: ClassVar[str | None] = None
+    """The memory cost that the BGLN paper states for it, in the paper's symbols."""
+
+    def __post_init__(self) -> None:
+        require_bounds(self)
 
     @abstractmethod
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:

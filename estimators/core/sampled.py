@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.footprint import tensors_in
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.networks.handling import Network, evaluating, forward, pinned
@@ -59,13 +59,12 @@ class Probe:
 class SampledEstimator(Estimator):
     """Base for estimators that differ only in how they draw a probe."""
 
-    samples: int | None = 128
-    """Rows per call, over all classes together."""
-    reuse: int = 16
-    """The most calls that one probe serves."""
+    samples_are_rows = True
 
-    def __post_init__(self) -> None:
-        require_positive(self, "samples", "reuse")
+    samples: Count | None = 128
+    """Rows per call, over all classes together."""
+    reuse: Count = 16
+    """The most calls that one probe serves."""
 
     @property
     def cycle(self) -> int:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.footprint import tensors_in
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.curvature.detached import detached, differentiable, marked
@@ -42,11 +42,8 @@ class CurvatureEstimator(Estimator):
     wide_state = True
     blind_to_activations = True
 
-    probes: int | None = None
+    probes: Count | None = None
     """Random backward passes per example, in place of one per output. None: 32, above 1,024."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "probes")
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"detached": marked(state)}

@@ -1,14 +1,15 @@
 """Self-influence scores from a summary, with no training set."""
 
 import math
-import numbers
 import warnings
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.utils.data import RandomSampler, SubsetRandomSampler
 
 from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.influence.response import Influence, Response
@@ -45,7 +46,11 @@ def self_influence(
         raise FsdError(
             f"self_influence takes a summary from fit or load, not a {type(summary).__name__}."
         )
-    _require_settings(damping, lr, steps, chains)
+    lr = checked("lr", PositiveFloat, lr)
+    damping = checked("damping", NonNegativeFloat, damping)
+    if damping * lr > 1:
+        raise FsdError(f"damping must be at most 1/lr, not {damping}.")
+    steps, chains = checked("steps", Count | None, steps), checked("chains", Count | None, chains)
     dtype, device = placement(summary.anchor)
     if dtype.itemsize < 4:
         raise FsdError(f"{dtype} would round one example's effect away. Call summary.to(float).")
@@ -61,9 +66,9 @@ def self_influence(
         lambda network, step: summary(network, draw=step),
         summary.count,
         distance.name,
-        float(damping),
-        float(lr),
-        int(steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE)),
+        damping,
+        lr,
+        steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE),
         summary.selection,
     )
     with (
@@ -78,7 +83,7 @@ def self_influence(
         if chains is None:
             found = response.solve(inputs, labels)
         else:
-            found = response.first_order(inputs, labels, int(chains), summary.seed)
+            found = response.first_order(inputs, labels, chains, summary.seed)
     if count := int(found.diverged.sum()):
         warnings.warn(
             f"The solve diverged for {count} of {len(inputs)} examples, whose scores are NaN. "
@@ -86,17 +91,6 @@ def self_influence(
             stacklevel=2,
         )
     return found
-
-
-def _require_settings(damping: object, lr: object, steps: object, chains: object) -> None:
-    if not (isinstance(lr, numbers.Real) and 0 < float(lr) < math.inf):
-        raise FsdError(f"lr must be a positive number, not {lr!r}.")
-    if not (isinstance(damping, numbers.Real) and 0 <= float(damping) * float(lr) <= 1):
-        raise FsdError(f"damping must be a number from 0 to 1/lr, not {damping!r}.")
-    for name, value in (("steps", steps), ("chains", chains)):
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if value is not None and not (whole and int(value) > 0):  # type: ignore[call-overload]
-            raise FsdError(f"{name} must be a whole number from 1 up, not {value!r}.")
 
 
 def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:

@@ -17,10 +17,11 @@ input values. The state, in which the first three take a byte a value:
 
 from dataclasses import dataclass
 
+from pydantic import NonNegativeInt
 from torch import nn
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
@@ -48,20 +49,15 @@ class Mixture(SampledEstimator):
     wide_state = True
     default_examples = DEFAULT_EXAMPLES
 
-    samples: int = 128
-    budget: int | None = None
+    samples: Count = 128
+    budget: Count | None = None
     """Bytes beside the anchor. None: those of 200 float32 examples."""
-    components: int | None = None
+    components: Count | None = None
     """Over all classes together. This and the next two follow from the budget where None."""
-    rank: int | None = None
+    rank: NonNegativeInt | None = None
     """Factors in each component."""
-    basis: int | None = None
+    basis: Count | None = None
     """Directions that the components share."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "samples", "reuse", "budget", "components", "basis")
-        if self.rank is not None and self.rank < 0:
-            raise FsdError(f"The option 'rank' must be at least 0, not {self.rank}.")
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         sample = data.sample()

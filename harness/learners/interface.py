@@ -12,16 +12,13 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias, TypeVar
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
-from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.basics.options import (
-    require_above_zero,
-    require_plain_options,
-    require_positive,
-)
+from fsdbench.estimators import Unsupported
+from fsdbench.estimators.basics.options import Count, require_bounds, require_plain_options
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.basics.registry import METHOD_NAME, Registry
 from fsdbench.estimators.core.interface import State, under
@@ -95,22 +92,18 @@ class Scenario:
 class Schedule:
     """The options that all learners have."""
 
-    strength: float = 1.0
+    strength: NonNegativeFloat = 1.0
     """The weight of whatever holds on to the old tasks."""
-    epochs: int = 10
-    lr: float = 1e-3
-    batch_size: int = 128
+    epochs: Count = 10
+    lr: PositiveFloat = 1e-3
+    batch_size: Count = 128
     decay: Decay = "cosine"
     """Of the learning rate, within each task."""
-    least_steps: int = 0
+    least_steps: NonNegativeInt = 0
     """For tasks so small that the epochs would be over before anything is learned."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs", "batch_size")
-        require_above_zero(self, "lr")
-        for name in ("strength", "least_steps"):
-            if getattr(self, name) < 0:
-                raise FsdError(f"The option {name!r} cannot be below 0.")
+        require_bounds(self)
 
 
 @dataclass(frozen=True)

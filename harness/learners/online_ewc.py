@@ -6,11 +6,13 @@
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError, fit
+from fsdbench.estimators import fit
 from fsdbench.estimators.core.interface import State
 from fsdbench.harness.learners.interface import Learner, Scenario, finish, register_learner, weights
 from fsdbench.harness.learners.vectors import flat, trainable
@@ -24,13 +26,8 @@ class OnlineEwc(Learner):
     version = 1
     step_cost = 1.4
 
-    gamma: float = 1.0
+    gamma: Annotated[float, Field(gt=0, le=1)] = 1.0
     """How much of the earlier tasks' Fisher matrix is left after each new one."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 < self.gamma <= 1:
-            raise FsdError(f"The option 'gamma' must be above 0 and at most 1, not {self.gamma}.")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.network(state)

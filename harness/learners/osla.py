@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Summary, fit
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.kfac import Kfac
@@ -38,12 +38,8 @@ class Osla(Learner):
     version = 1
     old_task_cost = 2
 
-    visits: int | None = None
+    visits: Count | None = None
     """Old tasks a step. None: all."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "visits")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network, count = scenario.network(state), len(examples.inputs)

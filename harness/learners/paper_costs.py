@@ -25,32 +25,24 @@ class Sizes:
         return sum(self.p)
 
 
-_Formula = tuple[str, Callable[[Sizes], int]]
-_FULL: _Formula = ("P + A + d + d²", lambda s: s.P + s.A + s.d + s.d**2)
-_DIAGONAL: _Formula = ("P + A + 2d", lambda s: s.P + s.A + 2 * s.d)
-_CLASSWISE: _Formula = ("P + C(A + d + d²)", lambda s: s.P + s.C * (s.A + s.d + s.d**2))
-
-FORMULAS: dict[str, _Formula] = {
-    "ewc": ("2P", lambda s: 2 * s.P),
+_FORMULAS: dict[str, Callable[[Sizes], int]] = {
+    "2P": lambda s: 2 * s.P,
     # OSLA's entry counts whole blocks. Kronecker factors are far smaller.
-    "kfac": ("P + Σ pₗ²", lambda s: s.P + sum(p**2 for p in s.p)),
+    "P + Σ pₗ²": lambda s: s.P + sum(p**2 for p in s.p),
     # The second P is Δθ, which is computed in each call and not stored.
-    "ntk": ("2P + Nd", lambda s: 2 * s.P + s.N * s.d),
-    "bgln-s": _FULL,
-    "bgln-d": _FULL,
-    "bgln-s-var": _DIAGONAL,
-    "bgln-d-var": _DIAGONAL,
-    "bgln-s-cw": _CLASSWISE,
-    "bgln-d-cw": _CLASSWISE,
-    "bgln-s-coreset": ("P + A + Nd", lambda s: s.P + s.A + s.N * s.d),
+    "2P + Nd": lambda s: 2 * s.P + s.N * s.d,
+    "P + A + d + d²": lambda s: s.P + s.A + s.d + s.d**2,
+    "P + A + 2d": lambda s: s.P + s.A + 2 * s.d,
+    "P + C(A + d + d²)": lambda s: s.P + s.C * (s.A + s.d + s.d**2),
+    "P + A + Nd": lambda s: s.P + s.A + s.N * s.d,
 }
 
 
 def paper_cost(summary: Summary, examples: Examples) -> Row:
     """The formula and its bytes at the network's precision; blank where the paper has none."""
-    if summary.name not in FORMULAS:
-        return {"paper_formula": "", "paper_nbytes": None}
-    text, formula = FORMULAS[summary.name]
+    text = summary.estimator.paper_memory or ""
+    if text not in _FORMULAS:
+        return {"paper_formula": text, "paper_nbytes": None}
     layers = (module.parameters(recurse=False) for module in summary.anchor.modules())
     # Only estimators that gate the network are sure to have got one that can be gated.
     gates = record_gates(summary.anchor, examples.inputs[:1])[1] if "A" in text else ()
@@ -62,7 +54,7 @@ def paper_cost(summary: Summary, examples: Examples) -> Row:
         C=len(examples.labels.unique()),
     )
     width = next(summary.anchor.parameters()).element_size()
-    return {"paper_formula": text, "paper_nbytes": width * formula(sizes)}
+    return {"paper_formula": text, "paper_nbytes": width * _FORMULAS[text](sizes)}
 
 
 def paper_datapoints(estimator: Estimator, state: State) -> int | None:

@@ -16,15 +16,14 @@ from typing import Any, Literal, cast
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import Estimator, SampledEstimator, Summary, Unsupported, fit
-from fsdbench.estimators.basics.options import require_positive
+from fsdbench.estimators import Estimator, Summary, Unsupported, fit
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.catalog import name_of
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import freeze
-from fsdbench.estimators.ntk import Ntk
 from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,
@@ -46,12 +45,11 @@ class PenaltyOptions(Schedule):
     temperature: float = 1.0
     anchors: Literal["each", "latest"] = "each"
     """`latest` measures all old tasks from the weights after the last one, and keeps no others."""
-    visits: int | None = None
+    visits: Count | None = None
     """Old tasks a step, for estimators that cannot share a pass. None: all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "visits")
         Distance(self.distance, self.temperature)
 
 
@@ -88,8 +86,7 @@ class Penalized(PenaltyOptions, Learner):
         estimator, old = self.estimator, range(1, task)
         shares = shares_passes(estimator)
         samples = getattr(estimator, "samples", None)
-        # Other estimators may have used `samples` for their summaries, or mean something else.
-        if isinstance(samples, int) and isinstance(estimator, SampledEstimator | Ntk):
+        if isinstance(samples, int) and estimator.samples_are_rows:
             visited = len(old) if shares else min(len(old), self.visits or len(old))
             samples = -(-samples // visited)
             estimator = dataclasses.replace(cast(Any, estimator), samples=samples)

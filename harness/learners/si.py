@@ -9,10 +9,10 @@ After the task, Ω ← max(0, Ω + ω / ((θ − θ*)² + ξ)), and the anchor �
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators.basics.options import require_above_zero
 from fsdbench.estimators.core.interface import State
 from fsdbench.harness.learners.interface import Learner, Scenario, register_learner, weights
 from fsdbench.harness.learners.vectors import flat, trainable
@@ -27,12 +27,8 @@ class SynapticIntelligence(Learner):
     version = 1
     step_cost = 2
 
-    xi: float = 0.1
+    xi: PositiveFloat = 0.1
     """Keeps the importance of a weight that hardly moved from growing without bound."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_above_zero(self, "xi")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.network(state).train()

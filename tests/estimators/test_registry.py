@@ -1,11 +1,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plugins import write_plugin
 from problems import labelled, mlp, moved
+from torch import nn
 
 from fsdbench.estimators import FsdError, available, create, fit, load_plugin, register
 from fsdbench.estimators.basics.options import (
@@ -56,6 +58,8 @@ def test_options_survive_their_notation(knobs):
         ("bgln-s", {"samples": 2.5}, "whole number"),
         ("bgln-s", {"samples": True}, "whole number"),
         ("coreset[size=0]", {}, "at least 1"),
+        ("coreset[samples=x]", {}, "a whole number or none, not 'x'"),
+        ("coreset[size=2.0]", {}, "whole number"),
         ("ntk[size]", {}, "no value"),
         ("ntk[size=1,size=2]", {}, "twice"),
         ("ntk[size=1]", {"size": 2}, "both"),
@@ -65,6 +69,53 @@ def test_options_survive_their_notation(knobs):
 def test_wrong_calls(spec, options, message):
     with pytest.raises(FsdError, match=message):
         create(spec, **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "expected"),
+    [
+        ("count", "None", None),
+        ("count", np.int8(3), 3),
+        ("scale", "3", 3.0),
+        ("scale", np.float32(0.5), 0.5),
+        ("flag", "TRUE", True),
+    ],
+)
+def test_options_get_their_declared_types(key, given, expected):
+    found = getattr(build("knobs", Knobs, {key: given}), key)
+    assert (found, type(found)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "wanted"),
+    [
+        ("scale", "nan", "a finite number"),
+        ("scale", True, "a finite number"),
+        ("flag", 1, "true or false"),
+        ("flag", "yes", "true or false"),
+        ("mode", "c", "'a' or 'b'"),
+    ],
+)
+def test_options_are_not_guessed(key, given, wanted):
+    with pytest.raises(FsdError, match=f"knobs option '{key}' must be {wanted}, not"):
+        build("knobs", Knobs, {key: given})
+
+
+def test_a_new_default_keeps_the_bound_of_the_base_class():
+    @dataclass(frozen=True)
+    class Smaller(available()["coreset"]):
+        size: int = 5
+
+    with pytest.raises(FsdError, match="'size' must be at least 1, not 0"):
+        Smaller(size=0)
+
+
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk", "laftr", "weights", "bgln-s", "bgln-d"])
+def test_a_subclass_under_another_name_warns_of_other_activations(name):
+    register("renamed")(type("Renamed", (available()[name],), {}))
+    summary = fit("renamed", mlp(4, 5, 3), labelled())
+    with pytest.warns(UserWarning, match="which renamed cannot see"):
+        summary(mlp(4, 5, 3, activation=nn.Tanh))
 
 
 @pytest.mark.parametrize("name", ["", "a,b", "a[b]", "=SUM(1)", "-x", " a", "a\nb", "none", "ewc"])

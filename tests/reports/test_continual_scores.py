@@ -6,8 +6,8 @@ import folders
 import pytest
 from folders import continual, toy, tuning
 
+from fsdbench.estimators import available
 from fsdbench.harness.learners import LEARNERS
-from fsdbench.harness.learners.paper_costs import FORMULAS
 from fsdbench.reports import ReportError, continual_tables
 from fsdbench.reports.comparisons import read_comparisons
 from fsdbench.reports.continual_figures import showcase
@@ -200,10 +200,11 @@ def test_the_posters_table_has_its_own_values_and_its_variants(tmp_path):
 
 
 def test_the_report_knows_the_harnesss_learners_and_formulas():
+    formulas = {name: kind.paper_memory for name, kind in available().items() if kind.paper_memory}
     assert lineup.PLUGINS not in {
-        lineup.group_of(name, name) for name in [*LEARNERS.available(), *FORMULAS]
+        lineup.group_of(name, name) for name in [*LEARNERS.available(), *formulas]
     }
-    assert {name: text for name, (text, _) in FORMULAS.items()}.items() <= published.MEMORY.items()
+    assert formulas.items() <= published.MEMORY.items()
 
 
 def test_figures_2_and_5_prefer_cifar_and_then_the_most_methods(tmp_path):

@@ -15,12 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators import Unsupported
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.networks.handling import CHUNK_ROWS
@@ -57,21 +58,14 @@ class Frcl(Learner):
     step_cost = 2
     old_task_cost = 0.5
 
-    size: int = 40
+    size: Count = 40
     """The inducing inputs of each task."""
-    swaps: int = 1000
+    swaps: NonNegativeInt = 1000
     """Proposals to improve the inducing inputs by the trace criterion. With 0 they are random."""
-    jitter: float = 1e-3
+    jitter: PositiveFloat = 1e-3
     """ε."""
-    draws: int = 10
+    draws: Count = 10
     """Of each example's logits, in each step."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "size", "draws")
-        require_above_zero(self, "jitter")
-        if self.swaps < 0:
-            raise FsdError(f"The option 'swaps' cannot be below 0, as {self.swaps} is.")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         require_one_label("frcl", examples, scenario)

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import fit
-from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.networks.handling import evaluating, forward
@@ -56,21 +57,16 @@ class Fromp(Learner):
     step_cost = 1.3
     old_task_cost = 0.6
 
-    size: int = 40
+    size: Count = 40
     """The memorable inputs of each task."""
-    tau: float = 10.0
+    tau: PositiveFloat = 10.0
     """τ."""
-    prior_precision: float = 1e-3
+    prior_precision: PositiveFloat = 1e-3
     """δ."""
-    jitter: float = 1e-6
+    jitter: PositiveFloat = 1e-6
     """ε."""
-    clip: float | None = 0.1
+    clip: PositiveFloat | None = 0.1
     """The greatest norm of the whole loss's gradient."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "size")
-        require_above_zero(self, "tau", "prior_precision", "jitter", "clip")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         require_one_label("fromp", examples, scenario)

@@ -18,12 +18,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.networks.handling import CHUNK_ROWS
@@ -67,11 +68,11 @@ class VarGp(Learner):
     old_task_cost = 10
 
     lr: float = 0.03
-    kernel_lr: float = 3e-3
+    kernel_lr: PositiveFloat = 3e-3
     """For q(h). If it is large, the hyperprior shrinks the kernel before anything is learned."""
-    inducing: int = 60
+    inducing: Count = 60
     """M: the inducing points that each task adds to each output."""
-    beta: float = 10.0
+    beta: PositiveFloat = 10.0
     """β."""
     start: Literal["paper", "warm"] = "warm"
     """`paper`: lengthscales of 0.5 at each task, at which images look unrelated for a long time.
@@ -79,17 +80,12 @@ class VarGp(Learner):
     `warm`: half the inputs' spread at the first task, and then where the last task left them.
     """
     optimizer: Literal["yogi", "adam"] = "yogi"
-    jitter: float = 1e-4
-    kernel_draws: int = 3
+    jitter: PositiveFloat = 1e-4
+    kernel_draws: Count = 3
     """Of h, in each step."""
-    draws: int = 10
+    draws: Count = 10
     """Of each example's logits, for each draw of h."""
-    prediction_kernel_draws: int = 3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "inducing", "kernel_draws", "draws", "prediction_kernel_draws")
-        require_above_zero(self, "kernel_lr", "beta", "jitter")
+    prediction_kernel_draws: Count = 3
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         require_one_label("var-gp", examples, scenario)

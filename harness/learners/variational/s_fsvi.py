@@ -19,11 +19,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.networks.handling import forward
@@ -63,39 +64,33 @@ class SFsvi(Learner):
     old_task_cost = 0.5
 
     lr: float = 5e-4
-    size: int = 40
+    size: Count = 40
     """The coreset's examples of each task."""
     per_class: bool = False
     """Whether the coreset takes equally many of each class."""
-    contexts: int = 40
+    contexts: Count = 40
     """The points of each old task in each step, or its whole coreset if that is smaller."""
-    second_contexts: int | None = None
+    second_contexts: Count | None = None
     """In place of `contexts` at the second task."""
     context_dropout: bool = False
     """Whether dropout is on at context points. Both posteriors then get the same masks."""
-    samples: int = 5
+    samples: Count = 5
     """Of the weights, in each step."""
-    prediction_samples: int = 5
+    prediction_samples: Count = 5
     log_variance: float = -9.0
     """The weights' log σ² start uniform within 1 of this."""
-    prior_variance: float = 1e-3
+    prior_variance: PositiveFloat = 1e-3
     """Of the outputs, at the first task."""
-    first_contexts: int = 40
+    first_contexts: Count = 40
     """The points in each step of the first task."""
     first_points: Literal["uniform", "mixed"] = "uniform"
     """Uniform over the range of the data, or half examples and half images of one colour."""
-    first_epochs: int | None = None
-    first_lr: float | None = None
+    first_epochs: Count | None = None
+    first_lr: PositiveFloat | None = None
     """In place of `epochs` and `lr` at the first task."""
-    box: float | None = None
+    box: PositiveFloat | None = None
     """If set, every value of a uniform point lies within ±box, and at later tasks each old task has
     `first_contexts` such points beside its coreset's. This keeps the uncertainty far from data."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "size", "contexts", "second_contexts", "first_contexts")
-        require_positive(self, "samples", "prediction_samples", "first_epochs")
-        require_above_zero(self, "prior_variance", "first_lr", "box")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         scenario.require_classes("S-FSVI")

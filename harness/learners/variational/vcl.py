@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.errors import describe
-from fsdbench.estimators.basics.options import require_above_zero, require_positive
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.statistics.examples import pack, unpack
 from fsdbench.harness.learners.interface import (
@@ -53,20 +54,15 @@ class Vcl(Learner):
     step_cost = 4
 
     batch_size: int = 256
-    samples: int = 10
+    samples: Count = 10
     """Of the weights, in each step."""
-    prediction_samples: int = 100
-    prior_variance: float = 1.0
+    prediction_samples: Count = 100
+    prior_variance: PositiveFloat = 1.0
     """Of every weight at the first task, and of each new head's."""
     log_variance: float = -6.0
     """What the weights' log σ² starts from."""
-    start_epochs: int | None = None
+    start_epochs: Count | None = None
     """Of the maximum-likelihood fit that the first task's means start from. None: `epochs`."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "samples", "prediction_samples", "start_epochs")
-        require_above_zero(self, "prior_variance")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.build()
@@ -155,15 +151,11 @@ class VclCoreset(Vcl):
     version = 1
     step_cost = 5
 
-    size: int = 40
+    size: Count = 40
     """The coreset's examples of each task."""
     selection: Literal["random", "k-center"] = "random"
-    coreset_epochs: int = 100
+    coreset_epochs: Count = 100
     """Of the copy. A single head has one copy for all tasks; several heads have one each."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "size", "coreset_epochs")
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         scenario.require_classes("VCL")
