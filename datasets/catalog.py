@@ -6,22 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fsdbench.datasets.builtin.mnist import (
-    FASHION_FINGERPRINT,
-    OFFICIAL_FINGERPRINT,
-    Digits,
-    embedded_digits,
-    full_digits,
-    full_fashion,
+from fsdbench.datasets.builtin.mnist import Digits, embedded_digits, full_digits, full_fashion
+from fsdbench.datasets.builtin.mnist_tasks import (
+    DigitTasks,
+    PairedDigits,
+    PermutedDigits,
+    RotatedDigits,
 )
-from fsdbench.datasets.builtin.paired import paired
-from fsdbench.datasets.builtin.permuted import permuted
+from fsdbench.datasets.builtin.placeholder import Placeholder
 from fsdbench.datasets.builtin.split_cifar import split_cifar
 from fsdbench.datasets.builtin.toys import toy_curve, toy_plane
-from fsdbench.datasets.builtin.turned import turned
-from fsdbench.datasets.builtin.uci import KNOWN, embedded_housing, uci_table
+from fsdbench.datasets.builtin.uci import TABLES, embedded_housing, uci_table
 from fsdbench.datasets.given import Task, given_tasks
 from fsdbench.datasets.tasks import Loss, TaskSequence
 from fsdbench.estimators import FsdError
@@ -38,6 +35,8 @@ class Entry:
     load: Callable[[str, str, Path], TaskSequence]
     """Takes the data set's name, its network's name and the data folder."""
     embedded: bool = False
+    placeholder: Callable[[str, str], TaskSequence] | None = None
+    """Takes the two names, and stands in for data that a dry run would have to download."""
     origin: str = f"{__name__}:Entry"
 
 
@@ -50,6 +49,12 @@ def register_dataset(
     """Decorator for a function that takes the data folder, and gives a `Task` or a list of them.
 
     It may give a `TaskSequence` instead, which states its own loss and heads.
+
+    Args:
+        name: What `--dataset` and `load_dataset` call the data set.
+        network: The name of the registered network to train on it.
+        loss: By default cross-entropy for integer labels, and squared for others.
+        multi_head: Whether each task has outputs of its own.
     """
     DATASETS.require_name(name)
 
@@ -80,90 +85,76 @@ def register_dataset(
 
 
 def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> TaskSequence:
-    """A data set from `data_dir`, by default `~/.cache/fsdbench`. Missing files are downloaded."""
+    """Read a registered data set. Missing files are downloaded.
+
+    Args:
+        name: One of `DATASETS`.
+        data_dir: The folder with the files, by default `~/.cache/fsdbench`.
+    """
     entry = DATASETS.find(name)
     if data_dir is None:
         data_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fsdbench"
     return entry.load(name, entry.network, Path(data_dir).expanduser())
 
 
-def _permuted_full(name: str, network: str, data_dir: Path) -> TaskSequence:
-    digits = full_digits(data_dir)
-    return permuted(_true_name(name, digits, OFFICIAL_FINGERPRINT), network, digits)
+def _size(features: int, classes: int, *rows: int, **settings: Any) -> Callable[..., TaskSequence]:
+    return lambda name, network: Placeholder(name, network, "", features, classes, rows, **settings)
 
 
-def _split_full(name: str, network: str, data_dir: Path, multi_head: bool) -> TaskSequence:
-    digits = full_digits(data_dir)
-    return paired(_true_name(name, digits, OFFICIAL_FINGERPRINT), network, digits, multi_head)
+def _on_digits(
+    kind: type[DigitTasks],
+    description: str,
+    network: str,
+    read: Callable[[Path], Digits] | None = None,
+    *,
+    classes: int = 10,
+    rows: int = 60_000,
+    **settings: Any,
+) -> Entry:
+    """Without `read`, the embedded digits. `rows` is a task's size in the official files."""
+
+    def load(name: str, network: str, data_dir: Path) -> TaskSequence:
+        digits = read(data_dir) if read else embedded_digits()
+        name += digits.suffix
+        return kind(name, network, digits.fingerprint, 28 * 28, classes, digits, **settings)
+
+    size = _size(28 * 28, classes, rows, **settings)
+    return Entry(description, network, load, read is None, size if read else None)
 
 
-def _split_fashion(name: str, network: str, data_dir: Path) -> TaskSequence:
-    clothes = full_fashion(data_dir)
-    return paired(_true_name(name, clothes, FASHION_FINGERPRINT), network, clothes, True)
-
-
-def _split_embedded(name: str, network: str, data_dir: Path, multi_head: bool) -> TaskSequence:
-    return paired(name, network, embedded_digits(), multi_head)
-
-
-def _true_name(name: str, digits: Digits, official: str) -> str:
-    """MNIST and Fashion-MNIST share file names. Results on one must not pass for the other's."""
-    return name if digits.fingerprint == official else f"{name}-unofficial-{digits.fingerprint[:8]}"
-
-
-def _permuted_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
-    return permuted(name, network, embedded_digits())
-
-
-def _unpermuted(
-    load: Callable[[str, str, Path], TaskSequence], name: str, network: str, data_dir: Path
-) -> TaskSequence:
-    return dataclasses.replace(load(name, network, data_dir), tasks=1)
-
-
-def _turned_embedded(name: str, network: str, data_dir: Path) -> TaskSequence:
-    return turned(name, network, embedded_digits())
-
+_permuted = partial(_on_digits, PermutedDigits)
+_split = partial(_on_digits, PairedDigits, rows=12_000, classes=2, tasks=5, multi_head=True)
+_single_head = partial(_split, classes=10, multi_head=False)
+_STAND_IN = "A stand-in from the embedded digits."
 
 DATASETS |= {
-    "permuted-mnist": Entry("All of MNIST, pixels permuted per task.", "mlp-2x100", _permuted_full),
-    "permuted-mnist-wide": Entry("The same, with a wider network.", "mlp-2x512", _permuted_full),
-    "permuted-mnist-5k": Entry(
-        "A stand-in from 5,000 embedded digits.", "mlp-2x100", _permuted_embedded, embedded=True
+    "permuted-mnist": _permuted(
+        "All of MNIST, pixels permuted per task.", "mlp-2x100", full_digits
     ),
-    "split-mnist": Entry(
-        "MNIST in five pairs of digits; multi-head.",
-        "mlp-2x256",
-        partial(_split_full, multi_head=True),
+    "permuted-mnist-wide": _permuted("The same, with a wider network.", "mlp-2x512", full_digits),
+    "permuted-mnist-5k": _permuted("A stand-in from 5,000 embedded digits.", "mlp-2x100"),
+    "split-mnist": _split("MNIST in five pairs of digits; multi-head.", "mlp-2x256", full_digits),
+    "split-mnist-5k": _split(_STAND_IN, "mlp-2x100"),
+    "split-mnist-single-head": _single_head(
+        "The same pairs, with one head of ten classes.", "mlp-2x256", full_digits
     ),
-    "split-mnist-5k": Entry(
-        "A stand-in from the embedded digits.",
-        "mlp-2x100",
-        partial(_split_embedded, multi_head=True),
-        embedded=True,
-    ),
-    "split-mnist-single-head": Entry(
-        "The same pairs, with one head of ten classes.",
-        "mlp-2x256",
-        partial(_split_full, multi_head=False),
-    ),
-    "split-mnist-single-head-5k": Entry(
-        "A stand-in from the embedded digits.",
-        "mlp-2x100",
-        partial(_split_embedded, multi_head=False),
-        embedded=True,
-    ),
-    "split-fashion": Entry(
-        "Fashion-MNIST in five pairs of classes; multi-head.", "mlp-2x256", _split_fashion
+    "split-mnist-single-head-5k": _single_head(_STAND_IN, "mlp-2x100"),
+    "split-fashion": _split(
+        "Fashion-MNIST in five pairs of classes; multi-head.", "mlp-2x256", full_fashion
     ),
     "split-cifar": Entry(
-        "CIFAR-10, then 50 classes of CIFAR-100 in tens; multi-head.", "cifar-cnn", split_cifar
+        "CIFAR-10, then 50 classes of CIFAR-100 in tens; multi-head.",
+        "cifar-cnn",
+        split_cifar,
+        placeholder=_size(3072, 10, 50_000, 5000, tasks=6, shape=(3, 32, 32), multi_head=True),
     ),
-    "turned-mnist-5k": Entry(
+    "turned-mnist-5k": _on_digits(
+        RotatedDigits,
         "A stand-in for it: the embedded digits, turned per task; multi-head.",
         "small-cnn",
-        _turned_embedded,
-        embedded=True,
+        tasks=6,
+        shape=(1, 28, 28),
+        multi_head=True,
     ),
     "toy-curve": Entry(
         "Two stretches of one curve, for regression.", "mlp-2x100", toy_curve, embedded=True
@@ -172,8 +163,13 @@ DATASETS |= {
         "Five pairs of clusters in the plane; one head.", "mlp-2x100", toy_plane, embedded=True
     ),
     **{
-        name: Entry(f"{known.title}; one task.", "mlp-2x128", uci_table)
-        for name, known in KNOWN.items()
+        name: Entry(
+            f"{table.title}; one task.",
+            "mlp-2x128",
+            uci_table,
+            placeholder=_size(table.inputs, 1, table.rows, tasks=1, loss="squared"),
+        )
+        for name, table in TABLES.items()
     },
     "housing-embedded": Entry(
         "A stand-in for those five: the embedded copy of housing.",
@@ -181,11 +177,6 @@ DATASETS |= {
         embedded_housing,
         embedded=True,
     ),
-    "mnist": Entry("All of MNIST; one task.", "mlp-2x1024", partial(_unpermuted, _permuted_full)),
-    "mnist-5k": Entry(
-        "A stand-in from the embedded digits.",
-        "mlp-2x100",
-        partial(_unpermuted, _permuted_embedded),
-        embedded=True,
-    ),
+    "mnist": _permuted("All of MNIST; one task.", "mlp-2x1024", full_digits, tasks=1),
+    "mnist-5k": _permuted(_STAND_IN, "mlp-2x100", tasks=1),
 }

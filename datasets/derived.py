@@ -32,7 +32,7 @@ def count_distinct(inputs: Array, tasks: int) -> int:
     """A few columns, pixels or token ids have fewer arrangements than there are tasks."""
     some = inputs[:: max(1, len(inputs) // 200)]
     later = (rearrangement(inputs, task)(some) for task in range(2, tasks + 1))
-    return len({own.tobytes() for own in (some, *later)})
+    return len({rows.tobytes() for rows in (some, *later)})
 
 
 def rearrangement(inputs: Array, task: int) -> Rearrangement:

@@ -22,7 +22,14 @@ _TEST_SHARE = 0.2
 
 
 class Task(NamedTuple):
-    """Tensors or arrays, a row to an example. Classes count from 0."""
+    """One task's data, as tensors or arrays.
+
+    Args:
+        inputs: A row to an example.
+        labels: Classes counted from 0, or real targets.
+        test_inputs: Without them, a fifth of the examples is held out where a test is needed.
+        test_labels: Of the test inputs.
+    """
 
     inputs: Tensor | Array
     labels: Tensor | Array
@@ -37,7 +44,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GivenTasks(TaskSequence):
-    """Task 1 is always whole. A later task without a test split gives up a fifth for one."""
+    """Task 1 is always whole. A later task without a test split holds out a fifth for one."""
 
     parts: list[dict[Split, _Part]]
 
@@ -45,7 +52,7 @@ class GivenTasks(TaskSequence):
         return self._examples(task, split, hold_out=task > 1)
 
     def divided(self, task: int, split: Split) -> Examples:
-        """Task 1 gives up the same fifth as the tasks derived from it."""
+        """Task 1 holds out the same fifth as the tasks derived from it."""
         return self._examples(task, split, hold_out=True)
 
     def _examples(self, task: int, split: Split, hold_out: bool) -> Examples:
@@ -163,8 +170,8 @@ def _labels(labels: Array, loss: Loss, title: str) -> Array:
     if loss == "squared":
         return labels.astype(np.float64)
     labels = labels.astype(np.int64) if labels.dtype.kind == "b" else labels
-    most, allowed = (1, "0 or 1") if loss == "binary" else (2**31, "whole numbers from 0 up")
-    if len(wrong := labels[(labels < 0) | (labels > most) | (labels % 1 != 0)]):
+    highest, allowed = (1, "0 or 1") if loss == "binary" else (2**31, "whole numbers from 0 up")
+    if len(wrong := labels[(labels < 0) | (labels > highest) | (labels % 1 != 0)]):
         raise FsdError(
             f"The {loss} loss needs labels that are {allowed}, but {title} has {wrong[0]:g}. "
             "The squared loss takes any numbers."

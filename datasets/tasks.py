@@ -17,6 +17,8 @@ Loss: TypeAlias = Literal["cross-entropy", "binary", "squared"]
 
 
 class Examples(NamedTuple):
+    """Inputs and their labels, a row to an example."""
+
     inputs: Tensor
     labels: Tensor
 
@@ -29,34 +31,46 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TaskSequence(ABC):
-    """Tasks that one network learns in turn."""
+    """Tasks that one network learns in turn.
+
+    Args:
+        name: The data set's name in results.
+        network: The name of the architecture that goes with the data.
+        fingerprint: A hash of the examples.
+        features: The numbers in one input.
+        classes: The outputs that one task needs.
+        tasks: How many there are.
+        shape: Of one input, unless it is a row of `features` numbers.
+        multi_head: Whether each task has its own outputs. Its labels still count from 0.
+        loss: What the network is trained with.
+        notes: What the user should know of how the data was read.
+        source: A hash of the code that made the tasks. The harness fills it in.
+    """
 
     name: str
     network: str
-    """The name of the architecture that goes with the data."""
     fingerprint: str
-    """A hash of the examples."""
     features: int
     classes: int
-    """The outputs that one task needs."""
     _: KW_ONLY
     tasks: int = 10
     shape: tuple[int, ...] | None = None
-    """Of one input, unless it is a row of `features` numbers."""
     multi_head: bool = False
-    """Whether each task has outputs of its own. Its labels still count from 0."""
     loss: Loss = "cross-entropy"
     notes: tuple[str, ...] = ()
-    """What the user should know of how the data was read."""
     source: str = ""
-    """A hash of the code that made the tasks. The harness fills it in."""
 
     @abstractmethod
     def examples(self, task: int, split: Split) -> Examples:
-        """Tasks count from 1. Classes are int64."""
+        """One task's examples. Classes are int64.
+
+        Args:
+            task: Counted from 1.
+            split: `"train"` or `"test"`.
+        """
 
     def divided(self, task: int, split: Split) -> Examples:
-        """`examples`, for continual learning, which tests on task 1 too."""
+        """`examples` for continual learning, which needs a test split of task 1 too."""
         return self.examples(task, split)
 
     @property

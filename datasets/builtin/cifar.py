@@ -2,8 +2,6 @@
 
 import re
 import tempfile
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsdbench.datasets.builtin.downloads import downloading
+from fsdbench.datasets.readers.arrays import read_named_array
 from fsdbench.estimators import FsdError
-
-_KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 class Images(NamedTuple):
@@ -51,7 +48,8 @@ def read_cifar(classes: Literal[10, 100], data_dir: Path) -> Cifar:
         names = " and ".join(path.name for path in found)
         raise FsdError(f"{names} in {data_dir} could each be CIFAR-{classes}. Leave one there.")
     if found:
-        return _from_npz(found[0], classes)
+        train, test = (_from_npz(found[0], split, classes) for split in ("train", "test"))
+        return Cifar(train, test, found[0], official=False)
     files = [kind.filename, f"{kind.base_folder}/", f"cifar{classes}.npz"]
     with downloading(f"CIFAR-{classes}", data_dir, "one of these there", files) as scratch:
         kind(scratch, download=True)
@@ -91,23 +89,8 @@ def _from_archive(kind: Any, archive: Path) -> Cifar:
         return _from_folder(kind, Path(scratch), archive)
 
 
-def _from_npz(path: Path, classes: int) -> Cifar:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if missing := [key for key in _KEYS if key not in arrays]:
-                raise FsdError(f"{path} lacks {missing[0]}. It must hold {', '.join(_KEYS)}.")
-            train, test = (
-                _images(path, split, arrays[f"x_{split}"], arrays[f"y_{split}"], classes)
-                for split in ("train", "test")
-            )
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise FsdError(f"Cannot read {path} as an .npz file of plain arrays: {error}") from error
-    return Cifar(train, test, path, official=False)
-
-
-def _images(
-    path: Path, split: str, pixels: NDArray[Any], labels: NDArray[Any], classes: int
-) -> Images:
+def _from_npz(path: Path, split: str, classes: int) -> Images:
+    pixels, labels = (read_named_array(path, f"{part}_{split}") for part in "xy")
     if pixels.dtype != np.uint8 or pixels.shape[1:] not in ((32, 32, 3), (3, 32, 32)):
         raise FsdError(
             f"x_{split} in {path} must be uint8, N×32×32×3 or N×3×32×32, "

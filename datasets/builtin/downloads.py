@@ -11,26 +11,26 @@ from pathlib import Path
 from fsdbench.estimators import FsdError
 
 _TIMEOUT_SECONDS = 30
-_HELD_BACK = ContextVar("held back", default=False)
+_DISABLED = ContextVar("downloads disabled", default=False)
 
 
 class NotDownloaded(FsdError):
-    """The data is missing, and downloads are held back."""
+    """The data is missing, and downloads are disabled."""
 
 
 @contextmanager
 def without_downloads() -> Iterator[None]:
-    token = _HELD_BACK.set(True)
+    token = _DISABLED.set(True)
     try:
         yield
     finally:
-        _HELD_BACK.reset(token)
+        _DISABLED.reset(token)
 
 
 @contextmanager
-def downloading(title: str, folder: Path, remedy: str, files: Sequence[str]) -> Iterator[Path]:
+def downloading(title: str, folder: Path, what: str, files: Sequence[str]) -> Iterator[Path]:
     """Gives a scratch folder within `folder`, from which whole files are to be moved."""
-    if _HELD_BACK.get():
+    if _DISABLED.get():
         raise NotDownloaded(f"{title} is not in {folder}.")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none.
@@ -41,7 +41,7 @@ def downloading(title: str, folder: Path, remedy: str, files: Sequence[str]) -> 
     except (OSError, RuntimeError, HTTPException) as error:
         reason = " ".join(str(error).split())
         raise FsdError(
-            f"{title} is not in {folder}, and the download failed ({reason}). Put {remedy}, "
+            f"{title} is not in {folder}, and the download failed ({reason}). Put {what}, "
             f"or name another folder with --data-dir: {', '.join(files)}."
         ) from error
     finally:

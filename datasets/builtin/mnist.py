@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fsdbench.datasets.builtin.downloads import downloading
 from fsdbench.datasets.readers.idx import read_idx
-from fsdbench.datasets.tasks import fingerprint
+from fsdbench.datasets.tasks import Split, fingerprint
 from fsdbench.estimators import FsdError
 
 FILES = (
@@ -18,7 +18,7 @@ FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-OFFICIAL_FINGERPRINT = "7400350638772df190a9a1b3b90d0cff7585152e37a84c3aae54faabed772bad"
+MNIST_FINGERPRINT = "7400350638772df190a9a1b3b90d0cff7585152e37a84c3aae54faabed772bad"
 FASHION_FINGERPRINT = "ce8d0c0a3e19b2bf7eb4f9f26317f6b15a9e3257fcee6910a02771ba4c4db148"
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -33,6 +33,17 @@ class Digits:
     train_labels: NDArray[np.uint8]
     test_images: NDArray[np.uint8]
     test_labels: NDArray[np.uint8]
+    official: str | None = None
+    """The fingerprint that the files should have."""
+
+    def split(self, split: Split) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        return getattr(self, f"{split}_images"), getattr(self, f"{split}_labels")
+
+    @property
+    def suffix(self) -> str:
+        """For the data set's name. MNIST and Fashion-MNIST share file names, so may be mixed up."""
+        is_expected = self.official in (None, self.fingerprint)
+        return "" if is_expected else f"-unofficial-{self.fingerprint[:8]}"
 
     @cached_property
     def fingerprint(self) -> str:
@@ -58,7 +69,7 @@ def embedded_digits() -> Digits:
 def full_digits(data_dir: Path) -> Digits:
     """The four files, from `MNIST/raw`, `MNIST`, `raw` or the folder itself; else downloaded."""
     raw = data_dir / "MNIST" / "raw"
-    return _first_whole("MNIST", [raw, raw.parent, data_dir / "raw", data_dir])
+    return _read_files("MNIST", [raw, raw.parent, data_dir / "raw", data_dir], MNIST_FINGERPRINT)
 
 
 def full_fashion(data_dir: Path) -> Digits:
@@ -70,19 +81,19 @@ def full_fashion(data_dir: Path) -> Digits:
     folders = [raw, raw.parent, data_dir / "fashion-mnist"]
     if not _missing(DEBIAN_FASHION) and all(len(_missing(at)) == len(FILES) for at in folders):
         folders = [DEBIAN_FASHION]
-    return _first_whole("FashionMNIST", folders)
+    return _read_files("FashionMNIST", folders, FASHION_FINGERPRINT)
 
 
-def _first_whole(title: str, folders: list[Path]) -> Digits:
-    """`title` is the name of torchvision's class."""
+def _read_files(title: str, folders: list[Path], official: str) -> Digits:
+    """From the most complete folder. `title` is the name of torchvision's class."""
     folder = min(folders, key=lambda candidate: len(_missing(candidate)))
     if _missing(folder):
         _download(title, folder)
-    paths = [_spellings(folder, name)[0] for name in FILES]
-    return Digits(*_read_pair(*paths[:2]), *_read_pair(*paths[2:]))
+    paths = [_present(folder, name)[0] for name in FILES]
+    return Digits(*_read_pair(*paths[:2]), *_read_pair(*paths[2:]), official)
 
 
-def _spellings(folder: Path, name: str) -> list[Path]:
+def _present(folder: Path, name: str) -> list[Path]:
     """The files present for `name`. Some unpackers turn its second hyphen into a dot."""
     stems = (name, name.replace("-idx", ".idx"))
     paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in ("", ".gz"))
@@ -90,11 +101,14 @@ def _spellings(folder: Path, name: str) -> list[Path]:
 
 
 def _missing(folder: Path) -> list[str]:
-    return [name for name in FILES if not _spellings(folder, name)]
+    return [name for name in FILES if not _present(folder, name)]
 
 
 def _read_pair(images_path: Path, labels_path: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     images, labels = read_idx(images_path), read_idx(labels_path)
+    for path, array in ((images_path, images), (labels_path, labels)):
+        if array.dtype != np.uint8:
+            raise FsdError(f"{path} is not an IDX file of unsigned bytes.")
     if images.shape[1:] != (28, 28) or not len(images):
         raise FsdError(f"{images_path} should hold 28×28 images, but has shape {images.shape}.")
     if labels.shape != images.shape[:1]:

@@ -48,7 +48,7 @@ def toy_plane(name: str, network: str, data_dir: Path) -> Points:
     """Each task adds one cluster of each of two classes, further to the right."""
     random = np.random.RandomState(0)
     labels = np.tile(np.arange(200, dtype=np.int64) % 2, (len(_CLUSTERS), 2, 1))
-    centres = np.stack([np.array(pair)[own] for pair, own in zip(_CLUSTERS, labels, strict=True)])
+    centres = np.stack([np.array(pair)[row] for pair, row in zip(_CLUSTERS, labels, strict=True)])
     inputs = (centres + random.normal(0, 0.12, centres.shape)).round(4).astype(np.float32)
     content = fingerprint(inputs, labels)
     return Points(name, network, content, 2, 2, inputs, labels, tasks=len(_CLUSTERS))

@@ -15,7 +15,7 @@ from fsdbench.estimators import FsdError
 
 
 @dataclass(frozen=True)
-class Known:
+class TableFacts:
     """What tells the right table from its variants, in whatever order its rows and inputs come."""
 
     title: str
@@ -26,12 +26,12 @@ class Known:
     input_mean: float
 
 
-KNOWN = {
-    "concrete": Known("Concrete's compressive strength", 44959, 1030, 8, 35.818, 298.6482),
-    "energy": Known("Buildings' heating load", 44960, 768, 8, 22.307, 147.4217),
-    "housing": Known("Boston's house prices", 531, 506, 13, 22.533, 70.07397),
-    "kin8nm": Known("A robot arm's kinematics", 189, 8192, 8, 0.714, 0.002472783),
-    "wine": Known("Red wines' quality", 40691, 1599, 11, 5.636, 8.134219),
+TABLES = {
+    "concrete": TableFacts("Concrete's compressive strength", 44959, 1030, 8, 35.818, 298.6482),
+    "energy": TableFacts("Buildings' heating load", 44960, 768, 8, 22.307, 147.4217),
+    "housing": TableFacts("Boston's house prices", 531, 506, 13, 22.533, 70.07397),
+    "kin8nm": TableFacts("A robot arm's kinematics", 189, 8192, 8, 0.714, 0.002472783),
+    "wine": TableFacts("Red wines' quality", 40691, 1599, 11, 5.636, 8.134219),
 }
 
 
@@ -58,8 +58,8 @@ def uci_table(name: str, network: str, data_dir: Path) -> Table:
         values = np.column_stack([stored.inputs, np.asarray(stored.labels, np.float64)])
     except ValueError as error:
         raise FsdError(f"The last column of {path} must hold numbers: {error}") from error
-    _require_known(name, values, str(path))
-    if abs(values[:, :-1].mean() - KNOWN[name].input_mean) > 1e-5 * np.abs(values[:, :-1]).mean():
+    _require_facts(name, values, str(path))
+    if abs(values[:, :-1].mean() - TABLES[name].input_mean) > 1e-5 * np.abs(values[:, :-1]).mean():
         name += f"-unofficial-{fingerprint(values)[:8]}"
     return _standardized(name, network, values)
 
@@ -78,8 +78,8 @@ def _standardized(name: str, network: str, values: NDArray[np.float64]) -> Table
     return Table(name, network, content, features, 1, rows, tasks=1, loss="squared")
 
 
-def _require_known(name: str, values: NDArray[np.float64], where: str) -> None:
-    known, (rows, columns) = KNOWN[name], values.shape
+def _require_facts(name: str, values: NDArray[np.float64], where: str) -> None:
+    known, (rows, columns) = TABLES[name], values.shape
     if (rows, columns) != (known.rows, known.inputs + 1):
         raise FsdError(
             f"{name} has {known.rows} rows of {known.inputs} inputs and a target, but {where} has "
@@ -97,8 +97,8 @@ def _require_known(name: str, values: NDArray[np.float64], where: str) -> None:
 def _download(name: str, path: Path) -> None:
     from sklearn.datasets import fetch_openml
 
-    number, remedy = KNOWN[name].openml_id, "this table there, with the target last"
-    with downloading(name, path.parent, remedy, [path.name]) as scratch:
+    number, what = TABLES[name].openml_id, "this table there, with the target last"
+    with downloading(name, path.parent, what, [path.name]) as scratch:
         try:
             found = fetch_openml(data_id=number, cache=False, n_retries=1, as_frame=True)
             # Some columns arrive as categories, whose names are the numbers.
@@ -106,6 +106,6 @@ def _download(name: str, path: Path) -> None:
             values = table.astype(str).to_numpy(np.float64)
         except ValueError as error:
             raise RuntimeError(f"OpenML's data set {number} is not as expected: {error}") from error
-        _require_known(name, values, f"OpenML's data set {number}")
+        _require_facts(name, values, f"OpenML's data set {number}")
         np.savetxt(scratch / path.name, values, "%.17g")
         (scratch / path.name).rename(path)

@@ -1,6 +1,5 @@
 """NumPy's `.npy` and `.npz` files. Nothing is unpickled."""
 
-import math
 import re
 import tokenize
 import zipfile
@@ -8,12 +7,11 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
-import numpy as np
 from numpy.lib import format as npy
 
 from fsdbench.datasets.readers.limits import require_room
 from fsdbench.datasets.readers.reading import NO_TARGET, Array, RawData, ReadOptions, listed
-from fsdbench.datasets.readers.streams import opened, read_up_to
+from fsdbench.datasets.readers.streams import opened
 from fsdbench.estimators import FsdError
 
 _INPUTS = "x|xs|inputs?|images?|imgs?|data|features|tokens|inputids|arr0"
@@ -26,30 +24,33 @@ def read_npy(path: Path) -> Array:
         return _read_array(stream, path, str(path))
 
 
+def read_named_array(path: Path, name: str) -> Array:
+    """From a `.npz` file."""
+    with opened(path) as stream, zipfile.ZipFile(stream) as archive:
+        try:
+            member = cast(BufferedIOBase, archive.open(f"{name}.npy"))
+        except (KeyError, RuntimeError) as error:  # It is missing, or encrypted.
+            raise FsdError(f"Cannot read {name!r} in {path}: {error.args[0]}.") from error
+        with member:
+            return _read_array(member, path, f"{name!r} in {path}")
+
+
 def read_npz(path: Path, options: ReadOptions) -> RawData:
     """The arrays are found by their usual names, such as `x`, `images` or `y_train`."""
     with opened(path) as stream, zipfile.ZipFile(stream) as archive:
         names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-        if not names:
-            raise FsdError(
-                f"{path} is a zip archive without NumPy arrays. Unpack a folder of images, save a "
-                "spreadsheet as CSV, and save tensors with numpy.savez."
-            )
-        roles = _roles(path, names, options)
-        arrays = {}
-        for role, name in roles.items():
-            try:
-                member = cast(BufferedIOBase, archive.open(f"{name}.npy"))
-            except (RuntimeError, NotImplementedError) as error:
-                raise FsdError(f"Cannot read {name!r} in {path}: {error}.") from error
-            with member:
-                arrays[role] = _read_array(member, path, f"{name!r} in {path}")
+    if not names:
+        raise FsdError(
+            f"{path} is a zip archive without NumPy arrays. Unpack a folder of images, save a "
+            "spreadsheet as CSV, and save tensors with numpy.savez."
+        )
+    roles = _roles(path, names, options)
     taken = ", ".join(f"{name!r} as {role.replace('_', ' ')}" for role, name in roles.items())
     notes = [f"Took {taken}."]
     if unused := [name for name in names if name not in roles.values()]:
         notes.append(f"Did not use {listed(unused)}.")
-    parts = map(arrays.get, ("labels", "test_inputs", "test_labels"))
-    return RawData("array", arrays["inputs"], next(parts), next(parts), next(parts), notes)
+    arrays = {role: read_named_array(path, name) for role, name in roles.items()}
+    return RawData("array", notes=notes, **arrays)
 
 
 def _roles(path: Path, names: list[str], options: ReadOptions) -> dict[str, str]:
@@ -96,11 +97,11 @@ def _plain(name: str) -> str:
 
 
 def _read_array(stream: BufferedIOBase, path: Path, title: str) -> Array:
-    """The header is checked first: `numpy.load` would allocate whatever it promises."""
+    """The header is checked first: NumPy would allocate whatever it promises."""
     try:
         first = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, by_columns, dtype = read_header(stream)
+        shape, _, dtype = read_header(stream)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise FsdError(f"{title} is damaged: its header cannot be read.") from error
     if dtype.hasobject:
@@ -110,16 +111,12 @@ def _read_array(stream: BufferedIOBase, path: Path, title: str) -> Array:
         )
     if dtype.kind not in "biufUS" or not dtype.itemsize:
         raise FsdError(f"{title} has the type {dtype}. Save a plain array of real numbers.")
-    if min(shape, default=0) < 0:
-        raise FsdError(f"{title} is damaged: its shape is {shape}.")
-    require_room(path, math.prod(max(size, 1) for size in shape), dtype.itemsize)
-    promised = math.prod(shape) * dtype.itemsize
-    content = read_up_to(stream, promised + 1)
-    if len(content) < promised:
-        raise FsdError(
-            f"{title} is truncated: its header promises {promised:,} bytes of data, "
-            f"and it has {len(content):,}."
-        )
-    if len(content) > promised:
+    require_room(path, shape, dtype.itemsize)
+    stream.seek(0)
+    try:
+        array: Array = npy.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        raise FsdError(f"{title} is truncated or damaged ({error}).") from error
+    if stream.read(1):
         raise FsdError(f"{title} goes on after its first array. Save several with numpy.savez.")
-    return np.frombuffer(content, dtype).reshape(shape, order="F" if by_columns else "C")
+    return array

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdbench.datasets.readers.formats import read_stored
-from fsdbench.datasets.readers.inputs import plan_conversion, show
+from fsdbench.datasets.readers.formats import read_raw
+from fsdbench.datasets.readers.inputs import dims, plan_conversion
 from fsdbench.datasets.readers.labels import convert_labels
 from fsdbench.datasets.readers.reading import Array, ReadOptions
 from fsdbench.datasets.tasks import fingerprint
@@ -43,24 +43,27 @@ def read_data(
     *,
     target: str | int | None = None,
     float64: bool = False,
-    embeds: bool = False,
+    has_embedding: bool = False,
     like: UserData | None = None,
     **options: Any,
 ) -> UserData:
     """Read `.npz`, `.npy`, a table, IDX or an image folder. What is ambiguous is an `FsdError`.
 
-    `target` names the labels' column or array, and `options` are the other fields of
-    `ReadOptions`. `embeds` says that the network has an embedding table: rows of whole numbers
-    are then token ids. `like` is data for the same network, whose columns and classes this
-    file's must agree with.
+    Args:
+        path: The file or folder.
+        target: The labels' column or array.
+        float64: Whether real numbers get 64 bits instead of 32.
+        has_embedding: Whether the network has one. Rows of whole numbers are then token ids.
+        like: Data for the same network, whose columns and classes these must agree with.
+        **options: The other fields of `ReadOptions`.
     """
     file, dtype = Path(path).expanduser(), np.float64 if float64 else np.float32
     chosen = ReadOptions(target=None if target is None else str(target), **options)
     try:
-        stored = read_stored(file, chosen)
+        stored = read_raw(file, chosen)
         _require_examples(str(file), stored.inputs, stored.labels)
         _require_same_order(file, stored.columns, like.columns if like else ())
-        convert = plan_conversion(file, stored, chosen, embeds)
+        convert = plan_conversion(file, stored, chosen, has_embedding)
         inputs, test_inputs = convert(stored.inputs, dtype, str(file)), None
         if stored.test_inputs is not None:
             title = f"the test split of {file}"
@@ -115,7 +118,7 @@ def _require_same_order(file: Path, names: Sequence[str], earlier: Sequence[str]
 
 def _require_alike(file: Path, train: Array, test: Array) -> None:
     """The splits get one conversion, which is only right if they were stored alike."""
-    forms = [f"{show(split.shape[1:])} {split.dtype.name}" for split in (train, test)]
+    forms = [f"{dims(split.shape[1:])} {split.dtype.name}" for split in (train, test)]
     floats = [split.dtype.kind == "f" for split in (train, test)]
     same_type = train.dtype.name == test.dtype.name or all(floats)
     if train.shape[1:] != test.shape[1:] or not same_type:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fsdbench.datasets.readers.arrays import read_npy, read_npz
-from fsdbench.datasets.readers.idx import is_idx, labels_beside, read_any_idx
+from fsdbench.datasets.readers.idx import is_idx, labels_beside, read_idx
 from fsdbench.datasets.readers.image_folders import read_image_folder
 from fsdbench.datasets.readers.reading import NO_TARGET, Array, RawData, ReadOptions
 from fsdbench.datasets.readers.streams import opened
@@ -16,7 +16,7 @@ from fsdbench.estimators import FsdError
 _NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 _FOR_TABLES = ("columns", "drop", "keep", "header", "skip_rows", "delimiter", "decimal", "encoding")
 _FOR_IMAGES = ("resize", "crop", "color", "exif")
-_UNREAD = {
+_UNSUPPORTED = {
     (b"\x89PNG", b"\xff\xd8\xff"): "one image. Name its folder",
     (b"\x89HDF",): "an HDF5 file. Save its arrays with numpy.savez",
     (b"PAR1", b"ARROW1"): "a Parquet or Arrow file. Save it as CSV or .npz",
@@ -26,7 +26,7 @@ _UNREAD = {
 }
 
 
-def read_stored(path: Path, options: ReadOptions) -> RawData:
+def read_raw(path: Path, options: ReadOptions) -> RawData:
     stored = _read_folder(path, options) if path.is_dir() else _read_file(path, options)
     if options.labels is not None:
         if options.target not in (None, NO_TARGET):
@@ -64,7 +64,7 @@ def _read_file(path: Path, options: ReadOptions) -> RawData:
         elif options.target not in (None, NO_TARGET):
             _split_off_target(path, stored, options)
         return stored
-    for marks, what in _UNREAD.items():
+    for marks, what in _UNSUPPORTED.items():
         if start.startswith(marks):
             raise FsdError(f"{path} is {what}.")
     if path.suffix.lower() in (".npy", ".npz"):
@@ -91,7 +91,7 @@ def _read_array(path: Path) -> Array:
     start = _start(path)
     if not start.startswith(_NPY) and not is_idx(start):
         raise FsdError(f"{path} is neither a .npy nor an IDX file.")
-    return read_any_idx(path) if is_idx(start) else read_npy(path)
+    return read_idx(path) if is_idx(start) else read_npy(path)
 
 
 def _split_off_target(path: Path, stored: RawData, options: ReadOptions) -> None:

@@ -2,13 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fsdbench.datasets.readers.limits import require_room
-from fsdbench.datasets.readers.streams import opened, read_up_to
+from fsdbench.datasets.readers.reading import Array
+from fsdbench.datasets.readers.streams import opened
 from fsdbench.estimators import FsdError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -19,16 +18,7 @@ def is_idx(start: bytes) -> bool:
     return len(start) >= 4 and not any(start[:2]) and start[2] in _TYPES and start[3] <= _MAX_AXES
 
 
-def read_idx(path: Path) -> NDArray[np.uint8]:
-    """An array of bytes from a plain or gzipped file, whatever its name says."""
-    array = read_any_idx(path)
-    if array.dtype != np.uint8:
-        raise FsdError(f"{path} is not an IDX file of unsigned bytes.")
-    return array
-
-
-def read_any_idx(path: Path) -> NDArray[Any]:
-    """The same, for any of the format's number types."""
+def read_idx(path: Path) -> Array:
     with opened(path) as stream:
         start = stream.read(4)
         if not is_idx(start):
@@ -37,9 +27,9 @@ def read_any_idx(path: Path) -> NDArray[Any]:
         if len(sizes) < 4 * start[3]:
             raise FsdError(f"{path} is damaged: it ends within its header.")
         shape = np.frombuffer(sizes, ">u4").tolist()
-        require_room(path, math.prod(max(size, 1) for size in shape), dtype.itemsize)
+        require_room(path, shape, dtype.itemsize)
         promised = math.prod(shape) * dtype.itemsize
-        content = read_up_to(stream, promised + 1)
+        content = bytearray(stream.read(promised + 1))
     if len(content) != promised:
         held = "more" if len(content) > promised else f"{len(content):,}"
         raise FsdError(

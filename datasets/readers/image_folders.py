@@ -1,6 +1,5 @@
 """A folder of images, with a subfolder per class if it has labels, read as torchvision would."""
 
-import math
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from fsdbench.estimators import FsdError
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif"}
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
-_CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 _TEST_SPLITS = ("test", "val", "valid", "validation")
 _GRAY = ("1", "L", "LA")
 
@@ -28,7 +27,7 @@ class _Header(NamedTuple):
     """Height and width, after any rotation."""
     mode: str
     transparent: bool
-    turned: bool
+    rotated: bool
 
 
 def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
@@ -46,10 +45,10 @@ def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
     mode, size = _common_mode(every, options, notes), _common_size(every, options, notes)
     shape = (3 if mode == "RGB" else 1, *size)
     dtype = np.dtype(np.uint16 if mode == "I" else np.uint8)
-    limits.require_room(folder, len(every) * math.prod(shape), dtype.itemsize)
-    if turned := sum(header.turned for header in every):
+    limits.require_room(folder, (len(every), *shape), dtype.itemsize)
+    if rotated := sum(header.rotated for header in every):
         verb = "Applied" if options.exif == "apply" else "Ignored"
-        notes.append(f"{verb} the EXIF orientation of {turned} images.")
+        notes.append(f"{verb} the EXIF orientation of {rotated} images.")
     arrays = []
     for split in headers:
         arrays.append(np.empty((len(split), *shape), dtype))
@@ -66,7 +65,9 @@ def _entries(folder: Path) -> list[Path]:
         paths = sorted(folder.iterdir(), key=lambda path: path.name)
     except OSError as error:
         raise FsdError(f"Cannot read {folder}: {error.strerror}.") from error
-    return [path for path in paths if not path.name.startswith(".") and path.name not in _CLUTTER]
+    return [
+        path for path in paths if not path.name.startswith(".") and path.name not in _SYSTEM_FILES
+    ]
 
 
 def _split_folders(folder: Path, notes: list[str]) -> list[Path]:
@@ -100,9 +101,9 @@ def _list_split(root: Path, others: list[Path]) -> tuple[list[Path], Array | Non
             count = len(paths)
             walk(path, above | {folder.resolve()})
             if folder == root and len(paths) == count:
-                bare.append(path)
+                empty.append(path)
 
-    bare: list[Path] = []
+    empty: list[Path] = []
     walk(root, set())
     if not paths:
         files = f" To read a file such as {others[0].name!r}, name that file." if others else ""
@@ -112,9 +113,9 @@ def _list_split(root: Path, others: list[Path]) -> tuple[list[Path], Array | Non
         return paths, None
     if loose:
         raise FsdError(f"{loose[0]} lies beside the class folders. Move it into one, or away.")
-    if bare:
+    if empty:
         # Leaving it out would shift the numbers of the classes after it.
-        raise FsdError(f"The class folder {bare[0]} holds no images. Fill or remove it.")
+        raise FsdError(f"The class folder {empty[0]} holds no images. Fill or remove it.")
     return paths, np.array([path.relative_to(root).parts[0] for path in paths])
 
 
@@ -142,16 +143,16 @@ def _read_header(path: Path, options: ReadOptions) -> _Header:
         # The base class's method, because PNG's own decodes the whole image.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         # Pillow always turns a TIFF, so there is only one way to read it.
-        turned = orientation in range(2, 9) and image.format != "TIFF"
-        if turned and options.exif is None:
+        rotated = orientation in range(2, 9) and image.format != "TIFF"
+        if rotated and options.exif is None:
             raise FsdError(
                 f"{path} records a rotation (EXIF). Viewers apply it, and torchvision's "
                 "ImageFolder does not. Say what training did: --exif apply or --exif ignore."
             )
-        sideways = turned and options.exif == "apply" and orientation in range(5, 9)
+        sideways = rotated and options.exif == "apply" and orientation in range(5, 9)
         size = image.size if sideways else (image.height, image.width)
         return _Header(
-            path, size, "I" if sixteen else image.mode, image.has_transparency_data, turned
+            path, size, "I" if sixteen else image.mode, image.has_transparency_data, rotated
         )
 
 
@@ -179,7 +180,7 @@ def _common_size(headers: list[_Header], options: ReadOptions, notes: list[str])
     if options.resize:
         notes.append(f"Resized the images to {'×'.join(map(str, options.resize))}, bilinearly.")
     for (height, width), header in sizes.items():
-        limits.require_room(header.path, 3 * height * width, 1)
+        limits.require_room(header.path, (3, height, width), 1)
         if options.crop and (height < options.crop[0] or width < options.crop[-1]):
             raise FsdError(f"{header.path} is {height}×{width}, too small for --crop.")
     if options.crop:
@@ -203,7 +204,7 @@ def _resized(size: tuple[int, int], wanted: Sequence[int]) -> tuple[int, int]:
 
 def _read_pixels(header: _Header, mode: str, options: ReadOptions) -> Array:
     with _opened(header.path) as image:
-        if header.turned and options.exif == "apply":
+        if header.rotated and options.exif == "apply":
             image = ImageOps.exif_transpose(image)
         height, width = _resized(header.size, options.resize)
         image = image.convert(mode)

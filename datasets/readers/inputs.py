@@ -47,18 +47,20 @@ class Conversion:
         return inputs.reshape(len(inputs), *self.shape)
 
 
-def plan_conversion(path: Path, stored: RawData, options: ReadOptions, embeds: bool) -> Conversion:
-    """`embeds` says that the network has an embedding table, and so may want token ids."""
+def plan_conversion(
+    path: Path, stored: RawData, options: ReadOptions, has_embedding: bool
+) -> Conversion:
+    """A network with an embedding table may want token ids."""
     notes: list[str] = []
     shape: tuple[int, ...] = stored.inputs.shape[1:] or (1,)
     if options.shape and math.prod(options.shape) != math.prod(shape):
         raise FsdError(
-            f"--shape {show(options.shape)} has {math.prod(options.shape)} values, but an example "
+            f"--shape {dims(options.shape)} has {math.prod(options.shape)} values, but an example "
             f"in {path} has {math.prod(shape)}."
         )
     unfolds = len(shape) == 1 and bool(options.shape)
     stored_shape = shape = tuple(options.shape) if unfolds else shape
-    values = options.values or _guess_values(path, stored, shape, embeds)
+    values = options.values or _guess_values(path, stored, shape, has_embedding)
     divisor = _divisor(path, stored.inputs) if values == "pixels" else 1
     if values == "pixels":
         plain = "" if options.mean or options.std else ", with no normalization (--mean, --std)"
@@ -72,14 +74,14 @@ def plan_conversion(path: Path, stored: RawData, options: ReadOptions, embeds: b
     last = _channels_last(path, shape, "first" if stored.kind == "images" else options.channels)
     if last:
         notes.append(
-            f"Moved the channels first: {show(shape)} to {show((shape[-1], *shape[:-1]))}."
+            f"Moved the channels first: {dims(shape)} to {dims((shape[-1], *shape[:-1]))}."
         )
         shape = (shape[-1], *shape[:-1])
     elif len(shape) == 2 and values == "pixels" and options.channels is None and not unfolds:
         stored_shape = shape = (1, *shape)
-        notes.append(f"Added a channel axis: {show(shape)}.")
+        notes.append(f"Added a channel axis: {dims(shape)}.")
     elif len(shape) == 3 and stored.kind != "images":
-        notes.append(f"Kept the order of the axes: {show(shape)}.")
+        notes.append(f"Kept the order of the axes: {dims(shape)}.")
 
     mean, std = (_per_channel(name, options, shape) for name in ("mean", "std"))
     if options.mean or options.std:
@@ -87,22 +89,23 @@ def plan_conversion(path: Path, stored: RawData, options: ReadOptions, embeds: b
     final = shape if unfolds or not options.shape else tuple(options.shape)
     if not {1, *accumulate(final, mul)} <= {1, *accumulate(shape, mul)}:
         raise FsdError(
-            f"--shape {show(final)} would scramble examples of shape {show(shape)}: it can only "
+            f"--shape {dims(final)} would scramble examples of shape {dims(shape)}: it can only "
             "join axes. To keep the file's order of axes, pass --channels none."
         )
     return Conversion(stored_shape, last, final, values == "tokens", divisor, mean, std, notes)
 
 
-def show(shape: Sequence[int]) -> str:
+def dims(shape: Sequence[int]) -> str:
+    """A shape for a message: 3×32×32."""
     return "×".join(map(str, shape))
 
 
-def _guess_values(path: Path, stored: RawData, shape: tuple[int, ...], embeds: bool) -> str:
+def _guess_values(path: Path, stored: RawData, shape: tuple[int, ...], has_embedding: bool) -> str:
     if stored.kind == "images":
         return "pixels"
     array = stored.inputs
     low, high = array.min(), array.max()
-    if embeds and low >= 0 and len(shape) == 1:
+    if has_embedding and low >= 0 and len(shape) == 1:
         is_table = stored.kind == "table"
         if array.dtype.kind in "iu" or (is_table and (array == np.floor(array)).all()):
             return "tokens"
@@ -116,7 +119,7 @@ def _guess_values(path: Path, stored: RawData, shape: tuple[int, ...], embeds: b
         return "raw"
     kind = "numbers" if stored.kind == "table" else f"{array.dtype.name} values"
     raise FsdError(
-        f"{path} holds {kind} from {low:g} to {high:g}, {show(shape)} to an example. Say what "
+        f"{path} holds {kind} from {low:g} to {high:g}, {dims(shape)} to an example. Say what "
         f"the network expects: --values pixels (divided by {_top(array)}), --values raw (as they "
         "are) or --values tokens (integer ids)."
     )
@@ -152,7 +155,7 @@ def _channels_last(path: Path, shape: tuple[int, ...], chosen: str | None) -> bo
     if not first and not shape[0] == shape[1] != shape[2]:
         return False
     raise FsdError(
-        f"The examples in {path} have shape {show(shape)}, so the channels could come first or "
+        f"The examples in {path} have shape {dims(shape)}, so the channels could come first or "
         "last. Say which with --channels first or --channels last."
     )
 

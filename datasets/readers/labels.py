@@ -25,12 +25,12 @@ def convert_labels(
         labels = labels[:, 0]
     if labels.dtype.kind in "US":
         found, places = np.unique(labels, return_inverse=True)
-        own = [
+        here = [
             n.decode(errors="backslashreplace") if isinstance(n, bytes) else str(n) for n in found
         ]
-        names = own if set(own).isdisjoint(known) else list(dict.fromkeys([*known, *own]))
+        names = here if set(here).isdisjoint(known) else list(dict.fromkeys([*known, *here]))
         numbers = {name: number for number, name in enumerate(names)}
-        labels = np.array([numbers[name] for name in own])[places.reshape(labels.shape)]
+        labels = np.array([numbers[name] for name in here])[places.reshape(labels.shape)]
         notes.append(f"Numbered {len(names)} classes from 0, in this order: {listed(names, 12)}.")
     elif not (finite := np.isfinite(labels).reshape(len(labels), -1).all(axis=1)).all():
         raise FsdError(f"Label {finite.argmin()} of {path} (counting from 0) is NaN or infinite.")

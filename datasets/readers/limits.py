@@ -1,6 +1,8 @@
 """How much data a file may hold. Readers ask before they allocate."""
 
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
@@ -10,8 +12,9 @@ MAX_TABLE_BYTES = 2**30
 MAX_IMAGES = 2_000_000
 
 
-def require_room(path: Path, values: int, itemsize: int) -> None:
-    """`values` numbers of `itemsize` bytes each must fit, beside their float32 copy."""
+def require_room(path: Path, shape: Sequence[int], itemsize: int) -> None:
+    """An array with `itemsize` bytes to a value must fit, beside its float32 copy."""
+    values = math.prod(max(size, 1) for size in shape)
     if values > MAX_VALUES:
         raise FsdError(
             f"{path} holds {values:,} values; the limit is {MAX_VALUES:,}. Use a part of the data."

@@ -53,6 +53,8 @@ class ReadOptions:
         for name in ("shape", "resize", "crop", "std"):
             if not all(value > 0 for value in getattr(self, name)):
                 raise FsdError(f"--{name} takes positive numbers.")
+        if self.skip_rows < 0:
+            raise FsdError("--skip-rows cannot be negative.")
         if max(len(self.resize), len(self.crop)) > 2:
             raise FsdError("--resize and --crop take one size, or a height and a width.")
 
@@ -77,7 +79,7 @@ class RawData:
     """The inputs' names, as they are compared, if a table has a header."""
 
 
-def listed(names: Sequence[object], most: int = 8) -> str:
+def listed(names: Sequence[object], limit: int = 8) -> str:
     """For a message: all of a few names, or the first and last of many."""
     shown = [repr(str(name)[:40]) for name in names]
-    return ", ".join(shown if len(shown) <= most else [*shown[: most - 2], "...", shown[-1]])
+    return ", ".join(shown if len(shown) <= limit else [*shown[: limit - 2], "...", shown[-1]])

@@ -11,7 +11,6 @@ from pathlib import Path
 from fsdbench.estimators import FsdError
 
 _GZIP = b"\x1f\x8b"
-_CHUNK_BYTES = 2**24
 # zipfile takes a damaged version number for a feature that it lacks.
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
 
@@ -26,11 +25,3 @@ def opened(path: Path) -> Iterator[BufferedIOBase]:
         raise FsdError(f"Cannot read {path}: it is truncated or damaged ({error}).") from error
     except OSError as error:
         raise FsdError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def read_up_to(stream: BufferedIOBase, most: int) -> bytearray:
-    """Memory grows with what the stream holds, not with what a header promised."""
-    content = bytearray()
-    while chunk := stream.read(min(_CHUNK_BYTES, most - len(content))):
-        content += chunk
-    return content

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets.readers.files import UserData, read_data
-from fsdbench.datasets.readers.inputs import show
+from fsdbench.datasets.readers.inputs import dims
 from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.basics.errors import describe
@@ -23,7 +23,7 @@ from fsdbench.estimators.inputs.selection import Key, pick
 from fsdbench.estimators.networks.handling import contents, placement
 from fsdbench.harness.measure.pairs import Pairs
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.shapes import embeds, outputs_of, shape_for
+from fsdbench.harness.models.shapes import has_embedding, outputs_of, shape_for
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.measurements import Measurement, Row
 
@@ -75,7 +75,7 @@ def run_measurement(request: Request, say: Say) -> Measurement:
     data = read_data(
         request.data,
         float64=dtype == torch.float64,
-        embeds=embeds(pairs.anchor),
+        has_embedding=has_embedding(pairs.anchor),
         **vars(request.reading),
     )
     note(*data.notes)
@@ -90,7 +90,7 @@ def run_measurement(request: Request, say: Say) -> Measurement:
         note(*remarks)
         _check_outputs(request, pairs, inputs[:_TRIAL_ROWS])
         part = f" of the {request.split} split" * (data.test_inputs is not None)
-        note(f"Measuring on {len(inputs):,} examples{part}, of shape {show(inputs.shape[1:])}.")
+        note(f"Measuring on {len(inputs):,} examples{part}, of shape {dims(inputs.shape[1:])}.")
         truths = {name: _truth(request, pairs, name, inputs) for name in request.others}
         rows = []
         for number, method in enumerate(request.methods, 1):

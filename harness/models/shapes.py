@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdbench.datasets.readers.inputs import show
+from fsdbench.datasets.readers.inputs import dims
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.networks.handling import placement
 
 
-def embeds(network: nn.Module) -> bool:
+def has_embedding(network: nn.Module) -> bool:
     """Whether the network has an embedding table, and so may take token ids."""
     return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in network.modules())
 
@@ -35,10 +35,10 @@ def shape_for(
             continue
         if moved_channels and own[0] > 1:
             raise FsdError(
-                f"The model takes {show(shape)} values, but were its images flattened channel by "
+                f"The model takes {dims(shape)} values, but were its images flattened channel by "
                 f"channel (--shape {math.prod(own)}) or as the file has them (--channels none)?"
             )
-        note = f"Reshaped each example from {show(own)} to {show(shape)}, which the model takes."
+        note = f"Reshaped each example from {dims(own)} to {dims(shape)}, which the model takes."
         return inputs.reshape(len(inputs), *shape), [note]
     advice = (
         "If one column holds the labels, name it with --target. See also --drop and --values."
@@ -46,7 +46,7 @@ def shape_for(
         else "See --shape, --channels, --color, --resize and --values."
     )
     raise FsdError(
-        f"The model does not take {inputs.dtype} examples of shape {show(own)}: {fault}\n{advice}"
+        f"The model does not take {inputs.dtype} examples of shape {dims(own)}: {fault}\n{advice}"
     )
 
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import DATASETS, Task, TaskSequence, load_dataset
 from fsdbench.datasets.builtin.downloads import NotDownloaded
-from fsdbench.datasets.builtin.outlines import outline
 from fsdbench.datasets.given import GivenTasks, given_tasks
 from fsdbench.datasets.readers.files import UserData, read_data
 from fsdbench.datasets.readers.reading import ReadOptions
@@ -29,7 +28,7 @@ from fsdbench.harness.engine.jobs import digest
 from fsdbench.harness.identity.sources import modules_digest
 from fsdbench.harness.models.checkpoints import load_checkpoint
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.shapes import embeds, shape_for
+from fsdbench.harness.models.shapes import has_embedding, shape_for
 from fsdbench.harness.training.anchors import Weights
 
 OWN = "own"
@@ -161,7 +160,8 @@ def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSeq
         data = load_dataset(name, data_dir)
     except NotDownloaded as missing:  # In a dry run only.
         notes.append(f"{missing} A run would download it, so {name} has its official size here.")
-        return outline(name, entry.network)
+        assert entry.placeholder is not None
+        return entry.placeholder(name, entry.network)
     if data.name != name:
         notes.append(f"The files are not the official ones, so the data is named {data.name}.")
     if is_built_in(entry):
@@ -179,7 +179,7 @@ def _from_files(
         read = read_data(
             path,
             float64=sample is not None and placement(sample)[0] == torch.float64,
-            embeds=sample is not None and embeds(sample),
+            has_embedding=sample is not None and has_embedding(sample),
             like=like,
             **vars(choice.reading),
         )

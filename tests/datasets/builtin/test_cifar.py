@@ -106,8 +106,8 @@ def test_npz_files_are_a_subset_named_after_its_content(tmp_path):
         ("y_train", lambda y: y[1:], "each of 200 images"),
         ("y_train", lambda y: y + 1, "label 100"),
         ("y_train", lambda y: y // 5, "label 20.*fine labels"),
-        ("y_test", lambda y: y.astype(object), "plain arrays"),
-        ("y_test", None, "lacks y_test"),
+        ("y_test", lambda y: y.astype(object), "never unpickled"),
+        ("y_test", None, "no item named 'y_test"),
     ],
 )
 def test_a_wrong_array_is_named(tmp_path, key, change, message):

@@ -11,7 +11,7 @@ from digits import REAL_DATA
 from mlxtend.data import boston_housing_data
 
 from fsdbench.datasets import load_dataset
-from fsdbench.datasets.builtin.uci import KNOWN
+from fsdbench.datasets.builtin.uci import TABLES
 from fsdbench.estimators import FsdError
 
 HOUSING = np.column_stack(boston_housing_data())
@@ -67,7 +67,7 @@ def test_offline_the_message_names_the_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not (REAL_DATA / "uci").is_dir(), reason="set FSDBENCH_TEST_DATA")
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", TABLES)
 def test_the_real_files(name):
     data = load_dataset(name, REAL_DATA)
-    assert (data.name, data.features) == (name, KNOWN[name].inputs)
+    assert (data.name, data.features) == (name, TABLES[name].inputs)

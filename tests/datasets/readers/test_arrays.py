@@ -131,7 +131,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
     np.testing.assert_allclose(read(array, **options).inputs, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("options", [{"values": "tokens"}, {"embeds": True}])
+@pytest.mark.parametrize("options", [{"values": "tokens"}, {"has_embedding": True}])
 def test_token_ids_stay_whole(read, options):
     ids = GRAY.reshape(6, 64)
     inputs = read(ids, **options).inputs

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from digits import write_digits
 
-from fsdbench.datasets.builtin import outlines
+from fsdbench.datasets import DATASETS
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import selection
@@ -125,12 +125,12 @@ def test_the_paper_profile_is_listed_without_its_data(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["permuted-mnist", "split-mnist", "split-mnist-single-head"])
-def test_an_outline_has_the_shape_of_its_data(tmp_path, name):
+def test_a_placeholder_has_the_shape_of_its_data(tmp_path, name):
     write_digits(tmp_path, train=300, test=200)
     real = load_problem(Choice(dataset=name, data_dir=tmp_path), name).data
-    outline = outlines.outline(name, real.network)
+    placeholder = DATASETS[name].placeholder(name, real.network)
     for field in ("tasks", "classes", "features", "input_shape", "multi_head", "loss"):
-        assert getattr(outline, field) == getattr(real, field)
+        assert getattr(placeholder, field) == getattr(real, field)
 
 
 def test_two_names_together_run_what_each_would(planned):

@@ -12,7 +12,7 @@ from digits import ROOT
 from plugins import write_plugin
 
 from fsdbench.datasets import load_dataset
-from fsdbench.datasets.builtin.paired import PairedDigits
+from fsdbench.datasets.builtin.mnist_tasks import PairedDigits
 from fsdbench.estimators import available
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.jobs import summarize
