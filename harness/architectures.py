@@ -14,7 +14,7 @@ from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.basics.registry import Registry, description_of, module_of, origin_of
 from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
-from fsdbench.harness.identity.sources import modules_digest
+from fsdbench.harness.identity.code import Code
 
 HIDDEN_WIDTHS = {
     f"mlp-{depth}x{width}": (width,) * depth
@@ -37,7 +37,11 @@ NETWORKS: Registry[Entry] = Registry("network", group="fsdbench.networks")
 
 
 def register_network(name: str) -> Callable[[Builder], Builder]:
-    """Decorator for a function that takes the `TaskSequence`, and gives a new network for it."""
+    """Decorator for a function that takes the `TaskSequence`, and gives a new network for it.
+
+    Args:
+        name: What `--network` and a data set's `network` call it.
+    """
     NETWORKS.require_name(name)
 
     def add(build: Builder) -> Builder:
@@ -52,13 +56,13 @@ class Architecture:
     """A way to make networks, as a job holds it."""
 
     name: str
-    source: str
+    code: Code
     build: Build = dataclasses.field(compare=False)
 
     @classmethod
     def named(cls, name: str) -> Self:
         entry = NETWORKS.find(name)
-        return cls(name, modules_digest(module_of(entry)), entry.build)
+        return cls(name, Code.of_modules(module_of(entry)), entry.build)
 
     def new(self, data: TaskSequence, seed: int) -> nn.Module:
         """The whole network, initialized from the seed."""
@@ -83,7 +87,7 @@ class ConvNet(nn.Sequential):
 
 def new_network(data: TaskSequence, seed: int) -> nn.Module:
     """The network that goes with the data set."""
-    return Architecture(data.network, "", NETWORKS.find(data.network).build).new(data, seed)
+    return Architecture(data.network, Code(), NETWORKS.find(data.network).build).new(data, seed)
 
 
 def first_outputs(network: nn.Module, inputs: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import sys
 import zipfile
 
 import pytest
+from checkout import FOLDERS
 from digits import ROOT, write_digits
 
-FOLDERS = ["estimators", "datasets", "harness", "reports"]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 

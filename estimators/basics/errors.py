@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from pydantic import ValidationError
+
 
 class FsdError(Exception):
     """A wrong call or bad input. The message names the cause."""
@@ -23,4 +25,7 @@ class Unsupported(FsdError):
 
 def describe(error: BaseException) -> str:
     """An exception as one message: ours speak for themselves, others need their type."""
+    if isinstance(error, ValidationError):
+        faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()]
+        return "; ".join(f"{place}: {text}" if place else text for place, text in faults[:3])
     return str(error) if isinstance(error, FsdError) else f"{type(error).__name__}: {error}"

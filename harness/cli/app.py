@@ -15,7 +15,6 @@ from fsdbench.harness.cli import scale_flags
 from fsdbench.harness.cli.data_flags import with_reading_flags
 from fsdbench.harness.cli.measure import measure
 from fsdbench.harness.cli.regressions import baseline, compare
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING
 from fsdbench.reports import ReportError
 from fsdbench.reports.render.text import printable
 
@@ -33,7 +32,9 @@ app = typer.Typer(
 PluginFiles = Annotated[
     list[Path] | None,
     typer.Option(
-        "--plugin", metavar="FILE", help="Registers estimators, data sets or networks. Repeatable."
+        "--plugin",
+        metavar="FILE",
+        help="Registers methods, distances, data sets or networks. Repeatable.",
     ),
 ]
 
@@ -50,8 +51,8 @@ def run(
     experiments: Annotated[
         list[str] | None,
         typer.Argument(
-            help=f"Any of {', '.join(EXPERIMENTS)}; or a figure or table of the papers, such as "
-            "figure-3a or table-4. Default: all."
+            help="Experiments such as fidelity, or figures and tables of the papers such as "
+            "figure-3a. `fsdbench list` shows them. Default: all."
         ),
     ] = None,
     profile: Annotated[str, typer.Option(help="quick, standard or paper.")] = "quick",
@@ -65,7 +66,8 @@ def run(
     ] = None,
     seeds: Annotated[str | None, typer.Option(help="A list such as 20,21, not a count.")] = None,
     distance: Annotated[
-        str | None, typer.Option(help="euclidean or kl. Default: euclidean; tuned in continual.")
+        str | None,
+        typer.Option(help="Such as euclidean or kl. Default: euclidean; tuned in continual."),
     ] = None,
     jobs: scale_flags.Jobs = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -74,7 +76,7 @@ def run(
         str | None, typer.Option(help="A registered network in place of the data set's.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:FACTORY", help="Your own network.")
+        str | None, typer.Option(metavar="FILE.py:FACTORY", help="Your network.")
     ] = None,
     float64: Annotated[bool, typer.Option("--float64", help="Run it in double precision.")] = False,
     anchor: Annotated[
@@ -88,7 +90,7 @@ def run(
     ] = False,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Your own task 1: .npz, .npy, a table, IDX or images."),
+        typer.Option(metavar="FILE", help="Your task 1: .npz, .npy, a table, IDX or images."),
     ] = None,
     later: Annotated[
         list[Path] | None,
@@ -127,16 +129,14 @@ def run(
     from fsdbench.datasets.builtin.downloads import without_downloads
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness.cli import selection
-    from fsdbench.harness.experiments.continual.tuned import TunedValues
     from fsdbench.harness.experiments.continual.tuning import save
     from fsdbench.harness.planning.problem import Choice
-    from fsdbench.harness.runs import paper_outputs as exhibits
-    from fsdbench.harness.runs import run as runner
+    from fsdbench.harness.runs import paper_outputs
     from fsdbench.harness.runs.requests import default_experiments, plan_requests
-    from fsdbench.harness.runs.results import claim, held_pieces, store_of
+    from fsdbench.harness.runs.results import claim, held_pieces, names_in_use, store_of
+    from fsdbench.harness.runs.run import run_plans
 
-    asked = _TUNING if tuning else list(map(exhibits.canonical, experiments or ()))
-    parts = exhibits.parts_of(asked)
+    asked = _TUNING if tuning else list(map(paper_outputs.canonical, experiments or ()))
     cluster = scale_flags.choose_slurm(
         slurm, jobs, timeout, device, partition=partition, time=time, gpus=gpus, memory=memory
     )
@@ -158,15 +158,14 @@ def run(
     _warn(*plugins.warnings, *plugins.failures)
     values = tuned or out / "tuned.toml"
     given = {"estimators": estimators, "seeds": seeds, "distance": distance}
-    names = [part.experiment for part in parts] or default_experiments(chosen, choice, _warn)
+    parts = paper_outputs.parts_of(asked or default_experiments(chosen, choice, _warn))
     has_values = values.exists() or (tuned is not None and not tuning)
-    has_values = has_values and any(name in LEARNING for name in names)
     held = held_pieces(out) if missing else frozenset()
     if held:
         _warn(f"The pieces in {out} count as done, whatever code or settings made them.")
     with without_downloads() if dry_run else nullcontext():
-        requests = plan_requests(
-            [name for name in (*EXPERIMENTS, *_TUNING) if name in names],
+        plans = plan_requests(
+            parts,
             chosen,
             choice,
             methods=selection.choose_methods(estimators, plugins, learners=True),
@@ -176,30 +175,35 @@ def run(
             plugins=plugins.loaded,
             say=_warn,
             named=[name for name, value in given.items() if value is not None],
-            tuned=TunedValues.read(values) if has_values else None,
-            parts=parts,
+            tuned=values if has_values else None,
+            names=names_in_use(out, values),
             held=held,
         )
     if dry_run:
         from fsdbench.harness.runs.dry_run import describe_jobs
 
-        for line in describe_jobs(requests, store_of(out), "cpu" if slurm else requests[0].device):
+        for line in describe_jobs(
+            plans, store_of(out), "cpu" if slurm else plans[0].request.device
+        ):
             print(printable(line))
         _warn(*plugins.failures)
         raise typer.Exit(1 if plugins.failures else 0)
     processes = jobs or min(cpu_count(), _MAX_DEFAULT_PROCESSES)
     with claim(out) as store:
         try:
-            each = runner.run_together(requests, out, store, processes, timeout, cluster)
+            each = run_plans(plans, out, store, processes, timeout, cluster)
         except KeyboardInterrupt:
             _warn("Stopped. Finished jobs are kept, and the same command goes on from here.")
             raise typer.Exit(_INTERRUPTED) from None
-        pieces = [piece for own in each for piece in own]
+        pieces = [piece for added in each for piece in added]
         warnings: list[str] = []
-        for request, own in zip(requests, each, strict=True):
-            warnings += save(request, own, values) if tuning else ()
+        for plan, added in zip(plans, each, strict=True) if tuning else ():
+            searches = [
+                (piece.method, piece.rows) for piece in added if piece.method and piece.rows
+            ]
+            warnings += save(plan.request, searches, values)
         report(out)
-    for line in exhibits.whereabouts(asked, out):
+    for line in paper_outputs.output_files(asked, out):
         print(printable(line))
     if tuning:
         _warn(*warnings)
@@ -217,7 +221,7 @@ def tune(**flags: Any) -> None:
     run(experiments=_TUNING, **flags)
 
 
-# The flags of `run`. Tuning has a seed of its own, though, and needs every search for its file.
+# The flags of `run`. Tuning has a fixed seed, though, and needs every search for its file.
 _FLAGS = inspect.signature(run).parameters
 tune.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [flag for name, flag in _FLAGS.items() if name not in ("experiments", "seeds", "missing")]
@@ -239,7 +243,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command("list")
 def list_all(plugin: PluginFiles = None) -> None:
-    """Show the estimators with options, experiments, data sets, networks and profiles."""
+    """Show the estimators, distances, learners, experiments, data sets, networks and profiles."""
     from fsdbench.harness.cli.listing import print_listing
     from fsdbench.harness.cli.selection import load_plugins
 

@@ -1,7 +1,7 @@
 """What `fsdbench list` prints."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -10,11 +10,13 @@ from rich.table import Table
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import available
 from fsdbench.estimators.basics.options import Option, format_options
+from fsdbench.estimators.basics.registry import description_of
+from fsdbench.estimators.distances import DISTANCES
 from fsdbench.harness.architectures import NETWORKS
-from fsdbench.harness.experiments import CONTROLS, EXPERIMENTS
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.interface import Schedule
 from fsdbench.harness.learners.penalized import PenaltyOptions
+from fsdbench.harness.planning.experiment import controls, listed_experiments
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS
 from fsdbench.reports.render.text import plain_console, printable
@@ -22,10 +24,14 @@ from fsdbench.reports.render.text import plain_console, printable
 
 def print_listing() -> None:
     console = plain_console()
-    estimators = [(name, _purpose(kind), _defaults(kind)) for name, kind in available().items()]
-    _print(console, "Estimators", estimators)
-    kinds = {name: LEARNERS.find(name) for name in LEARNERS.available()}
-    learners = [(name, _purpose(k), _defaults(k, Schedule)) for name, k in kinds.items()]
+    estimators, learners = available(), LEARNERS.available()
+    _print(
+        console,
+        "Estimators",
+        [(*row, _defaults(estimators[row[0]])) for row in _purposes(estimators)],
+    )
+    _print(console, "Distances", _purposes(DISTANCES.available()))
+    rows = [(*row, _defaults(learners[row[0]], Schedule)) for row in _purposes(learners)]
     shared = [
         (
             "(all methods)",
@@ -34,9 +40,9 @@ def print_listing() -> None:
         ),
         ("(estimators)", "And as a penalty there.", _defaults(PenaltyOptions, Schedule)),
     ]
-    _print(console, "Learners", [*learners, *shared])
-    _print(console, "Controls for influence", [(n, what) for n, (_, what) in CONTROLS.items()])
-    _print(console, "Experiments", EXPERIMENTS.items())
+    _print(console, "Learners", [*rows, *shared])
+    _print(console, "Controls for influence", _purposes(controls()))
+    _print(console, "Experiments", _purposes(listed_experiments()))
     _print(console, "Figures and tables", [(n, e.description) for n, e in PAPER_OUTPUTS.items()])
     data = [(name, printable(e.description), printable(e.network)) for name, e in DATASETS.items()]
     _print(console, "Data sets", data)
@@ -51,10 +57,8 @@ def print_listing() -> None:
     )
 
 
-def _purpose(kind: type) -> str:
-    line = (kind.__doc__ or "").strip().partition("\n")[0]
-    # `dataclass` gives a class with no docstring its signature as one.
-    return "" if line.startswith(f"{kind.__name__}(") else printable(line)
+def _purposes(kinds: Mapping[str, type]) -> list[tuple[str, str]]:
+    return [(name, printable(description_of(kind))) for name, kind in kinds.items()]
 
 
 def _defaults(kind: Any, base: type = object) -> str:

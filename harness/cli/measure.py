@@ -63,7 +63,7 @@ def measure(
     *,
     reading: "ReadOptions",
 ) -> None:
-    """Hold every estimator against the true FSD between your own checkpoints."""
+    """Compare every estimator with the true FSD between your checkpoints."""
     from fsdbench.estimators.distances import Distance
     from fsdbench.harness.cli import selection
     from fsdbench.harness.measure.estimates import Request, run_measurement

@@ -18,7 +18,7 @@ Timeout = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Stop a job that takes longer.")
 ]
 UseSlurm = Annotated[bool, typer.Option("--slurm", help="Send the jobs to Slurm, as arrays.")]
-Partition = Annotated[str | None, typer.Option(help="Slurm's partition. Default: its own.")]
+Partition = Annotated[str | None, typer.Option(help="Slurm's partition. Default: Slurm's default.")]
 Minutes = Annotated[
     int | None, typer.Option(min=1, metavar="MINUTES", help="For each Slurm job. Default: 120.")
 ]

@@ -9,9 +9,9 @@ import torch
 from fsdbench.estimators import FsdError, available
 from fsdbench.estimators.basics.options import split_specs
 from fsdbench.estimators.basics.plugins import broken_plugins, load_plugin
-from fsdbench.harness.experiments.continual.methods import read_method
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.planning.specs import read_method
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -14,9 +14,14 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets import TaskSequence
-from fsdbench.harness.identity.sources import source_digest
+from fsdbench.estimators.basics.registry import is_built_in
+from fsdbench.estimators.distances import DISTANCES
+from fsdbench.harness.engine.costs import Cost
+from fsdbench.harness.identity.code import Code
 
 Row: TypeAlias = dict[str, Any]
+
+_code_of = cache(Code.of)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class Job(ABC):
         """The jobs whose results `run` takes. Each must be among this job's fields."""
         return ()
 
+    def cost(self) -> Cost | None:
+        """For `--dry-run`, and without the jobs that it needs. None: it is not known."""
+        return None
+
     @abstractmethod
     def run(self, *needed: Result) -> Result: ...
 
@@ -59,10 +68,16 @@ class Job(ABC):
 
     @cached_property
     def key(self) -> str:
-        """A hash of the settings, the data's fingerprint, the source and the libraries."""
-        kind = type(self)
-        code = [kind.__qualname__, source_digest(kind), torch.__version__, np.__version__]
-        return digest([code, _fields(self)])
+        """A hash of the settings, the data's fingerprint, the code and the libraries' versions."""
+        settings = json.dumps(_fields(self), sort_keys=True, default=_identity)
+        # Settings hold a distance by its name, and a search may choose a built-in one.
+        distances = [
+            kind
+            for name, kind in DISTANCES.available().items()
+            if is_built_in(kind) or json.dumps(name) in settings
+        ]
+        code = [_code_of(kind).key for kind in (type(self), *distances)]
+        return digest([type(self).__qualname__, code, torch.__version__, np.__version__, settings])
 
 
 def digest(value: object) -> str:
@@ -74,14 +89,8 @@ def _identity(value: object) -> object:
     if isinstance(value, Job):
         return value.key
     if isinstance(value, TaskSequence):
-        return [
-            value.name,
-            value.network,
-            value.fingerprint,
-            value.source,
-            value.loss,
-            value.multi_head,
-        ]
+        names = ("name", "network", "fingerprint", "source", "loss", "multi_head")
+        return [getattr(value, name) for name in names]
     return _fields(value)
 
 

@@ -3,6 +3,7 @@
 BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture` is (mixture, real).
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
@@ -13,9 +14,10 @@ from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import forward, freeze
 from fsdbench.estimators.tracing.gating import run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.experiments import fidelity
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.experiment import Entry, Request
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
 
@@ -24,20 +26,17 @@ INPUTS = {"real": "exact", "mixture": "mixture", "gaussian": "bgln-s", "diagonal
 GATES = ("real", "anchor", "bernoulli")
 
 
-def plan(settings: fidelity.Settings, anchor: Anchor, distance: str) -> list[Entry]:
+def plan(settings: fidelity.Fidelity, request: Request, seed: int) -> Iterator[Entry]:
     sources = {
         kind: Method.from_spec(name).with_samples(settings.samples) for kind, name in INPUTS.items()
     }
-    runs = fidelity.departures(settings, anchor, distance)
-    entries = []
+    anchor, runs = request.anchor(seed), settings.runs(request, seed)
     for inputs, source in sources.items():
         for gates in GATES:
-            cell = Cell(anchor, distance, runs, inputs, gates, source, sources["diagonal"])
+            cell = Cell(anchor, request.distance, runs, inputs, gates, source, sources["diagonal"])
             choice: dict[str, Option] = {"inputs": inputs, "gates": gates}
             options = choice | {"samples": settings.samples}
-            method = Method("ablation", options, source.source, choice)
-            entries.append(Entry(method, cell, "ablation"))
-    return entries
+            yield Entry(Method("ablation", options, source.code, choice), cell, "ablation")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +55,9 @@ class Cell(Job):
 
     def needs(self) -> list[Job]:
         return [self.anchor, *self.runs]
+
+    def cost(self) -> Cost:
+        return fidelity.cost_of_pairs(self.anchor, self.runs, self.input_source)
 
     def run(self, *needed: Result) -> Result:
         probe = self._probe(freeze(self.anchor.network(needed[0])))

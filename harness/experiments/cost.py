@@ -1,7 +1,7 @@
 """Cost: what an estimator stores, what it needs while it works, and how long it takes."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, SampledEstimator, Summary
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.engine.meters import Meter, best_seconds, block_seconds
 from fsdbench.harness.engine.provenance import processor
 from fsdbench.harness.learners.paper_costs import paper_cost
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
 
@@ -22,32 +23,36 @@ _MIN_CALLS = 32
 _ROUNDS, _CALLS_A_ROUND = 12, 4
 
 
+@register_experiment("cost")
 @dataclass(frozen=True)
-class Settings:
+class Costs(Experiment):
+    """Stored bytes, working memory, FLOPs and time."""
+
+    order = 3
+
     samples: int
     """Rows per call, for estimators that sample or store examples."""
     fit_repeats: int
     call_repeats: int
 
-
-def plan(
-    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
-) -> list[Entry]:
-    methods = [method.with_samples(settings.samples) for method in methods]
-    machine = processor(anchor.device)
-    jobs = [Costs(anchor, distance, settings, method, machine) for method in methods]
-    return [Entry(job.method, job, further_tables=("timings",)) for job in jobs]
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        anchor, machine = request.anchor(seed), processor(request.device)
+        for method in request.methods:
+            job = Metering(
+                anchor, request.distance, self, method.with_samples(self.samples), machine
+            )
+            yield Entry(job.method, job, further_tables=("timings",))
 
 
 @dataclass(frozen=True, eq=False)
-class Costs(Job):
+class Metering(Job):
     """A row of `cost`, and then those of `timings`."""
 
     alone = True
 
     anchor: Anchor
     distance: str
-    settings: Settings
+    settings: Costs
     method: Method
     processor: str
     """Part of the key, since timings hold for one kind of machine."""
@@ -58,6 +63,11 @@ class Costs(Job):
 
     def needs(self) -> list[Job]:
         return [self.anchor]
+
+    def cost(self) -> Cost:
+        fits = (1 + self.settings.fit_repeats) * self.method.fit_cost(self.anchor.size(1))
+        calls = 100 * (3 + self.settings.call_repeats) * self.method.call_cost()
+        return self.anchor.cost_of(fits + calls)
 
     def run(self, *needed: Result) -> Result:
         settings, device = self.settings, self.anchor.device
@@ -106,8 +116,8 @@ class Costs(Job):
             for _ in range(settings.fit_repeats)
         ]
         timings: dict[str, Sequence[tuple[float, ...]]] = {
-            "value": [(own, beside) for own, beside, _ in rounds],
-            "gradient": [(own, beside) for _, beside, own in rounds],
+            "value": [(taken, plain_time) for taken, plain_time, _ in rounds],
+            "gradient": [(taken, plain_time) for _, plain_time, taken in rounds],
             "fit": fits,
         }
         row = {
@@ -120,7 +130,7 @@ class Costs(Job):
             "fit_peak_nbytes": fitting.peak_nbytes,
             "value_flops": round(values.flops / calls),
             "gradient_flops": round(gradients.flops / calls),
-            "fit_seconds": min(own for own, _ in fits),
+            "fit_seconds": min(taken for taken, _ in fits),
             "value_seconds": seconds[0],
             "gradient_seconds": seconds[1],
             "reference_seconds": reference,
@@ -129,9 +139,9 @@ class Costs(Job):
         }
         samples = [
             {"table": "timings", "work": work, "round": number}
-            | {"seconds": float(f"{own:.4g}"), "reference_seconds": float(f"{beside:.4g}")}
+            | {"seconds": float(f"{taken:.4g}"), "reference_seconds": float(f"{plain_time:.4g}")}
             for work, pairs in timings.items()
-            for number, (own, beside) in enumerate(pairs, 1)
+            for number, (taken, plain_time) in enumerate(pairs, 1)
         ]
         return Result([row, *samples])
 

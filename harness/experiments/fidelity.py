@@ -1,7 +1,7 @@
 """Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,16 +9,22 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.costs import FORWARD, Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.models.heads import task_view
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor, Truth
 from fsdbench.harness.training.loop import train
 
 
+@register_experiment("fidelity")
 @dataclass(frozen=True)
-class Settings:
+class Fidelity(Experiment):
+    """How close each estimate is to the true FSD (Figure 3a)."""
+
+    order = 1
+
     tasks: list[int]
     lrs: list[float]
     steps: list[int]
@@ -26,26 +32,21 @@ class Settings:
     samples: int
     """Draws per estimate, for estimators that sample."""
 
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        anchor, runs = request.anchor(seed), self.runs(request, seed)
+        for method in request.methods:
+            if method.options.get("samples") is not None:  # None means every stored example.
+                method = method.with_samples(self.samples)
+            yield Entry(method, Estimates(anchor, request.distance, runs, method))
 
-def plan(
-    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
-) -> list[Entry]:
-    runs = departures(settings, anchor, distance)
-    # `samples=None` already means every stored example.
-    methods = [
-        method if method.options.get("samples") is None else method.with_samples(settings.samples)
-        for method in methods
-    ]
-    return [Entry(method, Estimates(anchor, distance, runs, method)) for method in methods]
-
-
-def departures(settings: Settings, anchor: Anchor, distance: str) -> list["FinetuneRun"]:
-    return [
-        FinetuneRun(anchor, distance, task, lr, settings.steps, settings.batch_size)
-        for task in settings.tasks
-        if task <= anchor.data.tasks
-        for lr in settings.lrs
-    ]
+    def runs(self, request: Request, seed: int) -> list["FinetuneRun"]:
+        anchor = request.anchor(seed)
+        return [
+            FinetuneRun(anchor, request.distance, task, lr, self.steps, self.batch_size)
+            for task in self.tasks
+            if task <= request.data.tasks
+            for lr in self.lrs
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,10 @@ class FinetuneRun(Job):
 
     def needs(self) -> list[Job]:
         return [self.anchor]
+
+    def cost(self) -> Cost:
+        truths = len(self.steps) * FORWARD * self.anchor.size(1)
+        return self.anchor.cost_of(max(self.steps) * self.batch_size + truths)
 
     def run(self, *needed: Result) -> Result:
         model = self.anchor.network(needed[0])
@@ -108,6 +113,9 @@ class Estimates(Job):
     def needs(self) -> list[Job]:
         return [self.anchor, *self.runs]
 
+    def cost(self) -> Cost:
+        return cost_of_pairs(self.anchor, self.runs, self.method)
+
     def run(self, *needed: Result) -> Result:
         anchor, examples = self.anchor.network(needed[0]), self.anchor.examples(1)
         data = self.anchor.summarized(examples)
@@ -116,10 +124,15 @@ class Estimates(Job):
         return Result(estimate_pairs(self.anchor, needed[1:], lambda model: summary(model, draw=0)))
 
 
+def cost_of_pairs(anchor: Anchor, runs: Sequence[FinetuneRun], method: Method) -> Cost:
+    examples, pairs = anchor.size(1), sum(len(run.steps) for run in runs)
+    return anchor.cost_of(method.fit_cost(examples) + pairs * FORWARD * method.call_cost(examples))
+
+
 def estimate_pairs(
     anchor: Anchor, runs: Sequence[Result], estimator: Callable[[nn.Module], Tensor]
 ) -> list[Row]:
-    """The departures' rows, each with the estimate for its model."""
+    """The runs' rows, each with the estimate for its model."""
     rows = []
     for run in runs:
         for pair in run.rows:

@@ -12,47 +12,51 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES
 from fsdbench.estimators.statistics.examples import pack
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.engine.meters import best_seconds
-from fsdbench.harness.experiments import ablation, cost, fidelity, minimization
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.engine.provenance import processor
+from fsdbench.harness.experiments import ablation
+from fsdbench.harness.experiments.cost import Costs
+from fsdbench.harness.experiments.fidelity import Fidelity
+from fsdbench.harness.experiments.minimization import Minimization
+from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.reports.folder.schema import GROUP
 from fsdbench.reports.sections.fidelity import scores_of
 from fsdbench.reports.sections.minimization import minimization_scores
 
-USES = ("fidelity", "minimization", "cost")
 
-
+@register_experiment("frontier")
 @dataclass(frozen=True)
-class Settings:
+class Frontier(Experiment):
+    """Accuracy against memory and time, and where BGLN's error comes from."""
+
+    order = 4
+
     budgets: list[float]
-    """Bytes beside the anchor, counted in float32 examples."""
-    fidelity: fidelity.Settings
-    minimization: minimization.Settings
-    cost: cost.Settings
+    """Extra bytes, counted in float32 examples."""
+    fidelity: Fidelity
+    minimization: Minimization
+    cost: Costs
 
-
-def plan(
-    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
-) -> list[Entry]:
-    swept = list({m.label: m for m in _sweep(methods, settings.budgets, anchor)}.values())
-    estimates = fidelity.plan(settings.fidelity, anchor, distance, swept)
-    costs = cost.plan(settings.cost, anchor, distance, swept)
-    # This one adds the references around the methods.
-    sweeps = minimization.plan(settings.minimization, anchor, distance, swept)[1 : len(swept) + 1]
-    entries = []
-    for method, measuring, sweep, spent in zip(swept, estimates, sweeps, costs, strict=True):
-        timing = spent.job
-        if measuring.method != spent.method:
-            assert isinstance(timing, cost.Costs)
-            timing = MeasuringTime(anchor, distance, measuring.method, timing.processor)
-        title = f"{method.label}, seed {anchor.seed}"
-        entries.append(Entry(method, Point(measuring.job, sweep.job, spent.job, timing, title)))
-    return entries + ablation.plan(settings.fidelity, anchor, distance)
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        anchor, machine = request.anchor(seed), processor(request.device)
+        swept = {method.label: method for method in _sweep(request.methods, self.budgets, anchor)}
+        request = dataclasses.replace(request, methods=list(swept.values()))
+        estimates, sweeps, costs = (
+            {entry.method.label: entry for entry in experiment.plan(request, seed)}
+            for experiment in (self.fidelity, self.minimization, self.cost)
+        )
+        for label, method in swept.items():
+            jobs = estimates[label].job, sweeps[label].job, costs[label].job
+            timing = costs[label].job
+            if estimates[label].method != costs[label].method:
+                timing = MeasuringTime(anchor, request.distance, estimates[label].method, machine)
+            yield Entry(method, Point(*jobs, timing, anchor, label))
+        yield from ablation.plan(self.fidelity, request, seed)
 
 
 def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> Iterator[Method]:
@@ -69,7 +73,7 @@ def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> I
         for examples in budgets:
             nbytes = round(4 * values * examples)
             value = nbytes if knob == "budget" else max(1, nbytes // example_nbytes)
-            is_default = method.name == "mixture" and examples == DEFAULT_EXAMPLES
+            is_default = examples == method.estimator_class.default_examples
             if value != method.options[knob] and not is_default:
                 options, written = method.options | {knob: value}, method.written | {knob: value}
                 yield dataclasses.replace(method, options=options, written=written)
@@ -92,6 +96,10 @@ class MeasuringTime(Job):
 
     def needs(self) -> list[Job]:
         return [self.anchor]
+
+    def cost(self) -> Cost:
+        fit = self.method.fit_cost(self.anchor.size(1))
+        return self.anchor.cost_of(fit + 6 * self.method.call_cost())
 
     def run(self, *needed: Result) -> Result:
         model, data = self.anchor.network(needed[0]), self.anchor.examples(1)
@@ -116,14 +124,18 @@ class Point(Job):
     sweep: Job
     costs: Job
     measuring_time: Job
-    subject: str = dataclasses.field(compare=False)
+    anchor: Anchor
+    label: str = dataclasses.field(compare=False)
 
     @property
     def title(self) -> str:
-        return f"frontier of {self.subject}"
+        return f"frontier of {self.label}, seed {self.anchor.seed}"
 
     def needs(self) -> list[Job]:
         return [self.estimates, self.sweep, self.costs, self.measuring_time]
+
+    def cost(self) -> Cost:
+        return self.anchor.cost_of(0)
 
     def run(self, *needed: Result) -> Result:
         pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)

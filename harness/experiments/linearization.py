@@ -6,7 +6,7 @@ Figure 4 compares the two estimators that are built on them, so their fidelity i
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,47 +14,44 @@ from torch import Tensor
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments import fidelity
+from fsdbench.harness.experiments.fidelity import Fidelity, FinetuneRun
 from fsdbench.harness.experiments.layer_errors import LayerError, Linearized, layer_errors
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor
-
-USES = ("fidelity",)
 
 _ESTIMATORS: dict[Linearized, str] = {"activations": "laftr", "parameters": "ntk"}
 # Every layer's values are held for this many rows at a time.
 _ROWS = 8
 
 
+@register_experiment("linearization")
 @dataclass(frozen=True)
-class Settings:
+class Linearization(Experiment):
+    """Linearized activations against parameters (Figure 4, Appendix G)."""
+
+    order = 5
+
     steps: list[float]
     """‖Δθ‖ ÷ ‖θ₀‖."""
     examples: int
-    fidelity: fidelity.Settings
+    fidelity: Fidelity
 
-
-def plan(
-    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
-) -> list[Entry]:
-    """It is about these two estimators, whichever others were asked for."""
-    pair = [Method.from_spec(name) for name in _ESTIMATORS.values()]
-    figure_4 = fidelity.plan(settings.fidelity, anchor, distance, pair)
-    runs = fidelity.departures(settings.fidelity, anchor, distance)
-    lrs = sorted(settings.fidelity.lrs)
-    run = next(run for run in runs if run.lr == lrs[len(lrs) // 2])
-    entries = [
-        Entry(method, LayerErrors(run, linearized, settings.steps, settings.examples))
-        for linearized, method in zip(_ESTIMATORS, pair, strict=True)
-    ]
-    return entries + [dataclasses.replace(entry, table="fidelity") for entry in figure_4]
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        """It is about two estimators, whichever others were asked for."""
+        pair = [Method.from_spec(name) for name in _ESTIMATORS.values()]
+        lrs = sorted(self.fidelity.lrs)
+        run = next(run for run in self.fidelity.runs(request, seed) if run.lr == lrs[len(lrs) // 2])
+        for linearized, method in zip(_ESTIMATORS, pair, strict=True):
+            yield Entry(method, LayerErrors(run, linearized, self.steps, self.examples))
+        for entry in self.fidelity.plan(dataclasses.replace(request, methods=pair), seed):
+            yield dataclasses.replace(entry, table="fidelity")
 
 
 @dataclass(frozen=True, eq=False)
 class LayerErrors(Job):
-    departure: fidelity.FinetuneRun
+    finetuning: FinetuneRun
     """Its last stop gives the direction."""
     linearized: Linearized
     steps: list[float]
@@ -62,16 +59,19 @@ class LayerErrors(Job):
 
     @property
     def title(self) -> str:
-        return f"linearized {self.linearized}, seed {self.departure.anchor.seed}"
+        return f"linearized {self.linearized}, seed {self.finetuning.anchor.seed}"
 
     def needs(self) -> list[Job]:
-        return [self.departure.anchor, self.departure]
+        return [self.finetuning.anchor, self.finetuning]
+
+    def cost(self) -> Cost:
+        return self.finetuning.anchor.cost_of(10 * self.examples * len(self.steps))
 
     def run(self, *needed: Result) -> Result:
-        job = self.departure.anchor
+        job = self.finetuning.anchor
         # In float32, rounding would hide the error of small steps.
         anchor = job.network(needed[0]).double()
-        model = job.network(needed[1], f"{max(self.departure.steps)}/").double()
+        model = job.network(needed[1], f"{max(self.finetuning.steps)}/").double()
         origin = torch.nn.utils.parameters_to_vector(anchor.parameters()).detach()
         direction = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - origin
         if not direction.any():

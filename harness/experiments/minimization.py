@@ -5,7 +5,7 @@ which is what this experiment shows.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,19 +13,25 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.engine.costs import FORWARD, Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.models.heads import task_view
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor, Truth
 from fsdbench.harness.training.loop import Training, accuracy, train
 from fsdbench.harness.training.losses import score_name
 
-NO_PENALTY = Method("none", {}, source="", keeps_examples=False)
+NO_PENALTY = Method("none", {}, keeps_examples=False)
 
 
+@register_experiment("minimization")
 @dataclass(frozen=True)
-class Settings(Training):
+class Minimization(Training, Experiment):
+    """How low the true FSD stays with each estimate as the penalty (Figure 3b)."""
+
+    order = 2
+
     samples: int
     """Rows per step, for estimators that sample or store examples."""
     strengths: list[float]
@@ -39,16 +45,15 @@ class Settings(Training):
     margin_share: float | None = None
     """If set, the margin is at most this share of what training gains over the anchor."""
 
-
-def plan(
-    settings: Settings, anchor: Anchor, distance: str, methods: Sequence[Method]
-) -> list[Entry]:
-    """The methods, beside the two references: no penalty, and the true FSD as the penalty."""
-    free = Unpenalized(anchor, distance, settings)
-    if all(method.label != "exact" for method in methods):
-        methods = [*methods, Method.from_spec("exact")]
-    methods = [method.with_samples(settings.samples) for method in methods]
-    return [Entry(NO_PENALTY, free), *(Entry(method, Sweep(free, method)) for method in methods)]
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        """The methods, beside two references: no penalty, and the true FSD as the penalty."""
+        unpenalized = Unpenalized(request.anchor(seed), request.distance, self)
+        yield Entry(NO_PENALTY, unpenalized)
+        methods = {method.label: method for method in request.methods}
+        methods.setdefault("exact", Method.from_spec("exact"))
+        for method in methods.values():
+            method = method.with_samples(self.samples)
+            yield Entry(method, Sweep(unpenalized, method))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +62,7 @@ class Unpenalized(Job):
 
     anchor: Anchor
     distance: str
-    settings: Settings
+    settings: Minimization
 
     @property
     def title(self) -> str:
@@ -65,6 +70,10 @@ class Unpenalized(Job):
 
     def needs(self) -> list[Job]:
         return [self.anchor]
+
+    def cost(self) -> Cost:
+        truths = self.settings.checkpoints * FORWARD * self.anchor.size(1)
+        return self.anchor.cost_of(self.settings.rows(self.anchor.size(2)) + truths)
 
     def run(self, *needed: Result) -> Result:
         task = _SecondTask(self, needed[0])
@@ -89,21 +98,31 @@ class Unpenalized(Job):
 class Sweep(Job):
     """Task 2 under one estimator's penalty, at every strength."""
 
-    free: Unpenalized
+    unpenalized: Unpenalized
     method: Method
 
     @property
     def title(self) -> str:
-        return f"minimization of {self.method.label}, seed {self.free.anchor.seed}"
+        return f"minimization of {self.method.label}, seed {self.unpenalized.anchor.seed}"
 
     def needs(self) -> list[Job]:
-        return [self.free.anchor, self.free]
+        return [self.unpenalized.anchor, self.unpenalized]
+
+    def cost(self) -> Cost:
+        anchor, settings = self.unpenalized.anchor, self.unpenalized.settings
+        steps = settings.rows(anchor.size(2)) / settings.batch_size
+        run = self.unpenalized.cost().rows + steps * self.method.call_cost()
+        runs = len(settings.strengths) + 2 * settings.refinements
+        return anchor.cost_of(self.method.fit_cost(anchor.size(1)) + runs * run)
 
     def run(self, *needed: Result) -> Result:
-        anchor, settings = self.free.anchor, self.free.settings
-        task, target = _SecondTask(self.free, needed[0]), needed[1].rows[0]["target_accuracy"]
+        anchor, settings = self.unpenalized.anchor, self.unpenalized.settings
+        task, target = (
+            _SecondTask(self.unpenalized, needed[0]),
+            needed[1].rows[0]["target_accuracy"],
+        )
         network, data = anchor.network(needed[0]), anchor.summarized(task.old)
-        summary = self.method.fit(network, data, self.free.distance, anchor.seed)
+        summary = self.method.fit(network, data, self.unpenalized.distance, anchor.seed)
         rows = [row for strength in settings.strengths for row in task.learn(summary, strength)]
         if all(row["diverged"] for row in rows):
             raise FsdError("Training diverged at every strength. Is the gradient finite?")

@@ -20,7 +20,8 @@ from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.options import Count, require_bounds, require_plain_options
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.estimators.basics.registry import METHOD_NAME, Registry
+from fsdbench.estimators.basics.registry import METHOD_NAME, Registry, is_built_in
+from fsdbench.estimators.core.catalog import ESTIMATORS
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.harness.models.heads import Head
 from fsdbench.harness.training.loop import (
@@ -134,15 +135,32 @@ class Learner(Schedule, ABC):
 
     @abstractmethod
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
-        """All that is carried past this task. `state` is empty at task 1, and must not change."""
+        """Learn one task, and return all that is carried past it.
+
+        Args:
+            state: What the last call returned; empty at task 1. It must not be changed.
+            task: Counts from 1.
+            examples: The task's training set.
+            scenario: The network, the heads and the loss.
+        """
 
     def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor | None:
-        """For tasks 1 to `learned`. None, if the learner cannot predict yet."""
+        """A function from a task and inputs to outputs. None, if it cannot predict yet.
+
+        Args:
+            state: What `learn` returned last.
+            learned: That task's number. The function must serve all tasks up to it.
+            scenario: The network, the heads and the loss.
+        """
         network = scenario.network(state)
         return lambda task, inputs: outputs_of(scenario.view(network, task), inputs)
 
     def datapoints(self, state: State) -> int | None:
-        """The stored inputs, as the BGLN paper's Figure 2 counts them. None: it is not known."""
+        """The stored inputs, as the BGLN paper's Figure 2 counts them. None: it is not known.
+
+        Args:
+            state: What `learn` returned last.
+        """
         return 0
 
     def descend(
@@ -158,8 +176,16 @@ class Learner(Schedule, ABC):
     ) -> Iterator[int]:
         """The schedule, by default with a new Adam. Yields after each step.
 
-        With one seed and batch size, every learner sees the same batches. After task 1, the
-        `network` keeps its running statistics, which no penalty could hold back.
+        With one seed and batch size, every learner sees the same batches.
+
+        Args:
+            parameters: What to train, or an optimizer that has them.
+            objective: From a batch to the value to minimize.
+            examples: The training set.
+            task: Its number, which seeds the order of the batches.
+            scenario: Gives the run's seed.
+            clip: A bound on the gradient's norm.
+            network: After task 1 it keeps its running statistics, which no penalty could hold.
         """
         if network is not None and task > 1 and self.keeps_buffers:
             hold_buffers(network, examples.inputs)
@@ -184,7 +210,15 @@ class Learner(Schedule, ABC):
         scenario: Scenario,
         penalty: Callable[[], Tensor] | None = None,
     ) -> Iterator[int]:
-        """`descend` on the task's loss, plus `strength` times the penalty."""
+        """`descend` on the task's loss, plus `strength` times the penalty.
+
+        Args:
+            network: The whole network, which is trained in place as the steps are taken.
+            examples: The training set.
+            task: Its number, which picks the head.
+            scenario: Gives the heads and the loss.
+            penalty: Called at each step.
+        """
         view = scenario.view(network.train(), task)
 
         def objective(batch: Examples) -> Tensor:
@@ -213,7 +247,13 @@ def register_learner(name: str) -> Callable[[Kind], Kind]:
     Args:
         name: What `--estimators` calls it.
     """
-    return LEARNERS.class_decorator(name, Learner, require_plain_options)
+
+    def check(kind: type) -> None:
+        require_plain_options(kind)
+        if not is_built_in(kind) and name in ESTIMATORS.available():
+            raise FsdError(f"{name!r} is an estimator's name. Give the learner another.")
+
+    return LEARNERS.class_decorator(name, Learner, check)
 
 
 def finish(steps: Iterator[int]) -> None:

@@ -18,7 +18,7 @@ from torch import nn
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.harness.identity.sources import source_digest
+from fsdbench.harness.identity.code import Code
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ class ModelFactory:
 
     call: str
     """The factory's name, with any literal arguments: `Net` or `Net(width=64)`."""
-    source: str
-    """A hash of the file and of the loose files that it imports."""
+    code: Code
     # Where the files lie has no bearing on the numbers, and so stays out of job keys.
     path: Path = field(compare=False)
     working_folder: Path = field(compare=False)
@@ -59,14 +58,18 @@ class ModelFactory:
         name, _, _ = _parse_call(call)
         loaded = _import(path.resolve(), Path.cwd())
         _find(loaded.module, name, path)
-        source = source_digest(type("Factory", (), {"__module__": loaded.module.__name__}))
-        factory = cls(call, source, path.resolve(), Path.cwd())
+        factory = cls(call, Code.of_modules(loaded.module.__name__), path.resolve(), Path.cwd())
         _loaded[factory] = loaded
         return factory
 
     @property
     def name(self) -> str:
         return f"{self.path.name}:{self.call}"
+
+    @property
+    def source(self) -> str:
+        """A hash of the file and of the user's other files that it imports."""
+        return self.code.identity
 
     def build(self) -> nn.Module:
         """A new network, initialized from the global random state."""
@@ -129,12 +132,12 @@ def _find(module: types.ModuleType, name: str, path: Path) -> Any:
     found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
-            own = [
+            factories = [
                 key
                 for key, value in vars(module).items()
                 if callable(value) and getattr(value, "__module__", None) == module.__name__
             ]
-            raise FsdError(f"{path}: {FsdError.unknown('factory', name, own)}")
+            raise FsdError(f"{path}: {FsdError.unknown('factory', name, factories)}")
         found = getattr(found, part)
     if isinstance(found, nn.Module) or not callable(found):
         raise FsdError(
@@ -146,8 +149,8 @@ def _find(module: types.ModuleType, name: str, path: Path) -> Any:
 
 def _import(path: Path, working_folder: Path) -> _Loaded:
     package = path.parent.relative_to(_root(path)).parts
-    own_name = f"fsdbench_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    module = types.ModuleType(".".join([*package, own_name]))
+    module_name = f"fsdbench_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module = types.ModuleType(".".join([*package, module_name]))
     module.__file__, module.__package__ = str(path), ".".join(package)
     sys.modules[module.__name__] = module
     try:
@@ -165,7 +168,7 @@ def _import(path: Path, working_folder: Path) -> _Loaded:
 
 
 def _root(path: Path) -> Path:
-    """The folder above the package that the file is in, or else its own."""
+    """The folder above the package that the file is in, or else the file's folder."""
     return next(
         folder
         for folder in path.parents

@@ -1,12 +1,46 @@
-"""What an experiment's `plan` takes and gives."""
+"""What an experiment implements, and what it is given."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
 
+from fsdbench.datasets import TaskSequence
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.registry import Registry
+from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor
+from fsdbench.harness.identity.names import Names
+from fsdbench.harness.planning.methods import Control, Method
+from fsdbench.harness.planning.profiles import Profile
+from fsdbench.harness.training.anchors import Anchor, Weights
+from fsdbench.harness.training.loop import Training
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, on one data set."""
+
+    profile: Profile
+    data: TaskSequence
+    architecture: Architecture
+    methods: Sequence[Method]
+    seeds: Sequence[int]
+    distance: str = "euclidean"
+    device: str = "cpu"
+    weights: Weights | None = None
+    plugins: Sequence[Path] = ()
+    named: Collection[str] = ()
+    """Which of `estimators`, `seeds` and `distance` the user chose, rather than the defaults."""
+    tuned: Path | None = None
+    """A file of values that come before the shipped ones."""
+    names: Names = field(default_factory=Names)
+
+    def anchor(self, seed: int) -> Anchor:
+        """The job that gives the network after task 1. All experiments share it."""
+        training = Training(**self.profile.settings["anchor"])
+        return Anchor(self.data, training, seed, self.device, self.architecture, self.weights)
 
 
 @dataclass(frozen=True)
@@ -26,9 +60,98 @@ class Entry:
     further_tables: tuple[str, ...] = ()
 
 
-class Experiment(Protocol):
-    Settings: type[Any]
+@dataclass(frozen=True)
+class Experiment(ABC):
+    """A subclass's fields are its settings, which a profile has under the experiment's name.
 
-    def plan(
-        self, settings: Any, anchor: Anchor, distance: str, methods: Sequence[Method]
-    ) -> list[Entry]: ...
+    A field whose type is another experiment gets that one, with its settings.
+    """
+
+    order: ClassVar[int] = 100
+    """Its place in lists and runs."""
+
+    listed: ClassVar[bool] = True
+    """Whether `fsdbench run` offers it."""
+
+    only_if_named: ClassVar[bool] = False
+    """Whether it is too costly to run unasked on data or networks that the profile lacks."""
+
+    fixed_data: ClassVar[bool] = False
+    """Whether it keeps the profile's data and network, whatever the user chose."""
+
+    min_tasks: ClassVar[int] = 2
+    """How many tasks the data must have."""
+
+    takes_learners: ClassVar[bool] = False
+    """Whether continual learners take part, beside the estimators."""
+
+    controls: ClassVar[Sequence[type[Control]]] = ()
+    """Its methods that are neither estimators nor learners."""
+
+    @abstractmethod
+    def plan(self, request: Request, seed: int) -> Iterable[Entry]:
+        """The jobs of one seed.
+
+        Args:
+            request: The data, the network, and the methods that can take part.
+            seed: One of `request.seeds`.
+        """
+
+    def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterable[str]:
+        """What to tell the user before these entries run. Raises `FsdError` if they cannot."""
+        return ()
+
+    @classmethod
+    def admits(cls, method: Method) -> bool:
+        if method.control is not None:
+            return method.control in cls.controls
+        return cls.takes_learners or not method.only_learns
+
+    @classmethod
+    def datasets(cls, profile: Profile) -> list[str]:
+        return profile.datasets_of(EXPERIMENTS.name_of(cls)) or [profile.dataset]
+
+    @classmethod
+    def from_profile(cls, profile: Profile) -> Self:
+        name = EXPERIMENTS.name_of(cls)
+        others = {key: kind.from_profile(profile) for key, kind in cls._built_on().items()}
+        try:
+            return cls(**profile.settings.get(name, {}), **others)
+        except TypeError as error:
+            raise FsdError(f"The settings [{profile.name}.{name}] do not fit: {error}") from error
+
+    @classmethod
+    def record(cls, profile: Profile) -> dict[str, Any]:
+        """The settings as `run.json` has them."""
+        others = {key: kind.record(profile) for key, kind in cls._built_on().items()}
+        return profile.settings.get(EXPERIMENTS.name_of(cls), {}) | others
+
+    @classmethod
+    def _built_on(cls) -> dict[str, type["Experiment"]]:
+        classes = {f.name: f.type for f in fields(cls) if isinstance(f.type, type)}
+        return {name: kind for name, kind in classes.items() if issubclass(kind, Experiment)}
+
+
+EXPERIMENTS: Registry[type[Experiment]] = Registry(
+    "experiment", package="fsdbench.harness.experiments", recurse=True
+)
+
+Kind = TypeVar("Kind", bound=type[Experiment])
+
+
+def register_experiment(name: str) -> Callable[[Kind], Kind]:
+    """Class decorator that adds an experiment.
+
+    Args:
+        name: What `fsdbench run` calls it. Its table of settings and its raw table have it too.
+    """
+    return EXPERIMENTS.class_decorator(name, Experiment)
+
+
+def listed_experiments() -> dict[str, type[Experiment]]:
+    ordered = sorted(EXPERIMENTS.available().items(), key=lambda item: item[1].order)
+    return {name: kind for name, kind in ordered if kind.listed}
+
+
+def controls() -> dict[str, type[Control]]:
+    return {c.name: c for kind in listed_experiments().values() for c in kind.controls}

@@ -1,19 +1,30 @@
-"""An estimator as a run asks for it: a name and options that travel to worker processes."""
+"""A method as a run asks for it: a name and options that travel to worker processes."""
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import Summary, available, create, fit
+from fsdbench.estimators import Estimator, Summary, create, fit
 from fsdbench.estimators.basics.options import Option, format_options, options_of, parse_spec
+from fsdbench.estimators.basics.registry import is_built_in
+from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.estimators.distances import DISTANCES
+from fsdbench.harness.engine.costs import STEP_ROWS
 from fsdbench.harness.engine.plugins import restore, snapshot
-from fsdbench.harness.experiments import CONTROLS, LEARNING
-from fsdbench.harness.identity.sources import source_digest
+from fsdbench.harness.identity.code import FIRST_VERSION, Code
+from fsdbench.harness.identity.names import Names
+
+
+class Control:
+    """A method that is neither estimator nor learner. The experiments that list it run it."""
+
+    name: ClassVar[str]
+    keeps_examples: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -21,34 +32,37 @@ class Method:
     name: str
     options: dict[str, Option]
     """All of the estimator's options."""
-    source: str
+    code: Code = field(default_factory=Code)
     # The rest has no bearing on the numbers, and so stays out of job keys.
-    written: dict[str, Option] = dataclasses.field(default_factory=dict, compare=False)
+    written: dict[str, Option] = field(default_factory=dict, compare=False)
     """The options that the user set."""
-    keeps_examples: bool | None = dataclasses.field(default=None, compare=False)
-    plugins: tuple[Path, ...] = dataclasses.field(default=(), compare=False)
-    learning: dict[str, Option] = dataclasses.field(default_factory=dict, compare=False)
+    keeps_examples: bool | None = field(default=None, compare=False)
+    plugins: tuple[Path, ...] = field(default=(), compare=False)
+    learning: dict[str, Option] = field(default_factory=dict, compare=False)
     """The options that the user set for continual learning."""
-    is_learner: bool = dataclasses.field(default=False, compare=False)
-    is_control: bool = dataclasses.field(default=False, compare=False)
+    is_built_in: bool = field(default=True, compare=False)
+    is_learner: bool = field(default=False, compare=False)
+    control: type[Control] | None = field(default=None, compare=False)
 
     @classmethod
-    def control(cls, name: str) -> Self:
-        """One of `CONTROLS`. Its code is that of the job that runs it."""
-        return cls(name, {}, "", keeps_examples=name in ("pbrf", "cg"), is_control=True)
+    def from_control(cls, control: type[Control]) -> Self:
+        """Its code is that of the job that runs it."""
+        return cls(control.name, {}, keeps_examples=control.keeps_examples, control=control)
 
     @classmethod
     def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
+        """For an estimator."""
         name, written = parse_spec(spec)
         estimator = create(spec)
         options = options_of(estimator)
         return cls(
             name,
             options,
-            source_digest(available()[name]),
+            Code.of(type(estimator)),
             {key: options[key] for key in written},
             estimator.keeps_examples,
             tuple(plugins),
+            is_built_in=is_built_in(type(estimator)),
         )
 
     @property
@@ -62,15 +76,15 @@ class Method:
         return self.is_learner or bool(self.learning)
 
     @property
-    def is_built_in(self) -> bool:
-        if self.is_learner or self.is_control:
-            return True
-        return available()[self.name].__module__.startswith("fsdbench.")
+    def estimator_class(self) -> type[Estimator]:
+        return ESTIMATORS.find(self.name)
 
-    def takes_part_in(self, experiment: str) -> bool:
-        if self.is_control:
-            return experiment in CONTROLS[self.name][0]
-        return experiment in LEARNING or not self.only_learns
+    def source(self, names: Names, *distances: object) -> str:
+        """The lasting identity of its code, and of the code of any of these that is a distance."""
+        kinds = [kind for name, kind in DISTANCES.available().items() if name in distances]
+        if changed := {Code.of(kind).identity for kind in kinds} - {FIRST_VERSION}:
+            return "+".join([self.code.identity, *sorted(changed)])
+        return names.choose(self.code.identity, self.code.former[:12])
 
     def with_samples(self, samples: int) -> Self:
         """With an experiment's `samples`, if the estimator has that option and the user left it."""
@@ -78,6 +92,20 @@ class Method:
             return self
         return dataclasses.replace(self, options={**self.options, "samples": samples})
 
-    def fit(self, anchor: nn.Module, data: Examples | Tensor, distance: str, seed: int) -> Summary:
+    def estimator(self) -> Estimator:
         restore(snapshot(self.plugins))
-        return fit(create(self.name, **self.options), anchor, data, distance=distance, seed=seed)
+        return create(self.name, **self.options)
+
+    def fit(self, anchor: nn.Module, data: Examples | Tensor, distance: str, seed: int) -> Summary:
+        return fit(self.estimator(), anchor, data, distance=distance, seed=seed)
+
+    def fit_cost(self, examples: int) -> float:
+        """In rows of plain training."""
+        return self.estimator_class.fit_cost * examples
+
+    def call_cost(self, examples: int = STEP_ROWS) -> float:
+        """The same for a value with its gradient. With `samples=None` it runs on all `examples`."""
+        samples, reuse = self.options.get("samples", STEP_ROWS), self.options.get("reuse")
+        drawing = 1.5 / reuse if isinstance(reuse, int) else 0
+        rows = samples if isinstance(samples, int) else examples
+        return rows * (self.estimator_class.call_cost + drawing)

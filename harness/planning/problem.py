@@ -1,4 +1,4 @@
-"""The subject of a run: its data, its network, any given anchor, and their joint name."""
+"""The problem of a run: its data, its network, any given anchor, and their joint name."""
 
 import dataclasses
 import os
@@ -25,13 +25,14 @@ from fsdbench.estimators.basics.registry import is_built_in, module_of
 from fsdbench.estimators.networks.handling import placement, require_finite
 from fsdbench.harness.architectures import NETWORKS, Architecture, first_outputs
 from fsdbench.harness.engine.jobs import digest
-from fsdbench.harness.identity.sources import modules_digest
+from fsdbench.harness.identity.code import Code
+from fsdbench.harness.identity.names import Names
 from fsdbench.harness.models.checkpoints import load_checkpoint
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.models.shapes import has_embedding, shape_for
 from fsdbench.harness.training.anchors import Weights
 
-OWN = "own"
+USERS_DATA = "own"
 """Stands for all data from files and plugins, in a profile's overrides."""
 
 _MAX_NAME_CHARACTERS = 32
@@ -39,7 +40,7 @@ _MAX_NAME_CHARACTERS = 32
 
 @dataclass(frozen=True)
 class Choice:
-    """The flags of `fsdbench run` that choose a subject."""
+    """The flags of `fsdbench run` that choose a problem."""
 
     dataset: str | None = None
     data_dir: Path | None = None
@@ -80,8 +81,8 @@ class Problem:
     weights: Weights | None
     kind: str
     """Which of a profile's overrides apply."""
-    is_ours: bool
-    """Whether it is a built-in data set with its own network, which are known to fit."""
+    is_built_in: bool
+    """Whether it is a built-in data set with its usual network, which are known to fit."""
 
 
 @dataclass(frozen=True)
@@ -104,39 +105,46 @@ def _require_unedited(factory: ModelFactory) -> None:
         raise FsdError(f"The code of {factory.name} was edited during the run. Run it again.")
 
 
-def load_problem(choice: Choice, dataset: str) -> Problem:
+def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Problem:
     """`dataset` is used unless the choice has files.
 
-    Whatever is not ours is named after its parts and a hash of their content. So results for other
-    data, another model or another anchor never join or replace its own.
+    Whatever is not built in is named after its parts and a hash of their content. So results for
+    other data, another model or another anchor never join or replace its results. `names` has the
+    names that are in use.
     """
     notes: list[str] = []
-    sample, architecture = None, None
+    sample, architecture, data_code = None, None, Code()
     if choice.model is not None:
         build = _from_factory(ModelFactory.parse(choice.model), choice, notes)
-        source = digest([build.factory.source, str(build.dtype)])
-        architecture = Architecture(build.factory.name, source, build)
+        hashes = (
+            digest([part, str(build.dtype)]) for part in dataclasses.astuple(build.factory.code)
+        )
+        architecture = Architecture(build.factory.name, Code(*hashes), build)
         with private_randomness(0):
             sample = build()
     elif choice.network is not None:
         architecture = Architecture.named(choice.network)
     if choice.data is not None:
         assert architecture is not None
-        data, kind = _from_files(choice.data, choice, architecture.name, sample, notes), OWN
+        data, kind = _from_files(choice.data, choice, architecture.name, sample, notes), USERS_DATA
     else:
-        data = _from_catalog(dataset, choice.data_dir, notes)
-        kind = dataset if is_built_in(DATASETS[dataset]) else OWN
+        data, kind = _from_catalog(dataset, choice.data_dir, notes), dataset
+        if not is_built_in(DATASETS[dataset]):
+            data_code, kind = Code.of_modules(module_of(DATASETS[dataset])), USERS_DATA
+            data = dataclasses.replace(data, source=data_code.key)
     architecture = architecture or Architecture.named(data.network)
     weights = (
         None
         if choice.anchor is None
         else _weights(choice.anchor, choice, architecture, data, notes)
     )
-    is_ours = kind != OWN and architecture.name == data.network and weights is None
-    name = data.name if is_ours else _name(data, architecture, weights)
+    built_in = kind != USERS_DATA and architecture.name == data.network and weights is None
+    name = (
+        data.name if built_in else _name(data, data_code, architecture, weights, names or Names())
+    )
     notes = [*data.notes, *notes] if choice.data is None else [*notes, *data.notes]
     data = dataclasses.replace(data, name=name, network=architecture.name, notes=tuple(notes))
-    return Problem(data, architecture, weights, kind, is_ours)
+    return Problem(data, architecture, weights, kind, built_in)
 
 
 def _flag(name: str) -> str:
@@ -164,9 +172,7 @@ def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSeq
         return entry.placeholder(name, entry.network)
     if data.name != name:
         notes.append(f"The files are not the official ones, so the data is named {data.name}.")
-    if is_built_in(entry):
-        return data
-    return dataclasses.replace(data, source=modules_digest(module_of(entry)))
+    return data
 
 
 def _from_files(
@@ -246,18 +252,27 @@ def _weights(
     return Weights(checksum(network.state_dict()), dict(network.state_dict()))
 
 
-def _name(data: TaskSequence, architecture: Architecture, weights: Weights | None) -> str:
+def _name(
+    data: TaskSequence,
+    data_code: Code,
+    architecture: Architecture,
+    weights: Weights | None,
+    names: Names,
+) -> str:
     """Like `model-net-on-wine-1a2b3c4d`: plain enough for a file name and a spreadsheet."""
     entry = NETWORKS.get(architecture.name)
-    content = [
-        [data.fingerprint, data.loss, data.multi_head],
-        # The arrays speak for themselves. A plugin's own class may give any fingerprint.
-        "" if isinstance(data, GivenTasks) else data.source,
-        [architecture.name, "" if entry and is_built_in(entry) else architecture.source],
-        weights,
-    ]
-    network, name = (
+    network_code = Code() if entry and is_built_in(entry) else architecture.code
+    if isinstance(data, GivenTasks):  # A plugin's class may give any fingerprint, but not this one.
+        data_code = Code()
+    network, dataset = (
         "-".join(re.findall(r"[^\W_]+", text.lower()))[:_MAX_NAME_CHARACTERS].strip("-") or "x"
         for text in (architecture.name.replace(".py:", ":"), data.name)
     )
-    return f"{network}-on-{name}-{digest(content)[:8]}"
+
+    def name(data_hash: str, network_hash: str) -> str:
+        tasks = [data.fingerprint, data.loss, data.multi_head]
+        content = [tasks, data_hash, [architecture.name, network_hash], weights]
+        return f"{network}-on-{dataset}-{digest(content)[:8]}"
+
+    today = name(data_code.identity, network_code.identity)
+    return names.choose(today, name(data_code.former, network_code.former))

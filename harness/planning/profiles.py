@@ -30,14 +30,15 @@ class Profile:
     """The same, for experiments that run on several."""
 
     def datasets_of(self, experiment: str) -> list[str]:
-        experiment = "continual" if experiment == "tuning" else experiment
-        return self.sequences.get(experiment, [self.datasets.get(experiment, self.dataset)])
+        """Empty where the experiment takes the common `dataset`."""
+        single = [self.datasets[experiment]] if experiment in self.datasets else []
+        return self.sequences.get(experiment, single)
 
     def on(self, dataset: str) -> Self:
         """The profile with that data set's overrides applied."""
         changes = self.overrides.get(dataset, {})
         settings = {
-            name: _merged(own, changes.get(name, {})) for name, own in self.settings.items()
+            name: _merged(table, changes.get(name, {})) for name, table in self.settings.items()
         }
         return dataclasses.replace(self, settings=settings, overrides={})
 
@@ -49,8 +50,8 @@ def profiles() -> dict[str, Profile]:
         sequences, changes = table.pop("sequences"), overrides.get(name, {})
         table["continual"] = _merged(continual["every"]["all"], continual[name]["all"])
         for data in (continual["every"].keys() | continual[name].keys()) - {"all"}:
-            own = _merged(*(_inherited(continual[part], data) for part in ("every", name)))
-            changes.setdefault(data, {})["continual"] = own
+            merged = _merged(*(_inherited(continual[part], data) for part in ("every", name)))
+            changes.setdefault(data, {})["continual"] = merged
         found[name] = Profile(name, dataset, seeds, table, changes, others, sequences)
     return found
 
@@ -70,8 +71,8 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _inherited(tables: dict[str, Any], name: str) -> dict[str, Any]:
     """A table that says `like = OTHER` starts from that one."""
-    own = dict(tables.get(name, {}))
-    return _merged(_inherited(tables, own.pop("like")), own) if "like" in own else own
+    table = dict(tables.get(name, {}))
+    return _merged(_inherited(tables, table.pop("like")), table) if "like" in table else table
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness.experiments import EXPERIMENTS
+from fsdbench.harness.planning.experiment import listed_experiments
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.papers import published
 from fsdbench.reports.papers.display_order import CIFAR, benchmark_of
@@ -43,15 +43,15 @@ class PaperOutput:
 
 def _cells(rows: Mapping[str, Collection[str]]) -> list[Part]:
     """Those that a published table fills."""
-    benchmarks = sorted({benchmark for own in rows.values() for benchmark in own})
+    benchmarks = sorted({benchmark for cells in rows.values() for benchmark in cells})
     return [
-        Part("continual", benchmark, [label for label, own in rows.items() if benchmark in own])
+        Part("continual", benchmark, [label for label, cells in rows.items() if benchmark in cells])
         for benchmark in benchmarks
     ]
 
 
 _TABLE_8 = {label: published.TRANSFER[label] for label in published.TABLE_8}
-_TABLE_2 = {label: own for label, own in published.TRANSFER.items() if label not in _TABLE_8}
+_TABLE_2 = {label: cells for label, cells in published.TRANSFER.items() if label not in _TABLE_8}
 _FIGURE_3 = [Part("fidelity"), Part("minimization")]
 
 PAPER_OUTPUTS = {
@@ -95,12 +95,12 @@ PAPER_OUTPUTS = {
 
 
 def canonical(name: str) -> str:
-    """An experiment's name or an exhibit's. "Figure 3a" and "fig3a" are `figure-3a`."""
+    """An experiment's name or a paper output's. "Figure 3a" and "fig3a" are `figure-3a`."""
     numbered = re.fullmatch(r"(fig|tab)(?:ure|le)?[-_. ]*(\d+[a-z]?)", name.lower())
     if numbered:
         name = f"{'figure' if numbered[1] == 'fig' else 'table'}-{numbered[2]}"
-    if name not in EXPERIMENTS and name not in PAPER_OUTPUTS:
-        raise FsdError.unknown("experiment, figure or table", name, [*EXPERIMENTS, *PAPER_OUTPUTS])
+    if name not in (known := [*listed_experiments(), *PAPER_OUTPUTS]):
+        raise FsdError.unknown("experiment, figure or table", name, known)
     return name
 
 
@@ -112,8 +112,8 @@ def parts_of(names: Sequence[str]) -> list[Part]:
     ]
 
 
-def whereabouts(names: Sequence[str], folder: Path) -> Iterator[str]:
-    """A line for each exhibit among the names."""
+def output_files(names: Sequence[str], folder: Path) -> Iterator[str]:
+    """A line for each figure or table among the names."""
     for name in (name for name in dict.fromkeys(names) if name in PAPER_OUTPUTS):
         files = [
             str(path)

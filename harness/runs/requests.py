@@ -1,4 +1,4 @@
-"""From what the user chose to runs that are known to be able to start: one for each data set."""
+"""From what the user chose to plans that are known to be able to start: one for each data set."""
 
 import dataclasses
 from collections import defaultdict
@@ -9,20 +9,19 @@ import torch
 
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING
-from fsdbench.harness.experiments.continual.experiment import remarks
-from fsdbench.harness.experiments.continual.tuned import TunedValues
+from fsdbench.harness.identity.names import Names
+from fsdbench.harness.planning.experiment import EXPERIMENTS, Request, listed_experiments
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.preflight import preflight
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import Profile, profiles
 from fsdbench.harness.runs.paper_outputs import Part
+from fsdbench.harness.runs.plans import Plan
 from fsdbench.harness.runs.results import PieceName
-from fsdbench.harness.runs.run import Request, plan
 
 
 def plan_requests(
-    experiments: Sequence[str],
+    parts: Sequence[Part],
     profile: Profile,
     choice: Choice,
     *,
@@ -32,110 +31,103 @@ def plan_requests(
     device: str,
     plugins: Sequence[Path],
     say: Callable[[str], None],
+    names: Names,
     named: Collection[str] = (),
-    tuned: TunedValues | None = None,
-    parts: Sequence[Part] = (),
+    tuned: Path | None = None,
     held: Collection[PieceName] = (),
-) -> list[Request]:
+) -> list[Plan]:
     """Loads and checks everything, so that bad input raises `FsdError` before any job.
 
-    An experiment that has `parts` is narrowed to those.
+    The `held` pieces need not be run. `Request` explains the other arguments.
     """
     for method in methods if "estimators" in named else ():
-        if not any(map(method.takes_part_in, experiments)):
-            own = sorted(filter(method.takes_part_in, EXPERIMENTS))
-            places = f"experiment{'s' * (len(own) > 1)} {' and '.join(own)}"
+        if not any(EXPERIMENTS.find(part.experiment).admits(method) for part in parts):
+            others = sorted(n for n, kind in listed_experiments().items() if kind.admits(method))
+            places = f"experiment{'s' * (len(others) > 1)} {' and '.join(others)}"
             raise FsdError(f"{method.label} is for the {places} only.")
-    if "distance" in named and (removing := [name for name in experiments if name in REMOVING]):
-        say(
-            f"In {' and '.join(removing)}, the distance follows from the loss, not from --distance."
-        )
-    requests = []
-    for (dataset, is_toy), own_parts in _groups(experiments, parts, profile, choice).items():
-        names = list(dict.fromkeys(part.experiment for part in own_parts))
-        subject = load_problem(Choice() if is_toy else choice, dataset)
-        data = subject.data
-        if choice.data_dir is not None and DATASETS[dataset].embedded and not is_toy:
+    plans = []
+    for (dataset, fixed_data), group in _groups(parts, profile, choice).items():
+        problem = load_problem(Choice() if fixed_data else choice, dataset, names)
+        data = problem.data
+        if choice.data_dir is not None and DATASETS[dataset].embedded and not fixed_data:
             say(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
         for note in data.notes:
             say(note)
+        for part in group:
+            if data.tasks < (needed := EXPERIMENTS.find(part.experiment).min_tasks):
+                raise FsdError(
+                    f"The experiment {part.experiment} needs {needed} tasks or more, and "
+                    f"{dataset} has {data.tasks}."
+                )
         request = Request(
-            names,
-            profile.on(subject.kind),
+            profile.on(problem.kind),
             data,
+            problem.architecture,
             methods,
             seeds,
             distance,
             device,
-            subject.architecture,
-            subject.weights,
+            problem.weights,
             plugins,
             named,
             tuned,
-            own_parts,
-            held,
+            names,
         )
-        if data.tasks < 2 and set(names) - set(REMOVING):
-            raise FsdError(
-                f"The experiments need a second task, and {dataset} has none. Only influence and "
-                "mislabels do without."
-            )
-        if "mislabels" in names and data.loss != "cross-entropy":
-            raise FsdError(f"mislabels needs classes, but {data.name} has the {data.loss} loss.")
-        if not subject.is_ours:
-            here = device if torch.cuda.is_available() else "cpu"  # A login node has no GPU.
-            anchor = dataclasses.replace(request.anchor(seeds[0]), device=here)
-            cautions = preflight(anchor, distance)
-            for note in (*cautions, f"The results are named {data.name}."):
-                say(note)
-            data = dataclasses.replace(data, notes=(*data.notes, *cautions))
-        if set(names) & set(LEARNING):  # Their planning finds options that do not fit.
-            learning = [name for name in names if name in LEARNING]
-            entries = plan(dataclasses.replace(request, experiments=learning))[0].values()
-            if names == ["tuning"] and not entries and "estimators" in named:
-                raise FsdError(f"On {dataset}, none of these methods has a strength to tune.")
-            for remark in remarks(request, entries):
-                say(remark)
-        requests.append(dataclasses.replace(request, data=data))
-    return requests
+        plan = Plan.of(request if problem.is_built_in else _checked(request, say), group)
+        plans.append(plan.without(held) if held else plan)
+    for remark in dict.fromkeys(remark for plan in plans for remark in plan.remarks):
+        say(remark)
+    return plans
 
 
 def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], None]) -> list[str]:
-    """All that suit the subject, without those that would be costly on it.
-
-    Continual learning would first take a search for each method, where none has a tuned value.
-    """
+    """All that suit the problem, without those that would be costly on it."""
+    kinds = listed_experiments()
     if choice.is_left_to_the_profile:
-        return list(EXPERIMENTS)
-    for name in REMOVING:
-        if any(choice.dataset in own.datasets_of(name) for own in profiles().values()):
+        return list(kinds)
+    for name, kind in kinds.items():
+        # Such a data set has one task, which is too few for the other experiments.
+        is_for_it = any(choice.dataset in p.datasets_of(name) for p in profiles().values())
+        if kind.min_tasks == 1 and is_for_it:
             return [name]
-    say("The experiments influence and mislabels run on this data only if you name them.")
-    tuned = dataclasses.replace(choice, dataset=None).is_left_to_the_profile
-    tuned = tuned and choice.dataset in profile.datasets_of("continual")
-    if not tuned:
-        say("The experiment continual runs on this data or network only if you name it.")
-    return [
+    only_data = dataclasses.replace(choice, dataset=None).is_left_to_the_profile
+    usual = [name for name, kind in kinds.items() if not kind.fixed_data]
+    costly = [
         name
-        for name in EXPERIMENTS
-        if name not in (*LEARNING, *REMOVING) or (tuned and name == "continual")
+        for name in usual
+        if kinds[name].only_if_named
+        and not (only_data and choice.dataset in kinds[name].datasets(profile))
     ]
+    say(f"On this data or network, these run only if you name them: {', '.join(costly)}.")
+    return [name for name in usual if name not in costly]
+
+
+def _checked(request: Request, say: Callable[[str], None]) -> Request:
+    """With the cautions of a preflight among the data's notes."""
+    data, device = request.data, request.device
+    here = device if torch.cuda.is_available() else "cpu"  # A login node has no GPU.
+    anchor = dataclasses.replace(request.anchor(request.seeds[0]), device=here)
+    cautions = preflight(anchor, request.distance)
+    for note in (*cautions, f"The results are named {data.name}."):
+        say(note)
+    data = dataclasses.replace(data, notes=(*data.notes, *cautions))
+    return dataclasses.replace(request, data=data)
 
 
 def _groups(
-    experiments: Sequence[str], parts: Sequence[Part], profile: Profile, choice: Choice
+    parts: Sequence[Part], profile: Profile, choice: Choice
 ) -> dict[tuple[str, bool], list[Part]]:
-    """The work by data set, and by whether that is a toy's, which no flag changes."""
+    """The parts by data set, and by whether their experiment has `fixed_data`."""
     groups = defaultdict(list)
-    for name in experiments:
-        own = [part for part in parts if part.experiment == name] or [Part(name)]
+    for name, kind in sorted(EXPERIMENTS.available().items(), key=lambda item: item[1].order):
+        asked = [part for part in parts if part.experiment == name]
         datasets = [profile.dataset if choice.dataset is None else choice.dataset]
-        if choice.is_left_to_the_profile or name == "toy":
-            datasets = profile.datasets_of(name)
-        places = [(at, part) for at in datasets for part in own if part.covers(at)]
-        # The user's own data takes the paper's place, and so does a stand-in for Split CIFAR.
+        if choice.is_left_to_the_profile or kind.fixed_data:
+            datasets = kind.datasets(profile)
+        places = [(at, part) for at in datasets for part in asked if part.covers(at)]
+        # The user's data takes the paper's place, and so does a stand-in for Split CIFAR.
         placed = {part.name for _, part in places}
-        places += [(datasets[0], part) for part in own if part.name not in placed]
+        places += [(datasets[0], part) for part in asked if part.name not in placed]
         for dataset, part in places:
-            groups[dataset, name == "toy"].append(part)
+            groups[dataset, kind.fixed_data].append(part)
     return groups

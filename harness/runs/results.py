@@ -6,7 +6,7 @@ A piece is one experiment's rows for one profile, data set, distance, method and
 import csv
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from fsdbench.estimators.basics.files import replacing
 from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
+from fsdbench.harness.identity.names import Names
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.folder.reading import (
     FORMAT_VERSION,
@@ -59,8 +60,15 @@ def held_pieces(folder: Path) -> frozenset[PieceName]:
     rows = Counter((name, piece_key(row)) for name in tables for row in read_rows(folder, name))
     named = (((record["experiment"], piece_key(record)), record) for record in records)
     return frozenset(
-        name for name, own in named if own["status"] != "failed" and own["rows"] == rows[name]
+        name for name, piece in named if piece["status"] != "failed" and piece["rows"] == rows[name]
     )
+
+
+def names_in_use(folder: Path, tuned: Path | None) -> Names:
+    manifest = read_manifest(folder) if (folder / "run.json").exists() else {"pieces": []}
+    in_results = {piece[key] for piece in manifest["pieces"] for key in ("dataset", "source")}
+    tuned_text = tuned.read_text("utf-8", "replace") if tuned and tuned.is_file() else ""
+    return Names(dict(manifest.get("former_names", {})), in_results, tuned_text)
 
 
 @contextmanager
@@ -90,7 +98,13 @@ def claim(folder: Path) -> Iterator[JobStore]:
         yield store
 
 
-def add_pieces(folder: Path, pieces: Sequence[Piece], run_id: str, run: dict[str, Any]) -> None:
+def add_pieces(
+    folder: Path,
+    pieces: Sequence[Piece],
+    run_id: str,
+    run: dict[str, Any],
+    former_names: Mapping[str, str] | None = None,
+) -> None:
     """Replace these pieces' rows. One that failed keeps its earlier rows, and is marked."""
     manifest = read_manifest(folder)
     records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
@@ -115,6 +129,8 @@ def add_pieces(folder: Path, pieces: Sequence[Piece], run_id: str, run: dict[str
     runs = manifest["runs"] | {run_id: run}
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
+    if former_names:
+        manifest["former_names"] = manifest.get("former_names", {}) | dict(former_names)
     _write_manifest(folder, manifest)
 
 

@@ -13,6 +13,7 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import placement
 from fsdbench.harness.architectures import Architecture
+from fsdbench.harness.engine.costs import Cost, task_size
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.training.loop import Training, accuracy, outputs_of, train
@@ -21,7 +22,7 @@ from fsdbench.harness.training.losses import constant_score
 
 @dataclass(frozen=True)
 class Weights:
-    """The user's own anchor: the state of the whole network."""
+    """An anchor that the user gave: the state of the whole network."""
 
     checksum: str
     tensors: dict[str, Tensor] = field(compare=False)
@@ -33,18 +34,23 @@ class Anchor(Job):
     training: Training
     seed: int
     device: str
-    architecture: Architecture | None = None
-    """None: the data set's own."""
+    architecture: Architecture
     weights: Weights | None = None
     """If given, nothing is trained."""
-
-    def __post_init__(self) -> None:
-        if self.architecture is None:  # Filled in, so that its source is part of the key.
-            object.__setattr__(self, "architecture", Architecture.named(self.data.network))
 
     @property
     def title(self) -> str:
         return f"the anchor of seed {self.seed}"
+
+    def cost(self) -> Cost:
+        return self.cost_of(0 if self.weights else self.training.rows(self.size(1)))
+
+    def cost_of(self, rows: float) -> Cost:
+        """For any job that uses this anchor's data and architecture."""
+        return Cost(rows, self.data, self.architecture)
+
+    def size(self, task: int) -> int:
+        return task_size(self.data, task)
 
     def run(self, *needed: Result) -> Result:
         """The weights, and a row on how well they do task 1."""
@@ -88,7 +94,6 @@ class Anchor(Job):
 
     def initial_network(self) -> nn.Module:
         """Task 1's view of a new network, with the user's weights if there are any."""
-        assert self.architecture is not None
         network = self.architecture.new(self.data, self.seed)
         if self.weights is not None:
             network.load_state_dict(self.weights.tensors)

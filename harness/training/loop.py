@@ -38,6 +38,10 @@ class Training:
         per_epoch = math.ceil(len(examples.inputs) / self.batch_size)
         return max(self.epochs * per_epoch, self.least_steps)
 
+    def rows(self, examples: int) -> int:
+        """About how many rows all its steps take."""
+        return max(self.epochs * examples, self.least_steps * self.batch_size)
+
 
 def train(
     model: nn.Module,
@@ -101,14 +105,16 @@ def shuffled_batches(
 ) -> Iterator[Examples]:
     """Epoch after epoch. If `model` normalizes batches, a lone last row is left out."""
     modules = () if model is None else model.modules()
-    least = 2 if size > 1 and any(isinstance(m, _BatchNorm) and m.training for m in modules) else 1
-    if len(examples.inputs) < least:
-        raise FsdError(f"Training needs {least} examples or more, not {len(examples.inputs)}.")
+    min_rows = (
+        2 if size > 1 and any(isinstance(m, _BatchNorm) and m.training for m in modules) else 1
+    )
+    if len(examples.inputs) < min_rows:
+        raise FsdError(f"Training needs {min_rows} examples or more, not {len(examples.inputs)}.")
     generator = torch.Generator().manual_seed(seed)
     while True:
         order = torch.randperm(len(examples.inputs), generator=generator)
         for rows in order.to(examples.inputs.device).split(size):
-            if len(rows) >= least:
+            if len(rows) >= min_rows:
                 yield examples.select(rows)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
 from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
 from fsdbench.harness.experiments.continual.search import Search, Tuned, best_of
@@ -12,8 +13,8 @@ from fsdbench.harness.learners.interface import Diverged, Learner
 
 @dataclass(frozen=True, eq=False)
 class ContinualJob(Job):
-    course: ContinualSetup
-    entrant: ConfiguredMethod
+    setup: ContinualSetup
+    configured: ConfiguredMethod
     tuned: Tuned | Search | None
     """None: the method has no strength."""
     chosen_by: str
@@ -23,11 +24,14 @@ class ContinualJob(Job):
 
     @property
     def title(self) -> str:
-        return f"{self.entrant.method.label} on {self.course.data.name}, seed {self.course.seed}"
+        return f"{self.configured.method.label} on {self.setup.data.name}, seed {self.setup.seed}"
+
+    def cost(self) -> Cost:
+        return self.configured.cost(self.setup)
 
     def prepare(self, needed: tuple[Result, ...]) -> tuple[Learner, Tuned | None]:
         tuned = best_of(needed[0].rows) if isinstance(self.tuned, Search) else self.tuned
-        return self.entrant.learner(**({} if tuned is None else tuned.point.options)), tuned
+        return self.configured.learner(**({} if tuned is None else tuned.point.options)), tuned
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +43,10 @@ class ContinualRun(ContinualJob):
 
     def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
         learner, tuned = self.prepare(needed)
-        course, saved = self.course, checkpoint.read()
-        matrix, tasks = list(saved.rows), course.scenario.tasks
-        state = {name: tensor.to(course.device) for name, tensor in saved.tensors.items()}
-        stages = course.stages(learner, state, matrix[-1]["learned"] if matrix else 0)
+        setup, saved = self.setup, checkpoint.read()
+        matrix, tasks = list(saved.rows), setup.scenario.tasks
+        state = {name: tensor.to(setup.device) for name, tensor in saved.tensors.items()}
+        stages = setup.stages(learner, state, matrix[-1]["learned"] if matrix else 0)
         del state, saved
         try:
             for state, rows in stages:
@@ -57,9 +61,9 @@ class ContinualRun(ContinualJob):
             }
         choice = dict.fromkeys(("strength", "penalty_distance", "temperature"))
         row = {
-            "method": self.entrant.method.name,
-            "scenario": "multi-head" if course.data.multi_head else "single-head",
-            "network": course.architecture.name,
+            "method": self.configured.method.name,
+            "scenario": "multi-head" if setup.data.multi_head else "single-head",
+            "network": setup.architecture.name,
             "tasks": tasks,
             "epochs": learner.epochs,
             **(choice if tuned is None else tuned.point.columns),

@@ -14,6 +14,8 @@ from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators.distances import DISTANCES
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
 from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
@@ -33,7 +35,7 @@ class Budget:
     """The coarse grid, which is tried with each distance before the best point's neighbours."""
     validation_share: float
     epoch_share: float
-    """Of each method's own epochs, rounded up."""
+    """Of each method's epochs, rounded up."""
     tasks: int | None = None
     screening_examples: int | None = None
     """If set, the first trials train on this many examples a task, and cannot win."""
@@ -85,23 +87,30 @@ def best_of(trials: Sequence[Row]) -> Tuned:
 class Search(Job):
     """A row for each trial."""
 
-    course: ContinualSetup
-    entrant: ConfiguredMethod
+    setup: ContinualSetup
+    configured: ConfiguredMethod
     budget: Budget
 
     @classmethod
-    def of(cls, course: ContinualSetup, entrant: ConfiguredMethod, budget: Budget) -> Self:
+    def of(cls, setup: ContinualSetup, configured: ConfiguredMethod, budget: Budget) -> Self:
         shortened = dataclasses.replace(
-            course,
+            setup,
             seed=SEED,
-            tasks=min(course.scenario.tasks, budget.tasks or course.data.tasks),
+            tasks=min(setup.scenario.tasks, budget.tasks or setup.data.tasks),
             validation_share=budget.validation_share,
         )
-        return cls(shortened, entrant, budget)
+        return cls(shortened, configured, budget)
 
     @property
     def title(self) -> str:
-        return f"tuning of {self.entrant.method.label} on {self.course.data.name}"
+        return f"tuning of {self.configured.method.label} on {self.setup.data.name}"
+
+    def cost(self) -> Cost:
+        budget = self.budget
+        screened = dataclasses.replace(self.setup, max_examples=budget.screening_examples)
+        short, full = (self.configured.cost(s, budget.epoch_share) for s in (screened, self.setup))
+        rows = budget.screenings * short.rows + (budget.trials - budget.screenings) * full.rows
+        return full._replace(rows=rows)
 
     def run(self, *needed: Result) -> Result:
         return self.resume(Checkpoint())
@@ -129,8 +138,8 @@ class Search(Job):
         return Result(trials)
 
     def _grid(self) -> Iterator[Point]:
-        options = self.entrant.options
-        if self.entrant.method.is_learner:
+        options = self.configured.options
+        if self.configured.method.is_learner:
             kinds: list[Any] = [(None, None)]
         elif "distance" in options:
             kinds = [(options["distance"], options.get("temperature", 1.0))]
@@ -147,27 +156,30 @@ class Search(Job):
         best = best_of(trials).point
         if best.distance in refusals:
             raise refusals[best.distance]
+        takes_logits = best.distance is not None and DISTANCES.find(best.distance).activation
         for halvings in count():
             for sign in (1, -1):
                 yield best._replace(strength=_shifted(best.strength, sign * 0.5**halvings))
-            if not halvings and best.distance == "kl" and "temperature" not in self.entrant.options:
+            if not halvings and takes_logits and "temperature" not in self.configured.options:
                 # A higher temperature weakens the penalty, which the strength makes up for.
-                yield Point(_shifted(best.strength, 0.5), "kl", 2 * (best.temperature or 1))
+                yield Point(
+                    _shifted(best.strength, 0.5), best.distance, 2 * (best.temperature or 1)
+                )
             if halvings > 8:
                 raise FsdError(f"{self.budget.trials} trials are more than can be told apart.")
 
     def _accuracy(self, point: Point, screening: bool) -> float | None:
-        share, full = self.budget.epoch_share, self.entrant.learner()
-        learner = self.entrant.learner(
+        share, full = self.budget.epoch_share, self.configured.learner()
+        learner = self.configured.learner(
             **point.options,
             epochs=math.ceil(share * full.epochs),
             least_steps=math.ceil(share * full.least_steps),
         )
-        most = self.budget.screening_examples if screening else None
-        course = dataclasses.replace(self.course, most_examples=most)
-        last = course.scenario.tasks
+        examples = self.budget.screening_examples if screening else None
+        setup = dataclasses.replace(self.setup, max_examples=examples)
+        last = setup.scenario.tasks
         try:
-            for _, rows in course.stages(learner, tested=lambda learned: learned == last):
+            for _, rows in setup.stages(learner, tested=lambda learned: learned == last):
                 final = rows
         except Diverged:
             return None
@@ -178,9 +190,9 @@ def _finalists(trials: list[Row]) -> Iterator[Point]:
     """For each distance, the strongest penalty that did about as well as any in the screening."""
     screened = [trial for trial in trials if trial["screening"] and not trial["diverged"]]
     for distance in dict.fromkeys(trial["penalty_distance"] for trial in screened):
-        own = [trial for trial in screened if trial["penalty_distance"] == distance]
-        least = max(trial["accuracy"] for trial in own) - _SCREENING_SLACK
-        yield max(Point.of(trial) for trial in own if trial["accuracy"] >= least)
+        same = [trial for trial in screened if trial["penalty_distance"] == distance]
+        threshold = max(trial["accuracy"] for trial in same) - _SCREENING_SLACK
+        yield max(Point.of(trial) for trial in same if trial["accuracy"] >= threshold)
 
 
 def _around_the_runner_up(trials: list[Row]) -> Iterator[Point]:

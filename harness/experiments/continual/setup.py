@@ -35,7 +35,7 @@ class ContinualSetup:
     """The most tasks to learn."""
     validation_share: float | None = None
     """If set, this share of each training set is held out and tested on. No test set is read."""
-    most_examples: int | None = None
+    max_examples: int | None = None
     """To train on in each task, where some are held out."""
 
     @cached_property
@@ -50,7 +50,7 @@ class ContinualSetup:
     def training_set(self, task: int) -> Examples:
         examples = self.data.divided(task, "train")
         if self.validation_share is not None:
-            examples = examples.select(self._division(task, examples)[1][: self.most_examples])
+            examples = examples.select(self._division(task, examples)[1][: self.max_examples])
         return self._placed(examples)
 
     def test_set(self, task: int) -> Examples:
@@ -80,7 +80,7 @@ class ContinualSetup:
         state, tests = state or {}, {}
         for task in range(learned + 1, self.scenario.tasks + 1):
             with self._randomness("learn", task):
-                state = _own(learner.learn(state, task, self.training_set(task), self.scenario))
+                state = _compact(learner.learn(state, task, self.training_set(task), self.scenario))
             kept = {
                 "nbytes": sum(tensor.nbytes for tensor in state.values()),
                 "datapoints": learner.datapoints(state),
@@ -131,15 +131,15 @@ class ContinualSetup:
         return private_randomness(derive_seed(self.seed, *stream), self.scenario.device)
 
 
-def _own(state: State) -> State:
+def _compact(state: State) -> State:
     """Each tensor with just its own bytes, laid out as it would be after resuming.
 
     A view could otherwise keep a whole training set alive and uncounted.
     """
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
+    def compact(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
             return tensor.detach()
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
-    return {name: own(state[name]) for name in sorted(state)}
+    return {name: compact(state[name]) for name in sorted(state)}

@@ -1,45 +1,53 @@
-"""What `fsdbench tune` runs: a search for each method of `continual`, tuned already or not."""
+"""What `fsdbench tune` runs, and how its results reach the file of tuned values."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness.experiments.continual import experiment as continual
+from fsdbench.harness.engine.jobs import Row
+from fsdbench.harness.experiments.continual.experiment import Continual, key_of
 from fsdbench.harness.experiments.continual.search import best_of
-from fsdbench.harness.experiments.continual.tuned import TunedValues
-from fsdbench.harness.planning.experiment import Entry
-from fsdbench.harness.runs.results import Piece
-from fsdbench.harness.runs.run import Request
-
-USES = ("continual",)
+from fsdbench.harness.experiments.continual.tuned import TunedValue, TunedValues, add_tuned_values
+from fsdbench.harness.planning.experiment import Entry, Request, register_experiment
+from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.planning.profiles import Profile
 
 
-@dataclass(frozen=True)
-class Settings:
-    continual: continual.Settings
+@register_experiment("tuning")
+class Tuning(Continual):
+    """A search for each method of `continual`, tuned already or not."""
+
+    listed = False
+
+    @classmethod
+    def datasets(cls, profile: Profile) -> list[str]:
+        return Continual.datasets(profile)
+
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        for configured in self.configured_methods(request, seed):
+            if "strength" in (method := configured.method).learning:
+                raise FsdError(f"{method.label} has its strength, so there is nothing to tune.")
+            if configured.is_penalized and "strength" not in configured.options:
+                yield self.search(request, configured)
+
+    def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterator[str]:
+        if request.tuned is not None:
+            TunedValues.read(request.tuned)  # A fault in it shows now, not after the searches.
+        if not entries and "estimators" in request.named:
+            raise FsdError(f"On {request.data.name}, none of these methods has a strength to tune.")
+        return super().remarks(request, entries)
 
 
-def plan_request(settings: Settings, request: Request, seed: int) -> Iterator[Entry]:
-    for entrant in continual.entrants(settings.continual, request, seed):
-        if "strength" in entrant.method.learning:
-            raise FsdError(f"{entrant.method.label} has its strength, so there is nothing to tune.")
-        if entrant.is_penalized and "strength" not in entrant.options:
-            yield continual.search(settings.continual, request, entrant)
-
-
-def save(request: Request, pieces: Sequence[Piece], path: Path) -> list[str]:
-    """Add the searches' results to the file. Gives a warning for each at the edge."""
-    values = TunedValues.read(path) if path.exists() else TunedValues()
-    warnings = []
-    for piece in pieces:
-        if piece.rows and piece.method is not None:
-            tuned = best_of(piece.rows)
-            values.add(continual.key_of(request, piece.method), piece.method, tuned)
-            if tuned.at_edge:
-                warnings.append(
-                    f"Warning: the best strength of {piece.method.label} on {request.data.name}, "
-                    f"{tuned.point.strength:g}, lies at the edge of those tried."
-                )
-    values.write(path)
+def save(request: Request, searches: Iterable[tuple[Method, list[Row]]], path: Path) -> list[str]:
+    """Add each method's best trial to the file. Gives a warning for each at the edge."""
+    entries, warnings = {}, []
+    for method, trials in searches:
+        (profile, dataset, label), tuned = key_of(request, method), best_of(trials)
+        entries[profile, request.names.aliases(dataset)[0], label] = TunedValue.of(method, tuned)
+        if tuned.at_edge:
+            warnings.append(
+                f"Warning: the best strength of {method.label} on {request.data.name}, "
+                f"{tuned.point.strength:g}, lies at the edge of those tried."
+            )
+    add_tuned_values(path, entries)
     return warnings

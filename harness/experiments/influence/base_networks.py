@@ -11,6 +11,7 @@ from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.networks.handling import freeze
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import accuracy, descend, outputs_of, shuffled_batches
@@ -44,28 +45,36 @@ class Division(NamedTuple):
 class BaseNetwork(Job):
     """The weights, and a row with the chosen rate."""
 
-    subject: Anchor
+    anchor: Anchor
     """Gives the data, the architecture and the seed. It is not run."""
     recipe: Recipe
 
     @property
     def title(self) -> str:
-        return f"the base network on {self.subject.data.name}, seed {self.subject.seed}"
+        return f"the base network on {self.anchor.data.name}, seed {self.anchor.seed}"
 
     @property
     def distance(self) -> str:
         """The loss's Bregman divergence."""
-        return "kl" if self.subject.data.loss == "cross-entropy" else "euclidean"
+        return "kl" if self.anchor.data.loss == "cross-entropy" else "euclidean"
 
     @property
     def _is_given(self) -> bool:
         """The user's weights are taken as they are, unless they have yet to meet wrong labels."""
-        return self.subject.weights is not None and not self.recipe.corrupted_share
+        return self.anchor.weights is not None and not self.recipe.corrupted_share
+
+    @property
+    def size(self) -> int:
+        """About how many examples it is trained on."""
+        return min(self.anchor.size(1), self.recipe.most_examples or self.anchor.size(1))
+
+    def cost(self) -> Cost:
+        return self.anchor.cost_of(len(self.recipe.rates) * self.recipe.epochs * self.size)
 
     def run(self, *needed: Result) -> Result:
-        division, loss = self.division(), self.subject.data.loss
+        division, loss = self.division(), self.anchor.data.loss
         if self._is_given:
-            return Result([{"base_lr": None}], self.subject.initial_network().state_dict())
+            return Result([{"base_lr": None}], self.anchor.initial_network().state_dict())
         inputs, labels = division.validation
         best, lowest = None, math.inf
         for rate in self.recipe.rates:
@@ -78,27 +87,27 @@ class BaseNetwork(Job):
         return Result([row], best[1].state_dict())
 
     def network(self, result: Result) -> nn.Module:
-        return freeze(self.subject.network(result))
+        return freeze(self.anchor.network(result))
 
     def division(self) -> Division:
-        subject, recipe = self.subject, self.recipe
-        if subject.data.loss == "binary":
+        anchor, recipe = self.anchor, self.recipe
+        if anchor.data.loss == "binary":
             raise Unsupported("No distance is the binary loss's divergence. Give two logits.")
-        examples = subject.examples(1)
+        examples = anchor.examples(1)
         if len(examples.inputs) < _MIN_EXAMPLES:
             raise Unsupported(f"Influence needs {_MIN_EXAMPLES} examples or more.")
-        generator = torch.Generator().manual_seed(derive_seed(subject.seed, "influence"))
+        generator = torch.Generator().manual_seed(derive_seed(anchor.seed, "influence"))
         order = torch.randperm(len(examples.inputs), generator=generator)
         share = 0 if self._is_given else recipe.validation_share
         count = min(round((1 - share) * len(order)), recipe.most_examples or len(order))
         rows, held_out = order[:count], order[count : round(count / (1 - share))]
         (training, corrupted), (validation, _) = (
-            self._corrupted(examples.select(own), generator) for own in (rows, held_out)
+            self._corrupted(examples.select(part), generator) for part in (rows, held_out)
         )
         return Division(training, validation, rows, corrupted)
 
     def _corrupted(self, examples: Examples, generator: torch.Generator) -> tuple[Examples, Tensor]:
-        labels, data = examples.labels, self.subject.data
+        labels, data = examples.labels, self.anchor.data
         if not self.recipe.corrupted_share:
             return examples, torch.zeros(len(labels), dtype=torch.bool)
         if data.loss != "cross-entropy" or labels.ndim != 1 or data.classes < 2:
@@ -109,10 +118,10 @@ class BaseNetwork(Job):
         return Examples(examples.inputs, (labels + shifts.to(labels)) % data.classes), chosen
 
     def _trained(self, examples: Examples, rate: float) -> nn.Module:
-        model, seed, recipe = self.subject.initial_network().train(), self.subject.seed, self.recipe
+        model, seed, recipe = self.anchor.initial_network().train(), self.anchor.seed, self.recipe
 
         def objective(batch: Examples) -> Tensor:
-            return loss_of(self.subject.data.loss, model(batch.inputs), batch.labels)
+            return loss_of(self.anchor.data.loss, model(batch.inputs), batch.labels)
 
         optimizer = torch.optim.SGD(model.parameters(), rate)
         batches = shuffled_batches(examples, recipe.batch_size, derive_seed(seed, "base"), model)

@@ -9,56 +9,73 @@ from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.influence.response import Response
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.engine.meters import work_clock
-from fsdbench.harness.experiments.influence import setup as removals
 from fsdbench.harness.experiments.influence.conjugate import classical_influence
-from fsdbench.harness.experiments.influence.setup import Removal, gets, is_main, numbers
-from fsdbench.harness.planning.experiment import Entry
+from fsdbench.harness.experiments.influence.controls import (
+    ConjugateGradients,
+    NoFsd,
+    Pbrf,
+    TrainingLoss,
+)
+from fsdbench.harness.experiments.influence.setup import (
+    InfluenceExperiment,
+    InfluenceSetup,
+    gets,
+    numbers,
+)
+from fsdbench.harness.planning.experiment import Entry, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.runs.run import Request
 
 
+@register_experiment("influence")
 @dataclass(frozen=True)
-class Settings(removals.Settings):
+class Influence(InfluenceExperiment):
+    """Self-influence with each estimate as the FSD term, against the PBRF (Table 4)."""
+
+    order = 8
+    controls = (Pbrf, ConjugateGradients, NoFsd, TrainingLoss)
+    references = (Pbrf, NoFsd, TrainingLoss)
+
     points: int
     dampings: list[float]
-    """Tried beside the schedule's own, by the main methods."""
+    """Tried beside the schedule's damping, by the main methods."""
     sweep_seeds: int
     """How many of the profile's seeds get those."""
     cg_tolerance: float
     cg_iterations: int
 
-
-def plan_request(settings: Settings, request: Request, seed: int) -> Iterator[Entry]:
-    for removal in removals.removals(
-        settings, request, seed, "influence", ("pbrf", "none", "loss")
-    ):
-        method, dampings = removal.method, [removal.schedule.damping]
-        if is_main(settings, request, method) and gets(request, seed, settings.sweep_seeds):
-            dampings += settings.dampings
-        exact = dataclasses.replace(removal, method=Method.control("pbrf"))
-        truths = tuple(GroundTruth(exact, settings.points, damping) for damping in dampings)
-        job = Scores(removal, truths, settings.cg_tolerance, settings.cg_iterations)
-        yield Entry(method, job, distance=removal.base.distance)
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        for setup in self.setups(request, seed):
+            dampings = [setup.schedule.damping]
+            if self.is_main(request, setup.method) and gets(request, seed, self.sweep_seeds):
+                dampings += self.dampings
+            exact = dataclasses.replace(setup, method=Method.from_control(Pbrf))
+            truths = tuple(GroundTruth(exact, self.points, damping) for damping in dampings)
+            job = Scores(setup, truths, self.cg_tolerance, self.cg_iterations)
+            yield Entry(setup.method, job, distance=setup.base.distance)
 
 
 @dataclass(frozen=True, eq=False)
 class GroundTruth(Job):
-    removal: Removal
+    setup: InfluenceSetup
     points: int
     damping: float
 
     @property
     def title(self) -> str:
-        return f"the truth at damping {self.damping:g}: {self.removal}"
+        return f"the truth at damping {self.damping:g}: {self.setup}"
 
     def needs(self) -> list[Job]:
-        return [self.removal.base]
+        return [self.setup.base]
+
+    def cost(self) -> Cost:
+        return self.setup.cost(self.points)
 
     def run(self, *needed: Result) -> Result:
-        training = self.removal.base.division().training
-        response = self.removal.response(needed[0], training, "truth")
+        training = self.setup.base.division().training
+        response = self.setup.response(needed[0], training, "truth")
         found = dataclasses.replace(response, damping=self.damping).solve(*self.removed(training))
         return Result(tensors={"scores": found.scores})
 
@@ -71,29 +88,32 @@ class GroundTruth(Job):
 class Scores(Job):
     """A row for each damping and removed point."""
 
-    removal: Removal
+    setup: InfluenceSetup
     truths: tuple[GroundTruth, ...]
     cg_tolerance: float
     cg_iterations: int
 
     @property
     def title(self) -> str:
-        return f"influence of {self.removal}"
+        return f"influence of {self.setup}"
 
     def needs(self) -> list[Job]:
-        return [self.removal.base, *self.truths]
+        return [self.setup.base, *self.truths]
+
+    def cost(self) -> Cost:
+        return self.setup.cost(sum(truth.points for truth in self.truths))
 
     def run(self, *needed: Result) -> Result:
         trained, *solved = needed
-        division, rows = self.removal.base.division(), []
-        response = self.removal.response(trained, division.training)
+        division, rows = self.setup.base.division(), []
+        response = self.setup.response(trained, division.training)
         for truth, result in zip(self.truths, solved, strict=True):
             removed = truth.removed(division.training)
-            own = dataclasses.replace(response, damping=truth.damping)
+            damped = dataclasses.replace(response, damping=truth.damping)
             start = work_clock(removed.inputs.device)
-            scores, residuals = self._scores(own, division.training, removed)
+            scores, residuals = self._scores(damped, division.training, removed)
             seconds = (work_clock(removed.inputs.device) - start) / len(scores)
-            common: Row = {"method": self.removal.method.name, "damping": truth.damping}
+            common: Row = {"method": self.setup.method.name, "damping": truth.damping}
             if truth is not self.truths[0]:
                 common["headline"] = False
             columns = division.rows.tolist(), *map(numbers, (result.tensors["scores"], scores))
@@ -112,10 +132,10 @@ class Scores(Job):
         self, response: Response, training: Examples, removed: Examples
     ) -> tuple[Tensor, Tensor]:
         """And the residuals, which only `cg` has."""
-        if self.removal.is_control("cg"):
+        if self.setup.method.control is ConjugateGradients:
             settings = response.distance, response.damping, self.cg_tolerance, self.cg_iterations
             return classical_influence(response.anchor, training.inputs, removed, *settings)
-        if self.removal.is_control("loss"):
+        if self.setup.method.control is TrainingLoss:
             scores = response.losses(*removed)
         else:
             scores = response.solve(*removed).scores

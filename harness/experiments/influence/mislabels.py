@@ -10,65 +10,76 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.influence.response import Response
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments.influence import setup as removals
 from fsdbench.harness.experiments.influence.base_networks import Division
-from fsdbench.harness.experiments.influence.setup import Removal, gets, numbers
-from fsdbench.harness.planning.experiment import Entry
-from fsdbench.harness.runs.run import Request
+from fsdbench.harness.experiments.influence.controls import NoFsd, Pbrf, RandomOrder, TrainingLoss
+from fsdbench.harness.experiments.influence.setup import (
+    InfluenceExperiment,
+    InfluenceSetup,
+    gets,
+    numbers,
+)
+from fsdbench.harness.planning.experiment import Entry, Request, register_experiment
 
 CHECKS = "mislabel_checks"
 
 
+@register_experiment("mislabels")
 @dataclass(frozen=True)
-class Settings(removals.Settings):
+class Mislabels(InfluenceExperiment):
+    """How soon a ranking by self-influence finds corrupted labels (Figure 6)."""
+
+    order = 9
+    controls = (Pbrf, NoFsd, TrainingLoss, RandomOrder)
+    references = (TrainingLoss, RandomOrder)
+
     chains: int
     checks: int
     """Examples that get the full optimization too. Half of them have a corrupted label."""
     seeds: int
     """How many of the profile's seeds are run."""
 
-
-def plan_request(settings: Settings, request: Request, seed: int) -> Iterator[Entry]:
-    if not gets(request, seed, settings.seeds):
-        return
-    for removal in removals.removals(settings, request, seed, "mislabels", ("loss", "random")):
-        job = Ranking(removal, settings.chains, settings.checks)
-        further = (CHECKS,) if job.optimizes else ()
-        yield Entry(removal.method, job, distance=removal.base.distance, further_tables=further)
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        if (data := request.data).loss != "cross-entropy":
+            raise FsdError(f"mislabels needs classes, but {data.name} has the {data.loss} loss.")
+        for setup in self.setups(request, seed) if gets(request, seed, self.seeds) else ():
+            job = Ranking(setup, self.chains, self.checks)
+            further = (CHECKS,) if setup.optimizes else ()
+            yield Entry(setup.method, job, distance=setup.base.distance, further_tables=further)
 
 
 @dataclass(frozen=True, eq=False)
 class Ranking(Job):
     """A row for each corrupted example, with its place among all; and the checks' rows."""
 
-    removal: Removal
+    setup: InfluenceSetup
     chains: int
     checks: int
 
     @property
     def title(self) -> str:
-        return f"mislabels of {self.removal}"
-
-    @property
-    def optimizes(self) -> bool:
-        return not (self.removal.is_control("loss") or self.removal.is_control("random"))
+        return f"mislabels of {self.setup}"
 
     def needs(self) -> list[Job]:
-        return [self.removal.base]
+        return [self.setup.base]
+
+    def cost(self) -> Cost:
+        return self.setup.cost(self.chains + self.checks)
 
     def run(self, *needed: Result) -> Result:
-        division = self.removal.base.division()
-        response = self.removal.response(needed[0], division.training)
+        division = self.setup.base.division()
+        response = self.setup.response(needed[0], division.training)
         scores = self._scores(response, division)
         common = {
             "table": "mislabels",
-            "method": self.removal.method.name,
+            "method": self.setup.method.name,
             "examples": len(scores),
-            "chains": self.chains if self.optimizes else None,
-            "steps": response.steps if self.optimizes else None,
+            "chains": self.chains if self.setup.optimizes else None,
+            "steps": response.steps if self.setup.optimizes else None,
             "diverged": bool(scores.isnan().any()),
         }
         if common["diverged"]:
@@ -79,15 +90,15 @@ class Ranking(Job):
             common | {"point": int(division.rows[order[place]]), "rank": place + 1}
             for place in division.corrupted[order].nonzero().flatten().tolist()
         ]
-        checks = self._checks(response, division, scores) if self.optimizes else ()
+        checks = self._checks(response, division, scores) if self.setup.optimizes else ()
         return Result([*rows, *checks])
 
     def _scores(self, response: Response, division: Division) -> Tensor:
-        seed = derive_seed(self.removal.base.subject.seed, "mislabels")
-        if self.removal.is_control("random"):
+        seed = derive_seed(self.setup.base.anchor.seed, "mislabels")
+        if self.setup.method.control is RandomOrder:
             generator = torch.Generator().manual_seed(seed)
             return torch.rand(response.count, generator=generator, dtype=torch.float64)
-        if self.removal.is_control("loss"):
+        if self.setup.method.control is TrainingLoss:
             return response.losses(*division.training).cpu()
         return response.first_order(*division.training, self.chains, seed).scores
 

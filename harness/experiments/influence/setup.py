@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,22 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.influence.response import Penalty, Response
 from fsdbench.estimators.networks.handling import forward
+from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Result
-from fsdbench.harness.experiments import CONTROLS
 from fsdbench.harness.experiments.influence.base_networks import BaseNetwork, Recipe
-from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.runs.run import Request
+from fsdbench.harness.experiments.influence.controls import (
+    Pbrf,
+    RandomOrder,
+    TrainingLoss,
+)
+from fsdbench.harness.planning.experiment import (
+    EXPERIMENTS,
+    Entry,
+    Experiment,
+    Request,
+    controls,
+)
+from fsdbench.harness.planning.methods import Control, Method
 from fsdbench.harness.training.loop import outputs_of
 
 
@@ -35,7 +46,15 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Settings:
+class InfluenceExperiment(Experiment):
+    """It removes examples from one task, and takes the distance that goes with the task's loss."""
+
+    only_if_named = True
+    min_tasks = 1
+
+    references: ClassVar[Collection[type[Control]]]
+    """The controls that run whichever methods the user names."""
+
     base: dict[str, Any]
     """The fields of `Recipe`."""
     response: dict[str, Any]
@@ -45,9 +64,29 @@ class Settings:
     other_seeds: int
     """How many of the profile's seeds the other built-in estimators get."""
 
+    def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterator[str]:
+        if "distance" in request.named:
+            name = EXPERIMENTS.name_of(type(self))
+            yield f"In {name}, the distance follows from the loss, not from --distance."
+
+    def setups(self, request: Request, seed: int) -> Iterator["InfluenceSetup"]:
+        """One for each method that gets this seed."""
+        base = BaseNetwork(request.anchor(seed), Recipe(**self.base))
+        schedule, labels = Schedule(**self.response), {method.label for method in request.methods}
+        wanted = self.references if "estimators" in request.named else self.controls
+        joining = [c for c in self.controls if c in wanted and c.name not in labels]
+        for method in [*map(Method.from_control, joining), *request.methods]:
+            if self.is_main(request, method) or gets(request, seed, self.other_seeds):
+                yield InfluenceSetup(
+                    base, schedule, _fresh(method.with_samples(schedule.batch_size))
+                )
+
+    def is_main(self, request: Request, method: Method) -> bool:
+        return method.label in self.main or "estimators" in request.named or not method.is_built_in
+
 
 @dataclass(frozen=True)
-class Removal:
+class InfluenceSetup:
     """One method's part in one seed's experiment."""
 
     base: BaseNetwork
@@ -55,11 +94,17 @@ class Removal:
     method: Method
 
     def __str__(self) -> str:
-        subject = self.base.subject
-        return f"{self.method.label} on {subject.data.name}, seed {subject.seed}"
+        anchor = self.base.anchor
+        return f"{self.method.label} on {anchor.data.name}, seed {anchor.seed}"
 
-    def is_control(self, name: str) -> bool:
-        return self.method.is_control and self.method.name == name
+    @property
+    def optimizes(self) -> bool:
+        return self.method.control not in (TrainingLoss, RandomOrder)
+
+    def cost(self, responses: int) -> Cost:
+        """Of so many responses, which are solved together."""
+        each = 0.8 * self.schedule.epochs * self.base.size if self.optimizes else 0
+        return self.base.anchor.cost_of(responses * each)
 
     def response(self, trained: Result, training: Examples, stream: str = "method") -> Response:
         """`stream` keeps the batches of two runs of `pbrf` apart."""
@@ -75,17 +120,17 @@ class Removal:
         )
 
     def _penalty(self, network: nn.Module, training: Examples, stream: str) -> Penalty | None:
-        subject, distance = self.base.subject, self.base.distance
-        if self.is_control("pbrf"):
-            seed = derive_seed(subject.seed, "pbrf", stream)
+        anchor, distance = self.base.anchor, self.base.distance
+        if self.method.control is Pbrf:
+            seed = derive_seed(anchor.seed, "pbrf", stream)
             return _Epochs(network, training.inputs, distance, self.schedule.batch_size, seed)
-        if self.method.is_control:
+        if self.method.control is not None:
             return None
-        if self.method.name in CONTROLS:  # It would be taken for that control.
+        if self.method.name in controls():  # It would be taken for that control.
             raise Unsupported(
                 f"{self.method.name} is also a control. Give the plugin another name."
             )
-        summary = self.method.fit(network, subject.summarized(training), distance, subject.seed)
+        summary = self.method.fit(network, anchor.summarized(training), distance, anchor.seed)
         return lambda model, step: summary(model, draw=step)
 
 
@@ -112,25 +157,6 @@ class _Epochs:
         return self._distance(self._outputs[rows], forward(model, self._inputs[rows]))
 
 
-def removals(
-    settings: Settings, request: Request, seed: int, experiment: str, always: Collection[str]
-) -> Iterator[Removal]:
-    """The methods that get this seed. The controls in `always` join whatever the user names."""
-    base = BaseNetwork(request.anchor(seed), Recipe(**settings.base))
-    schedule, named = Schedule(**settings.response), "estimators" in request.named
-    controls = [name for name, (users, _) in CONTROLS.items() if experiment in users]
-    chosen = [method for method in request.methods if method.takes_part_in(experiment)]
-    labels = {method.label for method in chosen}
-    joining = [name for name in controls if name not in labels and (name in always or not named)]
-    for method in [*map(Method.control, joining), *chosen] if chosen else ():
-        if is_main(settings, request, method) or gets(request, seed, settings.other_seeds):
-            yield Removal(base, schedule, _fresh(method.with_samples(schedule.batch_size)))
-
-
-def is_main(settings: Settings, request: Request, method: Method) -> bool:
-    return method.label in settings.main or "estimators" in request.named or not method.is_built_in
-
-
 def gets(request: Request, seed: int, count: int) -> bool:
     """Whether the seed is among the profile's first. Seeds that the user chose all are."""
     return count > 0 and ("seeds" in request.named or seed in request.seeds[:count])
@@ -138,7 +164,7 @@ def gets(request: Request, seed: int, count: int) -> bool:
 
 def numbers(values: Tensor | Sequence[float]) -> list[float | None]:
     """For a table: to six digits, and blank where a solve diverged."""
-    return [float(f"{own:.6g}") if math.isfinite(own) else None for own in map(float, values)]
+    return [float(f"{value:.6g}") if math.isfinite(value) else None for value in map(float, values)]
 
 
 def _fresh(method: Method) -> Method:

@@ -47,6 +47,7 @@ def files(tmp_path, monkeypatch):
         "model.py": MODEL,
         "first_rows.py": estimator,
         "mine.py": estimator.replace("first-rows", "my-estimator"),
+        "rehearse.py": blocks(ROOT / "docs/learners.md", "python")[0],
         "spirals.py": blocks(ROOT / "docs/adding-data-and-networks.md", "python")[0],
     }
     for name, text in texts.items():

@@ -2,15 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from planning import anchor_on, entries_of
 from plugins import write_plugin
 
-from fsdbench.datasets import load_dataset
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.engine.jobs import Result
-from fsdbench.harness.experiments import EXPERIMENTS, LEARNING, REMOVING, fidelity, minimization
+from fsdbench.harness.experiments import fidelity, minimization
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import profiles
-from fsdbench.harness.runs.run import Request, _plan
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training
 from fsdbench.reports.folder.schema import MEASURED
@@ -19,7 +18,7 @@ from fsdbench.reports.sections.minimization import best_points
 
 @pytest.fixture(scope="module")
 def anchor():
-    return Anchor(load_dataset("permuted-mnist-5k"), Training(3, 1e-3, 128), seed=1, device="cpu")
+    return anchor_on("permuted-mnist-5k", Training(3, 1e-3, 128))
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +29,9 @@ def trained(anchor):
 @pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))
 def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
     for dataset in ["permuted-mnist", *profile.overrides]:
-        request = Request([], profile.on(dataset), anchor.data, [Method.from_spec("ewc")], [1])
-        names = [name for name in EXPERIMENTS if name not in (*LEARNING, *REMOVING)]
-        tables = {entry.table or name for name in names for entry in _plan(request, name, 1)}
+        names = ["fidelity", "minimization", "cost", "frontier", "linearization"]
+        entries = entries_of(names, profile.on(dataset), anchor.data, [Method.from_spec("ewc")])
+        tables = {table for table, _, _ in entries} - {"timings"}
         assert tables == set(MEASURED)
 
 
@@ -40,11 +39,11 @@ def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
 @pytest.mark.parametrize("experiment", ["fidelity", "minimization", "cost"])
 def test_an_experiment_sets_samples_unless_the_user_has(anchor, profile, experiment):
     methods = [Method.from_spec(spec) for spec in ("bgln-s", "bgln-s[samples=7]", "exact")]
-    entries = _plan(Request([experiment], profile, anchor.data, methods, [1]), experiment, 1)
+    entries = entries_of([experiment], profile, anchor.data, methods).values()
     samples = {entry.method.label: entry.method.options.get("samples") for entry in entries}
-    own = profile.settings[experiment]["samples"]
-    assert (samples["bgln-s"], samples["bgln-s[samples=7]"]) == (own, 7)
-    assert samples["exact"] == (None if experiment == "fidelity" else own)
+    usual = profile.settings[experiment]["samples"]
+    assert (samples["bgln-s"], samples["bgln-s[samples=7]"]) == (usual, 7)
+    assert samples["exact"] == (None if experiment == "fidelity" else usual)
 
 
 @pytest.mark.parametrize("distance", ["euclidean", "kl"])
@@ -59,7 +58,7 @@ def test_a_pairs_truth_is_true_fsd_over_all_of_task_1(anchor, trained, distance)
 
 @pytest.fixture(scope="module")
 def free(anchor):
-    settings = minimization.Settings(2, 1e-3, 128, 128, [0.01, 0.1, 1.0], 2, 3, 0.2, 5.0)
+    settings = minimization.Minimization(2, 1e-3, 128, 128, [0.01, 0.1, 1.0], 2, 3, 0.2, 5.0)
     return minimization.Unpenalized(anchor, "euclidean", settings)
 
 

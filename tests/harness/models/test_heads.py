@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from images import write_cifar
+from planning import anchor_on
 from torch import nn
 
 from fsdbench.datasets import load_dataset
@@ -15,13 +16,12 @@ from fsdbench.harness.experiments import fidelity, minimization
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training, outputs_of, train
 
 
 @pytest.fixture(scope="module")
 def anchor():
-    return Anchor(load_dataset("turned-mnist-5k"), Training(1, 3e-3, 64), seed=1, device="cpu")
+    return anchor_on("turned-mnist-5k", Training(1, 3e-3, 64))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_pair_trains_its_own_head_and_is_measured_on_the_first(anchor, trained
 
 
 def test_the_penalty_guards_head_1_while_head_2_learns(anchor, trained):
-    settings = minimization.Settings(1, 3e-3, 128, 64, [1.0], 0, 1, 0.2, 5.0)
+    settings = minimization.Minimization(1, 3e-3, 128, 64, [1.0], 0, 1, 0.2, 5.0)
     free = minimization.Unpenalized(anchor, "euclidean", settings)
     unpenalized = free.run(trained)
     sweep = minimization.Sweep(free, Method.from_spec("exact[samples=64]"))

@@ -15,6 +15,7 @@ from fsdbench.harness.cli import app as cli
 from fsdbench.harness.experiments import fidelity
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.planning import profiles
+from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training
@@ -78,8 +79,8 @@ def own(command, tiny, tmp_path, monkeypatch):
     np.save("bare.npy", X)
 
     def call(experiments, model, data, *more, jobs=1):
-        subject = ["--model", f"m.py:{model}", "--data", data if "." in data else f"{data}.npz"]
-        return command("run", *experiments.split(), *subject, "--jobs", jobs, *more)
+        problem = ["--model", f"m.py:{model}", "--data", data if "." in data else f"{data}.npz"]
+        return command("run", *experiments.split(), *problem, "--jobs", jobs, *more)
 
     return call
 
@@ -100,8 +101,8 @@ def test_a_classifier_with_batchnorm_dropout_and_lazy_and_frozen_parts(own):
 
 
 def test_running_statistics_are_learned_on_task_1_and_then_kept(own, tmp_path):
-    subject = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:normed"), "")
-    anchor = Anchor(subject.data, Training(2, 0.01, 64), 0, "cpu", subject.architecture)
+    problem = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:normed"), "")
+    anchor = Anchor(problem.data, Training(2, 0.01, 64), 0, "cpu", problem.architecture)
     trained = anchor.run()
     pairs = fidelity.FinetuneRun(anchor, "euclidean", 2, 0.01, [3], 64).run(trained)
     assert trained.tensors["1.running_mean"].abs().min() > 0
@@ -143,12 +144,15 @@ def test_a_given_anchor_is_not_trained_and_the_truth_is_over_the_whole_file(own,
     np.savez("next.npz", x_train=-X, y_train=CLASSES)
     later = (tmp_path / "next.npz",)
     choice = Choice(data=tmp_path / "classes.npz", later=later, model="m.py:mlp", anchor="a.pt")
-    subject = load_problem(choice, "")
+    problem = load_problem(choice, "")
     anchor = Anchor(
-        subject.data, Training(1, 1, 9), 0, "cpu", subject.architecture, subject.weights
+        problem.data, Training(1, 1, 9), 0, "cpu", problem.architecture, problem.weights
     )
-    settings = fidelity.Settings([2, 3], [0.01], [2], 64, 10)
-    (entry,) = fidelity.plan(settings, anchor, "euclidean", [fidelity.Method.from_spec("ewc")])
+    methods, quick = [fidelity.Method.from_spec("ewc")], profiles.load_profile("quick")
+    request = Request(
+        quick, problem.data, problem.architecture, methods, [0], weights=problem.weights
+    )
+    (entry,) = fidelity.Fidelity([2, 3], [0.01], [2], 64, 10).plan(request, 0)
     (departure,) = entry.job.runs
     pairs = departure.run(anchor.run())
     expected = true_fsd(given, anchor.network(pairs, "2/"), X)
@@ -199,11 +203,11 @@ def test_workers_give_the_main_processs_numbers(own, tmp_path):
 
 
 def test_a_worker_refuses_a_model_that_was_edited_meanwhile(own, tmp_path, monkeypatch):
-    subject = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:mlp(3, 5)"), "")
+    problem = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:mlp(3, 5)"), "")
     (tmp_path / "m.py").write_text(MODELS.replace("ReLU", "Tanh"))
     monkeypatch.setattr("fsdbench.harness.planning.problem.os.getpid", lambda: -1)
     with pytest.raises(Exception, match="edited during the run"):
-        subject.architecture.new(subject.data, 0)
+        problem.architecture.new(problem.data, 0)
 
 
 def test_a_second_task_that_teaches_nothing_is_a_skip(own):

@@ -11,11 +11,11 @@ from fsdbench.datasets import DATASETS
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import selection
+from fsdbench.harness.identity.names import Names
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import load_profile
 from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, parts_of
 from fsdbench.harness.runs.requests import plan_requests
-from fsdbench.harness.runs.run import plan
 from fsdbench.reports.evidence import AUTHORS_SETTINGS
 
 
@@ -24,10 +24,9 @@ def planned(tmp_path):
     """(data set, table, label) of all that these names would run, with no data at hand."""
 
     def cells(*names, profile="standard"):
-        parts = parts_of(names)
         with without_downloads():
-            requests = plan_requests(
-                list(dict.fromkeys(part.experiment for part in parts)),
+            plans = plan_requests(
+                parts_of(names),
                 load_profile(profile),
                 Choice(data_dir=tmp_path),
                 methods=selection.choose_methods(None, selection.load_plugins(()), learners=True),
@@ -36,12 +35,12 @@ def planned(tmp_path):
                 device="cpu",
                 plugins=(),
                 say=lambda message: None,
-                parts=parts,
+                names=Names(),
             )
         return {
-            (request.data.name, table, label)
-            for request in requests
-            for table, _, label in plan(request)[0]
+            (plan.request.data.name, table, label)
+            for plan in plans
+            for table, _, label in plan.entries
         }
 
     return cells

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from digits import ROOT
+from planning import entries_of
 from plugins import write_plugin
 
 from fsdbench.datasets import load_dataset
@@ -16,13 +17,12 @@ from fsdbench.datasets.builtin.mnist_tasks import PairedDigits
 from fsdbench.estimators import available
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.jobs import summarize
-from fsdbench.harness.experiments.continual.methods import read_method
 from fsdbench.harness.experiments.continual.search import best_of
-from fsdbench.harness.experiments.continual.tuned import SHIPPED, TunedValues
+from fsdbench.harness.experiments.continual.tuned import SHIPPED, TunedValue, TunedValues
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.bounds import Finetune
 from fsdbench.harness.planning.profiles import profiles
-from fsdbench.harness.runs.run import Request, plan
+from fsdbench.harness.planning.specs import read_method
 from fsdbench.reports.folder.reading import read_rows
 
 DATA = ("--dataset", "split-mnist-5k")
@@ -199,12 +199,11 @@ def test_a_wrong_call_writes_nothing(fsdbench, tmp_path, words, message):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ("si = 3", "must be a table"),
-        ("si = {}", "needs a strength"),
-        ("si = { strength = nan }", "needs a strength"),
-        ("si = { strength = true }", "wrong type"),
-        ("si = { strenght = 1 }", "Did you mean 'strength'"),
-        ("ewc = { strength = 1, distance = 'l2' }", "Unknown distance"),
+        ("si = 3", "si: Input should be a valid dict"),
+        ("si = {}", "strength: Field required"),
+        ("si = { strength = nan }", "finite number"),
+        ("si = { strength = true }", "strength: Input should be a valid number"),
+        ("si = { strenght = 1 }", "strenght"),
         ("si = { strength = 1,5 }", "Cannot read"),
     ],
 )
@@ -225,6 +224,22 @@ def test_a_file_of_tuned_values_cannot_change_the_distance_asked_for(fsdbench, t
     assert "take the shipped ones: coreset" in fsdbench(*arguments).err
     path.write_text(head + "{ strength = 5, distance = 'euclidean' }")
     assert "kl was asked for" in fsdbench(*arguments, "--distance", "kl").err
+    path.write_text("[quick.split-mnist-5k]\ncoreset = { strength = 5, distance = 'l2' }")
+    assert "Unknown distance 'l2'" in fsdbench(*arguments).err
+
+
+def test_tuning_keeps_the_files_other_values_and_comments(fsdbench, tmp_path):
+    path = tmp_path / "values.toml"
+    path.write_text(text := "# Mine.\n[quick.split-mnist-5k]\newc = { strength = 3 }  # A guess.\n")
+    assert fsdbench("tune", *DATA, "--estimators", "si", "--tuned", path).status == 0
+    assert path.read_text().startswith(text)
+    assert {label for _, _, label in TunedValues.read(path).entries} == {"ewc", "si"}
+
+
+def test_a_raised_version_voids_a_tuned_value(monkeypatch):
+    assert ("tuning", 42, "si") not in planned("quick", "continual", DATA[1], specs=["si"])
+    monkeypatch.setattr(LEARNERS.find("si"), "version", 2)
+    assert ("tuning", 42, "si") in planned("quick", "continual", DATA[1], specs=["si"])
 
 
 def test_a_plugin_cannot_pass_for_a_learner(fsdbench, tmp_path):
@@ -252,7 +267,7 @@ def test_a_table_without_a_test_split(fsdbench, table, tmp_path):
 
 def test_other_data_gets_continual_only_by_name(run, tmp_path):
     done = run("--estimators", "weights")
-    assert "only if you name it" in done.err
+    assert "only if you name them: continual, influence, mislabels" in done.err
     pieces = json.loads((tmp_path / "out/run.json").read_text())["pieces"]
     assert not {"continual", "toy"} & {piece["experiment"] for piece in pieces}
 
@@ -264,14 +279,13 @@ def planned(profile, experiment, dataset, named=(), specs=None):
     name = "split-cifar-subset-11f4de4b" if dataset == "split-cifar" else dataset
     data = dataclasses.replace(load_dataset(source), name=name)
     methods = [read_method(spec) for spec in specs or [*available(), *LEARNERS.available()]]
-    request = Request([experiment], chosen.on(dataset), data, methods, chosen.seeds, named=named)
-    return plan(request)[0]
+    return entries_of([experiment], chosen.on(dataset), data, methods, chosen.seeds, named=named)
 
 
 CELLS = [
     (profile, experiment, dataset)
-    for profile, own in profiles().items()
-    for experiment, datasets in own.sequences.items()
+    for profile, chosen in profiles().items()
+    for experiment, datasets in chosen.sequences.items()
     for dataset in datasets
     if experiment != "influence"
 ]
@@ -291,11 +305,11 @@ def test_the_shipped_values_are_the_best_of_the_published_searches():
     searches = defaultdict(list)
     for trial in read_rows(ROOT / "docs" / "results", "tuning"):
         searches[trial["profile"], trial["dataset"], trial["label"]].append(trial)
-    expected = TunedValues()
-    for key, trials in searches.items():
-        expected.add(key, read_method(key[2]), best_of(trials))
+    expected = {
+        key: TunedValue.of(read_method(key[2]), best_of(trials)) for key, trials in searches.items()
+    }
     shipped = TunedValues.read(SHIPPED).entries
-    assert expected.entries.items() <= shipped.items()
+    assert expected == {key: shipped[key] for key in expected}
     unpublished = {key[1:] for key in shipped.keys() - searches.keys() if key[0] == "standard"}
     assert unpublished == {("permuted-mnist", "mixture"), ("permuted-mnist", "bgln-s")}
     assert {len(trials) for trials in searches.values()} == {15}

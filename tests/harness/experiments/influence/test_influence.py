@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from planning import anchor_on
 from plugins import write_plugin
 from problems import mlp
 from torch import nn
 from torch.nn import functional
 
-from fsdbench.datasets import Examples, load_dataset
+from fsdbench.datasets import Examples
 from fsdbench.estimators.influence.response import Response
 from fsdbench.harness.experiments.influence.base_networks import BaseNetwork, Recipe
 from fsdbench.harness.experiments.influence.conjugate import classical_influence
 from fsdbench.harness.experiments.influence.setup import _Epochs
-from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training
 
 
@@ -70,8 +70,8 @@ def test_an_epoch_of_the_pbrf_meets_every_example_once():
 
 
 def base(dataset, **recipe):
-    subject = Anchor(load_dataset(dataset), Training(1, 1, 1), seed=1, device="cpu")
-    return BaseNetwork(subject, Recipe(**{"epochs": 5, "batch_size": 128, "rates": [0.1]} | recipe))
+    anchor = anchor_on(dataset, Training(1, 1, 1))
+    return BaseNetwork(anchor, Recipe(**{"epochs": 5, "batch_size": 128, "rates": [0.1]} | recipe))
 
 
 def test_the_rate_is_chosen_on_examples_that_are_not_trained_on():
@@ -85,11 +85,11 @@ def test_the_rate_is_chosen_on_examples_that_are_not_trained_on():
 def test_exactly_the_marked_labels_are_corrupted():
     job = base("mnist-5k", most_examples=600, corrupted_share=0.1)
     training, validation, rows, corrupted = job.division()
-    original = job.subject.examples(1).select(rows)
+    original = job.anchor.examples(1).select(rows)
     assert torch.equal(training.inputs, original.inputs)
     assert torch.equal(training.labels != original.labels, corrupted)
     assert (len(rows), corrupted.sum(), len(validation.labels)) == (600, 60, 67)
-    other = dataclasses.replace(job, subject=dataclasses.replace(job.subject, seed=2))
+    other = dataclasses.replace(job, anchor=dataclasses.replace(job.anchor, seed=2))
     assert not torch.equal(other.division().rows, rows)
 
 
@@ -155,7 +155,7 @@ def test_mislabels(fsdbench, table, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("fidelity --dataset housing-embedded", "need a second task"),
+        ("fidelity --dataset housing-embedded", "needs 2 tasks or more"),
         ("mislabels --dataset housing-embedded", "needs classes"),
         ("fidelity --estimators cg", "cg is for the experiment influence only"),
         ("influence --estimators random", "random is for the experiment mislabels only"),

@@ -1,0 +1,92 @@
+"""Which files a module depends on, found from its import statements and without running it."""
+
+import ast
+import importlib.util
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+
+def follow(modules: Iterable[str], into: Callable[[str], bool]) -> dict[str, bytes | None]:
+    """These modules and all that they import, with the content of those that `into` accepts.
+
+    The others have None, and what they import is left out.
+    """
+    found: dict[str, bytes | None] = {}
+    waiting = list(modules)
+    while waiting:
+        if (name := waiting.pop()) in found:
+            continue
+        file = _file(name) if into(name) else None
+        found[name] = content = None if file is None else file.read_bytes()
+        if file is not None and content is not None and file.suffix == ".py":
+            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+            waiting += _imports(content, package)
+    return found
+
+
+def top_level(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def is_library(top: str) -> bool:
+    """Whether a top-level module belongs to Python or to an installed package, wherever it lies."""
+    if top in sys.stdlib_module_names or top in _requirements():
+        return True
+    return all(_is_installed(Path(location).resolve(), top) for location in _locations(top))
+
+
+@cache
+def _requirements() -> set[str]:
+    """These count even as a source checkout, which has no record of an installation beside it."""
+    return {re.split(r"[^\w]", line)[0] for line in metadata.requires("fsdbench") or ()}
+
+
+@cache
+def _is_installed(location: Path, top: str) -> bool:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if any(location.is_relative_to(Path(folder).resolve()) for folder in folders):
+        return True
+    root = location.parents[1] if location.name == "__init__.py" else location.parent
+    # An editable install is the user's project. Its record lies elsewhere, or has no version.
+    for record in root.glob("*-*.*-info"):
+        installed = metadata.PathDistribution(record)
+        listed = "\n".join(installed.read_text(name) or "" for name in ("top_level.txt", "RECORD"))
+        if re.search(rf"^{top}\b", f"{record.name}\n{listed}", re.MULTILINE):
+            return True
+    return False
+
+
+def _file(name: str) -> Path | None:
+    origin = getattr(sys.modules.get(name), "__file__", None) or next(iter(_locations(name)), None)
+    return Path(origin) if origin and Path(origin).is_file() else None
+
+
+def _locations(name: str) -> list[str]:
+    """A module's file, or a namespace package's folders; none for a name that is no module."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec is not None and spec.has_location and spec.origin:
+        return [spec.origin]
+    return list((spec and spec.submodule_search_locations) or [])
+
+
+@cache
+def _imports(source: bytes, package: str) -> tuple[str, ...]:
+    def names() -> Iterator[str]:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield base
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+    return tuple(names())

@@ -1,0 +1,30 @@
+"""Keeps joining results and tuned values that were stored under a former name.
+
+Commit c9ebe1e named a plugin, and the results for a user's network or data, by a hash that every
+comment changed. Such a name can be computed again as long as the user's files are as they were.
+`run.json` then records it, so that it is still known once they have gained a comment.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Names:
+    former: dict[str, str] = field(default_factory=dict)
+    """Today's name for each former one that is in use."""
+    in_results: Collection[str] = ()
+    """The data set names and sources that the result folder has."""
+    tuned_text: str = ""
+    """The file of tuned values."""
+
+    def choose(self, name: str, former: str) -> str:
+        """The name under which the result folder knows this thing."""
+        if former and former != name and (former in self.in_results or former in self.tuned_text):
+            self.former[former] = name
+        return next((known for known in self.aliases(name) if known in self.in_results), name)
+
+    def aliases(self, name: str) -> list[str]:
+        """All names of the same thing, with today's first."""
+        today = self.former.get(name, name)
+        return [today, *(old for old, new in self.former.items() if new == today)]
