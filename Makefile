@@ -24,9 +24,10 @@ bench-compare: .venv/.peers
 	$(BENCH) --benchmark-json .benchmarks/new.json $(ARGS)
 	$(BIN)/fsdbench compare .benchmarks/old.json .benchmarks/new.json
 
-# For when a change to an estimator's FLOPs, bytes or scores is meant.
+# For when a change to a method's FLOPs, bytes or scores is meant.
 accept: $(INSTALLED)
 	$(BIN)/fsdbench baseline tests/baseline.json --accept
+	$(BIN)/fsdbench baseline tests/baseline-learners.json --accept
 
 lint: $(INSTALLED) .typed
 	$(BIN)/ruff check .

@@ -18,26 +18,32 @@ def baseline(
         typer.Option(help="Default: those in FILE, and all plugins, or else all built-in ones."),
     ] = None,
     plugin: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Registers estimators. Repeatable.")
+        list[Path] | None, typer.Option(metavar="FILE", help="Registers methods. Repeatable.")
     ] = None,
     accept: Annotated[bool, typer.Option("--accept", help="Write the changes to FILE.")] = False,
 ) -> None:
-    """Hold FLOPs, stored bytes and seeded scores against a committed file."""
+    """Compare FLOPs, stored bytes and seeded scores with a committed file."""
     from fsdbench.harness.cli.selection import choose_methods, load_plugins
-    from fsdbench.harness.measure.baseline import changes, measure, read_baseline, write_baseline
+    from fsdbench.harness.measure.baseline import Baseline
+    from fsdbench.harness.measure.fixed_problems import measure
 
-    stored = {} if accept and not file.exists() else read_baseline(file)
+    stored = Baseline.new() if accept and not file.exists() else Baseline.read(file)
     plugins = load_plugins(plugin or ())
     if broken := [*plugins.failures, *plugins.warnings]:
         raise FsdError(" ".join(broken))
-    methods = choose_methods(estimators, plugins)
+    methods = choose_methods(estimators, plugins, learners=True)
     if estimators is None:
-        own = [method for method in methods if not method.is_built_in] or methods
         try:
-            methods = choose_methods(",".join([*stored, *(m.label for m in own)]), plugins)
+            listed = [
+                choose_methods(label, plugins, learners=True)[0] for label in stored.estimators
+            ]
         except FsdError as error:
             raise FsdError(f"In {file}: {error} A plugin needs its --plugin.") from error
-    count = 0
+        kinds = {method.is_learner for method in listed} or {False}
+        built_in = [method for method in methods if method.is_learner in kinds]
+        added = [method for method in methods if not method.is_built_in] or built_in
+        methods = list({method.label: method for method in [*listed, *added]}.values())
+    count, unversioned = 0, []
     for method in methods:
         try:
             found = measure(method)
@@ -45,15 +51,21 @@ def baseline(
             if not isinstance(error, FsdError):
                 traceback.print_exc()
             raise FsdError(f"{method.label} failed, and nothing was written. {error}") from error
-        for change in (listed := list(changes(method.label, stored.get(method.label), found))):
+        for change in (changes := list(stored.changes(method, found))):
             print(printable(change))
-        if listed:  # The others keep their figures, so that small drifts cannot add up.
-            stored[method.label], count = found, count + 1
+        if stored.lacks_new_version(method, found):
+            unversioned.append(method.label)
+        if changes:  # The others keep their figures, so that small drifts cannot add up.
+            stored.update(method, found)
+            count += 1
     print(f"{count} of {len(methods)} estimators changed.")
-    if accept:
-        write_baseline(file, stored)
+    if unversioned:
+        print(f"If that is meant, first raise `version` in the class of {', '.join(unversioned)}.")
+    elif accept:
+        stored.write(file)
     elif count:
         print("If that is meant, run the same command with --accept.")
+    if unversioned or (count and not accept):
         raise typer.Exit(1)
 
 
@@ -61,7 +73,7 @@ def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD")],
     new: Annotated[Path, typer.Argument(metavar="NEW")],
     slowdown: Annotated[
-        float, typer.Option(help="The least factor on a time that counts as large.")
+        float, typer.Option(help="The smallest factor on a time that counts as large.")
     ] = 1.4,
 ) -> None:
     """Name what regressed between two result folders, or two files of `make bench`."""
@@ -73,7 +85,7 @@ def compare(
     for remark in remarks:
         print(printable(f"Note: {remark}"))
     for kind in ("improved", "unclear", "regressed"):
-        for verdict in (own for own in verdicts if own.kind == kind):
+        for verdict in (verdict for verdict in verdicts if verdict.kind == kind):
             print(printable(f"{kind.capitalize()}: {verdict.text}"))
     regressed = sum(verdict.kind == "regressed" for verdict in verdicts)
     print(f"{regressed} of {len(verdicts)} comparisons regressed.")

@@ -8,10 +8,41 @@ from digits import ROOT
 from folders import continual, cost, failed, fidelity, influence, piece, write
 from plugins import write_plugin
 
+from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.harness.learners import LEARNERS
 
-def test_every_estimator_matches_the_committed_baseline(command):
-    done = command("baseline", ROOT / "tests" / "baseline.json")
+
+@pytest.mark.parametrize(
+    ("file", "methods"), [("baseline.json", ESTIMATORS), ("baseline-learners.json", LEARNERS)]
+)
+def test_every_method_matches_the_committed_baseline(command, file, methods):
+    done = command("baseline", path := ROOT / "tests" / file)
     assert done.status == 0, f"{done.out}`make accept` does that."
+    versions = {name: f"v{vars(kind)['version']}" for name, kind in methods.available().items()}
+    assert json.loads(path.read_text())["versions"] == versions
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "metric", "needs_version"),
+    [
+        ("baseline.json", "weights", "factor", True),
+        ("baseline.json", "weights", "value_flops", False),
+        ("baseline-learners.json", "si", "loss_1", True),
+    ],
+)
+def test_new_numbers_of_a_built_in_method_need_a_new_version(
+    command, tmp_path, monkeypatch, file, name, metric, needs_version
+):
+    content = json.loads((ROOT / "tests" / file).read_text())
+    content["estimators"][name]["mlp"][metric] *= 1.05
+    (path := tmp_path / file).write_text(before := json.dumps(content))
+    arguments = ["baseline", path, "--estimators", name]
+    done = command(*arguments, "--accept")
+    assert (done.status, path.read_text() == before) == (needs_version, needs_version)
+    assert ("raise `version`" in done.out) == needs_version
+    monkeypatch.setattr((ESTIMATORS | LEARNERS)[name], "version", 2)
+    assert f"{name} was v1, and is v2" in command(*arguments).out
+    assert [command(*arguments, *more).status for more in (["--accept"], [])] == [0, 0]
 
 
 @pytest.mark.parametrize(
