@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
-from fsdbench.estimators import Unsupported
+from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.options import Count, require_bounds, require_plain_options
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.basics.registry import METHOD_NAME, Registry, is_built_in
