@@ -45,7 +45,8 @@ def facts():
     app = inspect.getmodule(cli.main).app
     for name, command in typer.main.get_command(app).commands.items():
         for flag in command.params:
-            yield from (f"fsdbench {name} {word}, by default {flag.default}" for word in flag.opts)
+            default = flag.default or "off"
+            yield from (f"fsdbench {name} {word}, by default {default}" for word in flag.opts)
 
 
 if __name__ == "__main__":
