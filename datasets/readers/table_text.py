@@ -114,12 +114,14 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
 def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
     """The text, and the encoding that it was read in."""
     with opened(path) as stream:
-        content = stream.read(limits.MAX_TABLE_BYTES + 1)
-    if len(content) > limits.MAX_TABLE_BYTES:
-        raise FsdError(
-            f"{path} holds more than {limits.MAX_TABLE_BYTES:,} bytes of text, the limit for a "
-            "table. Save it as .npz, or use a part of it."
-        )
+        stream.seek(limits.MAX_TABLE_BYTES)  # Keeps nothing: a small gzip file can hold any amount.
+        if stream.read(1):
+            raise FsdError(
+                f"{path} holds more than {limits.MAX_TABLE_BYTES:,} bytes of text, the limit for a "
+                "table. Save it as .npz, or use a part of it."
+            )
+        stream.seek(0)
+        content = stream.read()
     if encoding is None:
         decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
         return decoded.unicode_markup or "", str(decoded.original_encoding)

@@ -32,7 +32,7 @@ class InProcess:
         return self._next
 
     def wait(self) -> list[tuple[str, Outcome]]:
-        return [run_job(job, self._store) for job in self._next]
+        return [(job.key, run_job(job, self._store)) for job in self._next]
 
     def close(self) -> None:
         pass

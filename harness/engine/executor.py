@@ -10,7 +10,7 @@ from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.plugins import snapshot
 from fsdbench.harness.engine.pool import Pool
 from fsdbench.harness.engine.progress import progress_display
-from fsdbench.harness.engine.slurm import Arrays, Slurm
+from fsdbench.harness.engine.slurm import Slurm, SlurmArrays
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
 
@@ -27,9 +27,15 @@ def execute(
 ) -> dict[str, Outcome]:
     """The outcome of each wanted job, by key. A failure stops only the jobs that need it.
 
-    Workers load the `plugins` before they unpack a job, which may refer to their code. One process
-    and no `timeout` means this process, where a debugger works but a crash ends the run. `so_far`
-    gets the outcomes whenever there are new ones.
+    Args:
+        wanted: The jobs. Those that they need are run too.
+        store: Where results are looked up and written.
+        processes: The number of workers. 1 with no `timeout` means this process, where a debugger
+            works but a crash ends the run.
+        plugins: Files that workers load first, since a job may refer to their code.
+        timeout: The seconds that one job may take.
+        slurm: Run the jobs on a cluster instead.
+        so_far: Called with all outcomes whenever there are new ones.
     """
     outcomes: dict[str, Outcome] = {}
     missing: dict[str, Job] = {}
@@ -47,7 +53,7 @@ def execute(
     visit(wanted)
     backend: Backend
     if slurm is not None:
-        backend = Arrays(slurm, store, snapshot(plugins))
+        backend = SlurmArrays(slurm, store, snapshot(plugins))
     elif processes == 1 and timeout is None:
         backend = InProcess(store)
     else:
@@ -63,8 +69,8 @@ def execute(
 
 def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Outcome]]:
     """Timings wait until nothing else can run, and nothing starts beside them."""
-    needs = {key: [own for own in job.needs() if own.key in jobs] for key, job in jobs.items()}
-    sorter = TopologicalSorter({key: [need.key for need in own] for key, own in needs.items()})
+    needs = {key: [need for need in job.needs() if need.key in jobs] for key, job in jobs.items()}
+    sorter = TopologicalSorter({key: [need.key for need in needs[key]] for key in jobs})
     sorter.prepare()
     places = {key: place for place, key in enumerate(jobs)}
     ready: list[str] = []

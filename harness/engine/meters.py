@@ -1,4 +1,4 @@
-"""Measuring work: operations and memory, which have no noise, and time, which has."""
+"""Measuring work: operations and memory, which are deterministic, and time, which is not."""
 
 import time
 import weakref
@@ -33,10 +33,10 @@ class Meter(TorchDispatchMode):
         self.peak_nbytes = 0
         self._nbytes = 0
         self._gpu = device if torch.device(device).type == "cuda" else None
-        self._held_before = 0
+        self._allocated_before = 0
         if self._gpu:
             torch.cuda.reset_peak_memory_stats(device)
-            self._held_before = torch.cuda.memory_allocated(device)
+            self._allocated_before = torch.cuda.memory_allocated(device)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -45,7 +45,7 @@ class Meter(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.flops += _flops(func, args, kwargs, result)
         if self._gpu:
-            self.peak_nbytes = torch.cuda.max_memory_allocated(self._gpu) - self._held_before
+            self.peak_nbytes = torch.cuda.max_memory_allocated(self._gpu) - self._allocated_before
             return result
         known = {id(storage) for storage in _storages([args, kwargs])}
         for storage in _storages(result):
@@ -82,7 +82,7 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
 
 
 def work_clock(device: torch.device) -> float:
-    """Seconds, for timing work while other jobs run: on a CPU, this process's own."""
+    """Seconds, for timing work while other jobs run: on a CPU, this process's CPU time."""
     if device.type == "cpu":
         return time.process_time()
     torch.cuda.synchronize(device)
@@ -97,7 +97,7 @@ def best_seconds(
     Other programs can only slow a block down, hence the fastest. The works take turns, so that a
     busy spell does not cover all blocks of one.
     """
-    return [min(own) for own in zip(*block_seconds(works, calls, repeats, device), strict=True)]
+    return [min(times) for times in zip(*block_seconds(works, calls, repeats, device), strict=True)]
 
 
 def block_seconds(

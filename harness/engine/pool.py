@@ -1,6 +1,7 @@
 """Worker processes on this machine, each of which can crash or be stopped without the others.
 
-A pool of joblib's ends all its workers when one dies. So each worker here is a pool of its own.
+A pool of loky's or of `concurrent.futures` ends all its workers when one dies, and one of pebble's
+breaks when an idle worker is killed. So each worker here is a loky pool of one process.
 """
 
 import math
@@ -11,25 +12,17 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
-from joblib.externals.loky.backend.reduction import dumps
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.plugins import Snapshot
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.engine.worker import THREADS, Outcome, run_packed
+from fsdbench.harness.engine.worker import THREADS, Outcome, pack, run_packed
 
 _ENVIRONMENT = {f"{library}_NUM_THREADS": str(THREADS) for library in ("OMP", "MKL", "OPENBLAS")}
-
-
-class _Running(NamedTuple):
-    key: str
-    worker: ProcessPoolExecutor
-    deadline: float
 
 
 class Pool:
@@ -38,69 +31,65 @@ class Pool:
     ) -> None:
         self._processes, self._store, self._plugins = processes, store, plugins
         self._timeout = math.inf if timeout is None else timeout
-        self._workers: list[ProcessPoolExecutor] = []
-        self._running: dict[Future[tuple[str, Outcome]], _Running] = {}
+        self._idle: list[ProcessPoolExecutor] = []
+        self._running: dict[Future[Outcome], tuple[str, ProcessPoolExecutor, float]] = {}
+        """Each job's key, worker and deadline, the earliest first."""
 
     def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
         jobs = jobs[: 1 if jobs and jobs[0].alone else self._processes - len(self._running)]
         for job in jobs:
-            arguments = job.key, bytes(dumps(job)), self._store, self._plugins
-            try:
-                future = (worker := self._idle_worker()).submit(run_packed, *arguments)
-            except BrokenExecutor:  # It was killed while it had nothing to do.
-                self._dismiss(worker)
-                future = (worker := self._idle_worker()).submit(run_packed, *arguments)
-            self._running[future] = _Running(job.key, worker, time.monotonic() + self._timeout)
+            self._submit(job)
         return jobs
 
     def wait(self) -> list[tuple[str, Outcome]]:
-        left = min(own.deadline for own in self._running.values()) - time.monotonic()
-        wait(self._running, min(max(left, 0), 3600), FIRST_COMPLETED)
-        ended = []
-        for future, (key, worker, deadline) in list(self._running.items()):
-            is_done = future.done()  # Read once, as it can change between two readings.
-            if is_done and future.exception() is None:
-                ended.append(future.result())
-            elif is_done or time.monotonic() >= deadline:
-                ended.append((key, Outcome("failed", self._fault(future))))
-                self._dismiss(worker)
-            else:
-                continue
-            del self._running[future]
+        oldest, (_, _, deadline) = next(iter(self._running.items()))
+        left = min(max(deadline - time.monotonic(), 0), 3600)
+        done = wait(self._running, left, FIRST_COMPLETED).done
+        ended = [self._end(future, future.exception()) for future in done]
+        if oldest not in done and time.monotonic() >= deadline:
+            late = FsdError(f"It was stopped at the --timeout of {self._timeout:g} seconds.")
+            ended.append(self._end(oldest, late))
         return ended
 
     def close(self) -> None:
-        for worker in list(self._workers):
-            self._dismiss(worker)
+        for worker in [*self._idle, *(worker for _, worker, _ in self._running.values())]:
+            worker.shutdown(kill_workers=True)
 
-    def _fault(self, future: Future[tuple[str, Outcome]]) -> str:
-        error = future.exception() if future.done() else None
+    def _submit(self, job: Job) -> None:
+        self._start_workers()
+        arguments = job.key, pack([job]), self._store, self._plugins
+        try:
+            future = self._idle[-1].submit(run_packed, *arguments)
+        except BrokenExecutor:  # It was killed while it had nothing to do.
+            self._idle.pop().shutdown(kill_workers=True)
+            self._submit(job)
+        else:
+            self._running[future] = job.key, self._idle.pop(), time.monotonic() + self._timeout
+
+    def _end(self, future: Future[Outcome], error: BaseException | None) -> tuple[str, Outcome]:
+        key, worker, _ = self._running.pop(future)
         if error is None:
-            return f"It was stopped at the --timeout of {self._timeout:g} seconds."
+            self._idle.append(worker)
+            return key, future.result()
+        worker.shutdown(kill_workers=True)
         if isinstance(error, BrokenExecutor):
-            return "Its process crashed or ran out of memory."
-        return describe(error)
+            return key, Outcome("failed", "Its process crashed or ran out of memory.")
+        return key, Outcome("failed", describe(error))
 
-    def _idle_worker(self) -> ProcessPoolExecutor:
-        """New ones are waited for, so that their imports disturb no timing and no timeout."""
+    def _start_workers(self) -> None:
+        """They are waited for, so that their imports disturb no timing and no timeout."""
         started = []
-        while len(self._workers) < self._processes:
-            self._workers.append(ProcessPoolExecutor(1, env=_ENVIRONMENT))
-            with _interrupts_held():
-                started.append(self._workers[-1].submit(_settle_in, os.getpid()))
+        while len(self._idle) + len(self._running) < self._processes:
+            self._idle.append(ProcessPoolExecutor(1, env=_ENVIRONMENT))
+            with _interrupts_blocked():
+                started.append(self._idle[-1].submit(_initialize, os.getpid()))
         for future in started:
             if error := future.exception():
                 raise FsdError(f"A worker process could not start: {describe(error)}")
-        busy = [own.worker for own in self._running.values()]
-        return next(worker for worker in self._workers if worker not in busy)
-
-    def _dismiss(self, worker: ProcessPoolExecutor) -> None:
-        self._workers.remove(worker)
-        worker.shutdown(kill_workers=True)
 
 
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
+def _interrupts_blocked() -> Iterator[None]:
     """A process started meanwhile never sees Ctrl-C, which is for the main process to act on."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
@@ -112,7 +101,7 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _settle_in(parent: int) -> None:
+def _initialize(parent: int) -> None:
     """Runs in a new worker, which then ends by itself if the main process is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # With psutil, loky takes a growth of 300 MB for a leak, and replaces the worker unasked.

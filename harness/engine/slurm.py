@@ -7,23 +7,22 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-from joblib.externals.loky.backend.reduction import dumps
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.plugins import Snapshot
 from fsdbench.harness.engine.provenance import hardware
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.engine.worker import Outcome, run_packed
+from fsdbench.harness.engine.worker import Outcome, pack, run_packed
 
 CLUSTER = "slurm"
 """submitit's name for the executor."""
 
-_LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize.
+_MAX_ARRAY_SIZE = 1000  # Slurm's default MaxArraySize.
 _POLL_SECONDS = 1
 _QUEUE_SECONDS = 30  # Slurm asks not to be polled often.
 # Slurm warns a job this long before its time is up, and submitit then ends it.
@@ -48,17 +47,17 @@ class Slurm:
             raise FsdError("--slurm needs Slurm's sbatch, which is not on the PATH.")
 
 
-class Arrays:
+class SlurmArrays:
     def __init__(self, settings: Slurm, store: JobStore, plugins: Snapshot) -> None:
         self._settings, self._plugins = settings, plugins
         self._store = JobStore(store.folder.resolve())
         self._running: dict[str, tuple[Job, Any]] = {}
-        self._packs: list[Path] = []
+        self._files: list[Path] = []
         self._absent: set[str] = set()
-        self._next_look = 0.0
+        self._next_check = 0.0
 
     def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
-        jobs = () if self._running else jobs[:_LONGEST_ARRAY]
+        jobs = () if self._running else jobs[:_MAX_ARRAY_SIZE]
         if not jobs:
             return jobs
         import submitit  # An extra.
@@ -67,9 +66,8 @@ class Arrays:
             raise FsdError(f"Slurm cannot log to a path with a % in it: {self._store.folder}")
         (root := self._store.folder / "slurm").mkdir(exist_ok=True)
         folder, settings = Path(tempfile.mkdtemp(prefix="array-", dir=root)), self._settings
-        # In one file, the jobs share one copy of their data.
-        self._packs.append(pack := folder / "jobs.pickle")
-        pack.write_bytes(bytes(dumps({job.key: job for job in jobs})))
+        self._files.append(file := folder / "jobs.pickle")
+        file.write_bytes(pack(jobs))
         executor = submitit.AutoExecutor(folder, cluster=CLUSTER, slurm_max_num_timeout=0)
         optional = {"slurm_partition": settings.partition, "gpus_per_node": settings.gpus}
         executor.update_parameters(
@@ -82,15 +80,13 @@ class Arrays:
             **{name: value for name, value in optional.items() if value},
         )
         device = "cuda" if settings.gpus else "cpu"
+        run = partial(_run_element, file, self._store, self._plugins, device)
         try:
             with executor.batch():
-                submitted = [
-                    executor.submit(_run_element, pack, job.key, self._store, self._plugins, device)
-                    for job in jobs
-                ]
+                submitted = {job.key: (job, executor.submit(run, job.key)) for job in jobs}
         except submitit.core.utils.FailedJobError as error:
             raise FsdError(f"Slurm refused the jobs: {str(error).strip()}") from error
-        self._running = {job.key: (job, own) for job, own in zip(jobs, submitted, strict=True)}
+        self._running = submitted
         return jobs
 
     def wait(self) -> list[tuple[str, Outcome]]:
@@ -102,20 +98,20 @@ class Arrays:
     def close(self) -> None:
         for _, submitted in self._running.values():
             submitted.cancel(check=False)
-        for pack in self._packs:
-            pack.unlink(missing_ok=True)
+        for file in self._files:
+            file.unlink(missing_ok=True)
 
     def _vanished(self) -> list[str]:
-        """Jobs that were not in the queue at the last two looks, and have left no result."""
-        if CLUSTER != "slurm" or time.monotonic() < self._next_look:
+        """Jobs that were not in the queue at the last two checks, and have left no result."""
+        if CLUSTER != "slurm" or time.monotonic() < self._next_check:
             return []
-        self._next_look = time.monotonic() + _QUEUE_SECONDS
+        self._next_check = time.monotonic() + _QUEUE_SECONDS
         command = ["squeue", "--me", "--noheader", "--array", "--format=%i"]
         queue = subprocess.run(command, capture_output=True, text=True, check=False)
         if queue.returncode:
             return []
         before, queued = self._absent, set(queue.stdout.split())
-        self._absent = {key for key, (_, own) in self._running.items() if own.job_id not in queued}
+        self._absent = {key for key, (_, job) in self._running.items() if job.job_id not in queued}
         return sorted(before & self._absent)
 
     def _outcome(self, job: Job, submitted: Any) -> Outcome:
@@ -139,6 +135,5 @@ def _has_ended(submitted: Any) -> bool:
     return bool(submitted.paths.result_pickle.exists() if CLUSTER == "slurm" else submitted.done())
 
 
-def _run_element(pack: Path, key: str, store: JobStore, plugins: Snapshot, device: str) -> Outcome:
-    _, outcome = run_packed(key, pack.read_bytes(), store, plugins)
-    return replace(outcome, hardware=hardware(device))
+def _run_element(file: Path, store: JobStore, plugins: Snapshot, device: str, key: str) -> Outcome:
+    return replace(run_packed(key, file.read_bytes(), store, plugins), hardware=hardware(device))

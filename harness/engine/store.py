@@ -24,7 +24,7 @@ class JobStore:
             scratch.unlink(missing_ok=True)
 
     def has(self, job: Job) -> bool:
-        """Whether a sound result is stored. A damaged one counts as missing, and is made again."""
+        """Whether a result is stored. A damaged one counts as missing, and is made again."""
         try:
             self.read(job)
         except FsdError:

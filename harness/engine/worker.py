@@ -2,12 +2,13 @@
 
 import pickle
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
+from joblib.externals.loky.backend.reduction import dumps
 from threadpoolctl import threadpool_limits
 
 from fsdbench.estimators import FsdError, Unsupported
@@ -32,27 +33,32 @@ class Outcome:
     """An earlier run did the job."""
 
 
-def run_job(job: Job, store: JobStore) -> tuple[str, Outcome]:
-    """The job's key and outcome. Only a finished job is stored."""
+def run_job(job: Job, store: JobStore) -> Outcome:
+    """Only a finished job is stored."""
     try:
         with fixed_conditions():
             store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
-        return job.key, Outcome("skipped", str(refusal))
+        return Outcome("skipped", str(refusal))
     except (Exception, SystemExit) as error:
         details = "" if isinstance(error, FsdError) else traceback.format_exc()
-        return job.key, Outcome("failed", describe(error), details)
-    return job.key, Outcome("done")
+        return Outcome("failed", describe(error), details)
+    return Outcome("done")
 
 
-def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> tuple[str, Outcome]:
-    """`run_job` in a worker, for a job that the main process pickled, alone or in a dict."""
+def pack(jobs: Iterable[Job]) -> bytes:
+    """For `run_packed`. The jobs share one copy of their data."""
+    return bytes(dumps({job.key: job for job in jobs}))
+
+
+def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> Outcome:
+    """`run_job` in another process, which needs the plugins before it can unpack a job."""
     try:
         restore(plugins)
-        job = pickle.loads(packed)
+        job = pickle.loads(packed)[key]
     except (Exception, SystemExit) as error:
-        return key, Outcome("failed", f"A worker cannot load it: {describe(error)}")
-    return run_job(job[key] if isinstance(job, dict) else job, store)
+        return Outcome("failed", f"A worker cannot load it: {describe(error)}")
+    return run_job(job, store)
 
 
 @contextmanager

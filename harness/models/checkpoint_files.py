@@ -22,13 +22,13 @@ from fsdbench.estimators.basics.errors import describe
 MAX_BYTES = 32 * 2**30
 
 # Before zip files, torch wrote five pickles and then the values. The first holds this number.
-_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_OLD_PICKLES = 5
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_LEGACY_PICKLES = 5
 _ADVICE = "Save the weights with torch.save(model.state_dict(), ...) or as safetensors."
 
 
-def read_checkpoint(path: Path, unpickle: bool, home: str) -> object:
-    """Whatever was saved, on the CPU. `home` is the module that stands in for `__main__`."""
+def read_checkpoint(path: Path, unpickle: bool, main: str) -> object:
+    """Whatever was saved, on the CPU. `main` is the module that stands in for `__main__`."""
     if path.is_dir():
         raise FsdError(f"The checkpoint {path} is a folder. Name the file with the weights.")
     if not path.is_file():
@@ -47,15 +47,15 @@ def read_checkpoint(path: Path, unpickle: bool, home: str) -> object:
             raise FsdError(f"{path} is {'not a checkpoint' if start else 'empty'}. {_ADVICE}")
         else:
             _require_whole_pickles(path, start)
-        return _load(path, unpickle, home)
+        return _load(path, unpickle, main)
     except FsdError:
         raise
     except OSError as error:
         raise FsdError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # A damaged pickle can raise anything.
+        cause = describe(error).partition("\n")[0][:120].rstrip(": ")
         raise FsdError(
-            f"{path} is truncated or damaged, or is no checkpoint ({_first_line(error)}). "
-            "Copy or save it again."
+            f"{path} is truncated or damaged, or is no checkpoint ({cause}). Copy or save it again."
         ) from error
 
 
@@ -82,18 +82,18 @@ def _require_intact(path: Path) -> None:
 def _require_whole_pickles(path: Path, start: bytes) -> None:
     """Parsed without being run, so that a truncated file is not taken for one with code."""
     with path.open("rb") as file:
-        for _ in range(_OLD_PICKLES if _OLD_MAGIC in start else 1):
+        for _ in range(_LEGACY_PICKLES if _LEGACY_MAGIC in start else 1):
             deque(pickletools.genops(file), maxlen=0)
-    if _OLD_MAGIC not in start:
+    if _LEGACY_MAGIC not in start:
         raise FsdError(f"{path} was written by pickle, not by torch. {_ADVICE}")
 
 
-def _load(path: Path, unpickle: bool, home: str) -> object:
+def _load(path: Path, unpickle: bool, main: str) -> object:
     # An open file, because torch would go by the name's suffix.
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         if unpickle:
             try:
-                return torch.load(file, "cpu", _pickle_with(home), weights_only=False)
+                return torch.load(file, "cpu", _pickle_with(main), weights_only=False)
             except (ImportError, AttributeError) as error:
                 raise FsdError(
                     f"{path} needs code that is not here ({describe(error)}). Where that code "
@@ -124,7 +124,7 @@ def _plain_data() -> list[Any]:
         np.dtype,
         np.ndarray,
         *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
-        *((PosixPath, f"{home}.PosixPath") for home in ("pathlib", "pathlib._local")),
+        *((PosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
         *(
             (maker, f"numpy.{core}.multiarray.{maker.__name__}")
             for maker in makers
@@ -133,18 +133,14 @@ def _plain_data() -> list[Any]:
     ]
 
 
-def _pickle_with(home: str) -> types.ModuleType:
+def _pickle_with(main: str) -> types.ModuleType:
     """`pickle`, but a class that the training script defined is looked up in the model's file."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            moved = module == "__main__" and hasattr(sys.modules.get(home), name)
-            return super().find_class(home if moved else module, name)
+            moved = module == "__main__" and hasattr(sys.modules.get(main), name)
+            return super().find_class(main if moved else module, name)
 
     module = types.ModuleType("pickle")
     vars(module).update(Unpickler=Unpickler, load=pickle.load)
     return module
-
-
-def _first_line(error: Exception) -> str:
-    return describe(error).partition("\n")[0][:120].rstrip(": ")

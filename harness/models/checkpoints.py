@@ -1,6 +1,7 @@
 """Finding a model's weights in a checkpoint, and loading all of them or none."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -47,12 +48,16 @@ def load_checkpoint(
 ) -> list[str]:
     """Load the weights into `model`, strictly, and say what had to be done to them.
 
-    `key`, or a path written as `FILE:KEY`, says where in the file they are. `unpickle` lets the
-    file run code. With `widen` the model takes the weights' precision if that is the higher one.
+    Args:
+        model: Takes the weights.
+        path: The file, or `FILE:KEY`.
+        key: Where in the file the weights are, unless `path` says so.
+        unpickle: Let the file run code.
+        widen: Give the model the weights' precision, if that is the higher one.
     """
-    file, own_key = split_key(path)
+    file, path_key = split_key(path)
     content = read_checkpoint(file, unpickle, type(model).__module__)
-    found = _choose(model, content, file, own_key or key)
+    found = _choose(model, content, file, path_key or key)
     notes = []
     if found.key != _TOP:
         notes.append(f"Took the weights under {found.key!r}.")
@@ -60,7 +65,7 @@ def load_checkpoint(
         notes.append(f"Did not use the averaged weights under {', '.join(map(repr, left))}.")
     if found.renamed:
         notes.append("Matched names without the parts that DataParallel or torch.compile add.")
-    notes += _settle_precision(model, found.state, file, widen)
+    notes += _match_precision(model, found.state, file, widen)
     state = model.state_dict()
     if counters := len(state) - len(found.state):
         notes.append(f"{counters} BatchNorm step counters are missing; outputs do not use them.")
@@ -158,16 +163,15 @@ def _candidates(model: nn.Module, tables: dict[str, dict[str, Any]]) -> Iterator
 
 def _prefixes(names: list[str], plain: Mapping[str, str]) -> list[str]:
     """The beginnings after which many of the model's names follow; else just ''."""
-    counts: dict[str, int] = {}
+    counts = Counter[str]()
     for name in names:
         parts = name.split(".")
         for cut in range(len(parts)):
             rest = ".".join(parts[cut:])
             if _unwrapped(rest) in plain:
-                prefix = name.removesuffix(rest)
-                counts[prefix] = counts.get(prefix, 0) + 1
-    most = max(counts.values(), default=0)
-    return [prefix for prefix, count in counts.items() if 2 * count >= most] or [""]
+                counts[name.removesuffix(rest)] += 1
+    best = max(counts.values(), default=0)
+    return [prefix for prefix, count in counts.items() if 2 * count >= best] or [""]
 
 
 def _unwrapped(name: str) -> str:
@@ -180,31 +184,32 @@ def _compare(expected: dict[str, Any], stored: dict[str, Any]) -> tuple[dict[str
     # A tied tensor has several names, of which safetensors keeps one.
     tied = {id(v): name for name, v in expected.items() if name in stored and isinstance(v, Tensor)}
     state, faults = {}, []
-    for name, own in expected.items():
-        twin = tied.get(id(own), name)
-        if twin not in stored:
+    for name, target in expected.items():
+        alias = tied.get(id(target), name)
+        if alias not in stored:
             if not name.endswith("num_batches_tracked"):  # torch's strict load allows this too.
-                kind = "parameter" if isinstance(own, nn.Parameter) else "buffer"
+                kind = "parameter" if isinstance(target, nn.Parameter) else "buffer"
                 faults.append(f"it lacks the {kind} {name!r}")
             continue
-        value = state[name] = stored.get(name, stored[twin])
-        if not isinstance(own, Tensor):
+        value = state[name] = stored.get(name, stored[alias])
+        if not isinstance(target, Tensor):
             continue
         if not isinstance(value, Tensor):
             faults.append(f"{name!r} is a {type(value).__name__}, not a tensor")
-        elif not is_lazy(own) and value.shape != own.shape:
+        elif not is_lazy(target) and value.shape != target.shape:
             faults.append(
                 f"{name!r} has shape {tuple(value.shape)} in the file "
-                f"and {tuple(own.shape)} in the model"
+                f"and {tuple(target.shape)} in the model"
             )
-        elif value.is_meta or value.layout != own.layout:
+        elif value.is_meta or value.layout != target.layout:
             faults.append(f"{name!r} is sparse or has no values")
-        elif value.is_complex() != own.is_complex() or (
-            isinstance(own, nn.Parameter) and value.is_floating_point() != own.is_floating_point()
+        elif value.is_complex() != target.is_complex() or (
+            isinstance(target, nn.Parameter)
+            and value.is_floating_point() != target.is_floating_point()
         ):
-            faults.append(f"{name!r} is {value.dtype} in the file and {own.dtype} in the model")
-        elif value is not stored[twin] and not _same(value, stored[twin]):
-            faults.append(f"{name!r} and {twin!r} differ, but the model ties them")
+            faults.append(f"{name!r} is {value.dtype} in the file and {target.dtype} in the model")
+        elif value is not stored[alias] and not _same(value, stored[alias]):
+            faults.append(f"{name!r} and {alias!r} differ, but the model ties them")
     faults += [
         f"it has {name!r}, which the model lacks"
         for name, value in stored.items()
@@ -218,7 +223,7 @@ def _same(first: Tensor, second: object) -> bool:
 
 
 def _averages(content: object, taken: str) -> list[str]:
-    """Entries named like a moving average. In a form of their own they are no candidates."""
+    """Entries named like a moving average. Stored in another form, they are no candidates."""
     return [
         str(name)
         for name, value in (content.items() if isinstance(content, Mapping) else ())
@@ -228,23 +233,21 @@ def _averages(content: object, taken: str) -> list[str]:
     ]
 
 
-def _settle_precision(
-    model: nn.Module, state: dict[str, Any], file: Path, widen: bool
-) -> list[str]:
+def _match_precision(model: nn.Module, state: dict[str, Any], file: Path, widen: bool) -> list[str]:
     pairs = {
-        (state[name].dtype, own.dtype)
-        for name, own in model.named_parameters()
-        if own.is_floating_point() and name in state and state[name].dtype != own.dtype
+        (state[name].dtype, target.dtype)
+        for name, target in model.named_parameters()
+        if target.is_floating_point() and name in state and state[name].dtype != target.dtype
     }
     if any(stored.itemsize == 1 for stored, _ in pairs):
         raise FsdError(f"{file} holds quantized weights. Save them in 16 bits or more.")
-    rounded = any(torch.promote_types(stored, own) != own for stored, own in pairs)
+    rounded = any(torch.promote_types(stored, target) != target for stored, target in pairs)
     if rounded and widen:
         widest = reduce(torch.promote_types, (dtype for pair in pairs for dtype in pair))
         model.to(widest)
         return [f"The networks run in {_short(widest)}, so that no weight is rounded."]
     verb = "Rounded" if rounded else "Converted"
-    return sorted(f"{verb} {_short(stored)} weights to {_short(own)}." for stored, own in pairs)
+    return sorted(f"{verb} {_short(old)} weights to {_short(new)}." for old, new in pairs)
 
 
 def _short(dtype: torch.dtype) -> str:

@@ -24,29 +24,35 @@ def shape_for(
 ) -> tuple[Tensor, list[str]]:
     """The inputs as they are if the network takes them, else flat or as images; and notes.
 
-    Only reshapes that leave no doubt about the order of the values are tried, and none if `fixed`.
+    Only reshapes that leave no doubt about the order of the values are tried.
+
+    Args:
+        network: Is called on a few of the inputs.
+        inputs: A row to an example.
+        fixed: Try no other shape.
+        moved_channels: Whether the file had the channels last, so that flattening is ambiguous.
     """
-    own = tuple(inputs.shape[1:])
-    fault = _fault(network, inputs, own)
+    given = tuple(inputs.shape[1:])
+    fault = _fault(network, inputs, given)
     if fault is None:
         return inputs, []
-    for shape in () if fixed else _alternatives(own):
+    for shape in () if fixed else _alternatives(given):
         if _fault(network, inputs, shape) is not None:
             continue
-        if moved_channels and own[0] > 1:
+        if moved_channels and given[0] > 1:
             raise FsdError(
                 f"The model takes {dims(shape)} values, but were its images flattened channel by "
-                f"channel (--shape {math.prod(own)}) or as the file has them (--channels none)?"
+                f"channel (--shape {math.prod(given)}) or as the file has them (--channels none)?"
             )
-        note = f"Reshaped each example from {dims(own)} to {dims(shape)}, which the model takes."
+        note = f"Reshaped each example from {dims(given)} to {dims(shape)}, which the model takes."
         return inputs.reshape(len(inputs), *shape), [note]
     advice = (
         "If one column holds the labels, name it with --target. See also --drop and --values."
-        if len(own) == 1
+        if len(given) == 1
         else "See --shape, --channels, --color, --resize and --values."
     )
     raise FsdError(
-        f"The model does not take {inputs.dtype} examples of shape {dims(own)}: {fault}\n{advice}"
+        f"The model does not take {inputs.dtype} examples of shape {dims(given)}: {fault}\n{advice}"
     )
 
 
@@ -76,6 +82,6 @@ def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | 
         parts = outputs.values() if isinstance(outputs, Mapping) else outputs
         parts = parts if isinstance(outputs, Mapping | tuple | list) else [outputs]
         shapes = [tuple(part.shape) for part in parts if isinstance(part, Tensor)]
-        if shapes and all(own[:1] != (rows,) for own in shapes):
+        if shapes and all(found[:1] != (rows,) for found in shapes):
             return f"it turns {rows} of them into outputs of shape {shapes[0]}."
     return None
