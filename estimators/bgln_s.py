@@ -60,10 +60,10 @@ class BglnS(SampledEstimator):
         if "variance" in state:
             return (inputs + noise * state["variance"][groups].sqrt()).reshape(means.shape)
         counts = groups.bincount(minlength=len(state["share"])).tolist()
-        for (varying, root), own, own_noise in zip(
+        for (varying, root), members, normals in zip(
             context.cache["roots"], inputs.split(counts), noise.split(counts), strict=True
         ):
-            own.index_add_(1, varying, own_noise[:, : len(varying)] @ root)
+            members.index_add_(1, varying, normals[:, : len(varying)] @ root)
         return inputs.reshape(means.shape)
 
 
@@ -128,13 +128,7 @@ def _draw_masks(rate: Tensor, groups: Tensor, context: Context) -> Tensor:
     """m ~ Bernoulli(μ) for each entry of `groups`, a few million values at a time."""
     dtype = mask_dtype(rate.ndim, context.dtype)
     masks = [
-        (_uniform(rate.shape[1:], len(own), context) < rate[own]).to(dtype)
-        for own in groups.split(max(1, 2**23 // rate[0].numel()))
+        (context.uniform(len(piece), *rate.shape[1:]) < rate[piece]).to(dtype)
+        for piece in groups.split(max(1, 2**23 // rate[0].numel()))
     ]
     return masks[0] if len(masks) == 1 else torch.cat(masks)
-
-
-def _uniform(shape: tuple[int, ...], rows: int, context: Context) -> Tensor:
-    return torch.rand(
-        (rows, *shape), generator=context.generator, dtype=torch.float32, device=context.device
-    )

@@ -29,7 +29,7 @@ from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import displacement, plain_attention
-from fsdbench.estimators.statistics.moments import require_room
+from fsdbench.estimators.statistics.moments import require_matrix_fits
 
 _BAND = 160
 
@@ -66,8 +66,8 @@ class Kfac(CurvatureEstimator):
                             diagonal.add_layer(layer, a, g)
                 diagonal.add_others(inputs, outputs)
         state = {f"D/{name}": total / curvature.count for name, total in diagonal.sums.items()}
-        for own in factors.values():
-            state |= own.finish(curvature.count)
+        for sums in factors.values():
+            state |= sums.finish(curvature.count)
         dtype = wide(context.dtype)
         return {key: value.to(dtype) for key, value in state.items()} | mark(curvature.detached)
 
@@ -87,7 +87,7 @@ class Kfac(CurvatureEstimator):
 
 def _block(steps: dict[str, Tensor], key: str, a_factor: Tensor, s_factor: Tensor) -> Tensor:
     weight, *bias = (steps[name] for name in key.split("|"))
-    step = widened(torch.cat([weight.flatten(1), *(own[:, None] for own in bias)], 1))
+    step = widened(torch.cat([weight.flatten(1), *(b[:, None] for b in bias)], 1))
     if a_factor.ndim == 3:
         step = step.unflatten(0, (len(a_factor), -1))
     if s_factor.ndim == 1:
@@ -105,8 +105,8 @@ def _without_factors(curvature: Curvature) -> list[str]:
                 "It needs every matrix to be the weight of one call of a linear layer or a "
                 "convolution. ewc takes any parameter."
             )
-    own = [name for layer in scales for name in (layer.weight, layer.bias) if name is not None]
-    return own + curvature.others
+    names = [name for layer in scales for name in (layer.weight, layer.bias) if name is not None]
+    return names + curvature.others
 
 
 class _Factors:
@@ -122,7 +122,7 @@ class _Factors:
 
         def zeros(width: int) -> Tensor:
             what = f"A Kronecker factor of {layer.weight!r}"
-            require_room(layer.groups * width**2, what, "Use ewc.")
+            require_matrix_fits(layer.groups * width**2, what, "Use ewc.")
             return weight.new_zeros(layer.groups, width, width, dtype=torch.float64).squeeze(0)
 
         self._a = zeros(weight[0].numel() + (layer.bias is not None))

@@ -57,7 +57,7 @@ class Ntk(Estimator):
             except (NotImplementedError, RuntimeError) as error:
                 part = f"layer {layers[-1]!r}" if layers[-1] else "the network"
                 raise Unsupported(f"ntk cannot linearize {part}: {error}") from error
-        linearize = _linearize if _has_gradient(total) else _linearize_with_own_gradient
+        linearize = _linearize if _has_gradient(total) else _linearize_with_vjp
         return {"inputs": inputs, "detached": detached(anchor, traced), "linearize": linearize}
 
     def estimate(
@@ -93,7 +93,7 @@ def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tu
     if torch.is_inference_mode_enabled():
         # There, torch 2.11 drops the tangents without a word.
         with torch.inference_mode(False), torch.no_grad():
-            return _linearize(anchor, inputs, {name: own.clone() for name, own in step.items()})
+            return _linearize(anchor, inputs, {name: delta.clone() for name, delta in step.items()})
     run, origin = partial(_outputs, anchor, inputs), dict(anchor.named_parameters())
     with plain_attention():
         outputs, change = torch.func.jvp(run, (origin,), (step,))[:2]
@@ -109,7 +109,7 @@ def _has_gradient(value: Tensor) -> bool:
     return True
 
 
-def _linearize_with_own_gradient(
+def _linearize_with_vjp(
     anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
     """For forward derivatives that torch cannot differentiate, as of `hardsigmoid` and `glu`."""

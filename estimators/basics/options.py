@@ -102,7 +102,7 @@ def build(name: str, kind: type[Built], given: Mapping[str, object]) -> Built:
 
 def require_bounds(options: Any) -> None:
     """Check each field that the class, or a base class, annotates with a bound such as `Count`."""
-    for name, hint in _bounded_fields(type(options)):
+    for name, hint in _bounded_fields(options.__class__):
         if (value := getattr(options, name)) is not None:
             checked(f"The option {name!r}", hint, value)
 

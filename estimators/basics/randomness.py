@@ -1,4 +1,4 @@
-"""Seeds for independent random streams, and a fence around the global ones."""
+"""Seeds for independent random streams, and isolation from the global ones."""
 
 import hashlib
 import random

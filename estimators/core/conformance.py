@@ -1,4 +1,4 @@
-"""The promises that every estimator must keep, checked on a tiny float64 problem."""
+"""What every estimator must do, checked on a tiny float64 problem."""
 
 import copy
 import pickle

@@ -15,6 +15,7 @@ from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.handling import (
     checked_forward,
     evaluating,
@@ -23,7 +24,6 @@ from fsdbench.estimators.networks.handling import (
     placement,
     require_finite,
     require_module,
-    require_rowwise,
 )
 from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
 
@@ -44,12 +44,18 @@ def fit(
 ) -> Summary:
     """Summarize `data`, so that the FSD from `anchor` can be estimated without it.
 
-    `estimator` is a name, `name[key=value,...]` or an instance. `data` is a tensor, an
-    `(inputs, labels)` pair, a `Dataset` or a `DataLoader`; it is streamed and not kept.
-    The anchor is copied, and nothing of the caller's changes.
-
-    `input_key` and `label_key` pick from batches that are dicts or tuples, by name or position; a
-    list of keys gives the network several inputs. `output_key` picks from what it returns.
+    Args:
+        estimator: A name, `name[key=value,...]` or an instance.
+        anchor: The network to measure from. It is copied, and nothing of the caller's changes.
+        data: A tensor, an `(inputs, labels)` pair, a dict, a `Dataset` or a `DataLoader`. It is
+            streamed and not kept.
+        distance: The name of the distance between outputs.
+        temperature: Divides both networks' outputs, for a distance that expects logits.
+        seed: For all the random numbers of fitting and of later calls.
+        input_key: The name or position of the inputs in a batch; a list, for several inputs.
+        label_key: The name or position of the labels in a batch.
+        output_key: The name or position of the tensor to compare, in what the network returns.
+        **options: The estimator's options.
     """
     if isinstance(estimator, str):
         chosen = create(estimator, **options)
@@ -88,17 +94,19 @@ def fit_batches(
         selection = Selection(batches.parts, output_key)
         view = selection.view(anchor)
         distance.require_logits(checked_forward(view, sample, "anchor"), warn_at=3)
-        require_rowwise(view, sample, "anchor")
+        require_deterministic(view, sample, "anchor")
         require_no_checkpoints(view, sample)
         context = Context(distance, dtype, device, seed, "summarize")
-        state = _own(estimator.summarize(view, batches, context), name_of(estimator), device)
+        state = _checked_copy(
+            estimator.summarize(view, batches, context), name_of(estimator), device
+        )
         count = batches.count()
         batches.sample()  # Fails for a loader around a one-shot stream, which has lost rows by now.
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
     return Summary(estimator, state, freeze(anchor), distance, seed, count, shape, 0, selection)
 
 
-def _own(state: object, name: str, device: torch.device) -> State:
+def _checked_copy(state: object, name: str, device: torch.device) -> State:
     """A copy of the state in which each tensor holds just its own bytes."""
     if not isinstance(state, Mapping):
         raise FsdError(f"{name}: summarize must return a dict, not {type(state).__name__}.")

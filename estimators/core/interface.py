@@ -45,11 +45,23 @@ class Context:
         """Standard normal numbers from `generator`, in float32 or float64.
 
         They are drawn in float32 either way, so that a summary keeps its draws when it is cast.
+
+        Args:
+            *shape: Of the result.
         """
         drawn = torch.randn(
             shape, generator=self.generator, dtype=torch.float32, device=self.device
         )
         return drawn.to(wide(self.dtype))
+
+    def uniform(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Numbers in [0, 1) from `generator`.
+
+        Args:
+            *shape: Of the result.
+            dtype: Its type.
+        """
+        return torch.rand(shape, generator=self.generator, dtype=dtype, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -93,14 +105,21 @@ class Estimator(ABC):
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         """All that is kept of the data, as named tensors.
 
-        `anchor` is a private copy in eval mode. Its parameters do not require gradients; switch
-        them on with `anchor.requires_grad_()` if you need them here.
+        Args:
+            anchor: A frozen copy in eval mode. Call `anchor.requires_grad_()` for its gradients.
+            data: Yields `(inputs, labels or None)`, and can be read any number of times.
+            context: The distance, the device and the random numbers.
         """
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         """Working caches derived from the state, which `estimate` finds in `context.cache`.
 
         They are not saved, and are built again after loading or moving a summary.
+
+        Args:
+            state: What `summarize` returned.
+            anchor: The frozen anchor.
+            context: As in `summarize`.
         """
         return {}
 
@@ -108,7 +127,14 @@ class Estimator(ABC):
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
-        """The FSD as a 0-dim tensor. Touch `model` only by calling it or reading its parameters."""
+        """The FSD as a 0-dim tensor.
+
+        Args:
+            state: What `summarize` returned.
+            anchor: The frozen anchor.
+            model: The network to compare with it. Only call it or read its parameters.
+            context: As in `summarize`, with the call's number and the caches.
+        """
 
 
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:

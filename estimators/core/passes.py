@@ -44,9 +44,9 @@ def in_passes(run: Callable[[slice], Tensor], rows: int, size: int) -> Tensor:
     step = max(1, PASS_LIMIT // size)
     slices = [slice(start, start + step) for start in range(0, rows, step)]
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-        return torch.cat([run(own) for own in slices])
+        return torch.cat([run(part) for part in slices])
     return torch.cat(
-        [checkpoint(run, own, use_reentrant=False, preserve_rng_state=False) for own in slices]
+        [checkpoint(run, part, use_reentrant=False, preserve_rng_state=False) for part in slices]
     )
 
 

@@ -1,58 +1,89 @@
-"""Estimators that run the model on drawn inputs, and the pools those inputs come from."""
+"""Estimators that run the model on drawn inputs."""
 
-import dataclasses
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
+from fsdbench.estimators.core.pool import Pool
 from fsdbench.estimators.networks.handling import Network, evaluating, forward, pinned
-from fsdbench.estimators.tracing.gating import Gate, record_gates, run_gated
+from fsdbench.estimators.tracing.gating import Gate, join_gates, record_gates, run_gated
 
 _MAX_POOLED_PROBES = 16
-POOL_LIMIT = 2**29
-"""Bytes that a pool may hold, unless one probe alone has more."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Inputs, the anchor's outputs on them, and the gates that replace activations, if any."""
+    """Drawn inputs, on which a model is compared with the anchor.
+
+    Args:
+        inputs: A row for each example.
+        outputs: The anchor's outputs on them.
+        gates: What replaces the model's activations, if anything does.
+        gates_from: In place of `gates` that are too many to hold: the network that has them.
+    """
 
     inputs: Tensor
     outputs: Tensor
     gates: tuple[Gate, ...] | None = None
     gates_from: nn.Module | None = None
-    """In place of `gates` that are too many to hold: the network whose real gates they are."""
 
     def run(self, model: Network) -> Tensor:
-        """The model's counterpart of `outputs`."""
+        """The model's counterpart of `outputs`.
+
+        Args:
+            model: The network to run on the inputs.
+        """
+        gates = self.gates
         if self.gates_from is not None:
             with evaluating(self.gates_from, self.inputs.device):
                 gates = record_gates(self.gates_from, self.inputs)[1]
-            return run_gated(model, self.inputs, gates)
-        if self.gates is None:
-            return forward(model, self.inputs)
-        return run_gated(model, self.inputs, self.gates)
+        return (
+            forward(model, self.inputs) if gates is None else run_gated(model, self.inputs, gates)
+        )
 
-    def run_in_passes(self, model: nn.Module, size: int) -> Tensor:
-        """`run` in bounded memory, for a model that computes `size` numbers for each row."""
+    def run_bounded(self, model: nn.Module, size: int, at_once: bool = True) -> Tensor:
+        """`run` in bounded memory.
+
+        Args:
+            model: The network to run on the inputs.
+            size: How many numbers it computes for each row.
+            at_once: Whether to take one plain pass if that fits.
+        """
+        if at_once and fits_at_once(len(self.inputs), size):
+            return self.run(model)
         network = pinned(model, self.inputs.device)
-        return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
+        return in_passes(lambda rows: self[rows].run(network), len(self.inputs), size)
 
-    def run_bounded(self, model: nn.Module, size: int) -> Tensor:
-        """At once, if that fits."""
-        fits = fits_at_once(len(self.inputs), size)
-        return self.run(model) if fits else self.run_in_passes(model, size)
-
-    def select(self, rows: Tensor | slice) -> "Probe":
-        gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
+    def __getitem__(self, rows: Tensor | slice) -> "Probe":
+        gates = self.gates and tuple(gate[rows] for gate in self.gates)
         return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from)
+
+
+def joinable_groups(probes: Mapping[int, Probe]) -> list[dict[int, Probe]]:
+    """The probes under their keys, in groups that can each share a forward pass."""
+    groups: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
+    for key, probe in probes.items():
+        gates = [(g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ()]
+        groups[probe.inputs.shape[1:], probe.inputs.dtype, probe.gates_from, *gates][key] = probe
+    return list(groups.values())
+
+
+def join_probes(probes: list[Probe]) -> Probe:
+    return Probe(
+        torch.cat([probe.inputs for probe in probes]),
+        torch.cat([probe.outputs for probe in probes]),
+        None if probes[0].gates is None else join_gates([probe.gates or () for probe in probes]),
+        probes[0].gates_from,
+    )
 
 
 @dataclass(frozen=True)
@@ -73,31 +104,26 @@ class SampledEstimator(Estimator):
 
     @abstractmethod
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        """A fresh probe of `samples` equally weighted rows, from `context.generator`."""
+        """A fresh probe of `samples` equally weighted rows.
+
+        Args:
+            state: What `summarize` returned.
+            anchor: The frozen anchor.
+            context: Its `generator` gives all random numbers.
+        """
 
     def probe(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        """The probe of call `context.draw`.
+        """A call's probe, from the pool.
 
-        Calls take turns among the pool's probes, so that neighbouring steps of an optimizer see
-        different rows. After `reuse` turns each probe is drawn anew. A probe is seeded by its own
-        number, so it does not matter which calls came before. Probes too large for the pool are
-        drawn again at each turn, which costs only time.
+        Args:
+            state: What `summarize` returned.
+            anchor: The frozen anchor.
+            context: Its `draw` is the call's number.
         """
         slots = self.cycle // self.reuse
-        slot = context.draw % slots
-        number = context.draw // self.cycle * slots + slot
-        pool: dict[int, tuple[int, Probe]] = context.cache.setdefault("probe pool", {})
-        if slot not in pool or pool[slot][0] != number:
-            if slot not in pool and len(pool) >= context.cache.get("pool room", slots):
-                pool.popitem()  # The latest, so that the others stay until their next turn.
-            # A probe drawn during evaluation may later serve a training step.
-            with torch.inference_mode(False), torch.no_grad():
-                own = dataclasses.replace(context, stream="pool", draw=number)
-                pool[slot] = number, self.draw(state, anchor, own)
-            if "pool room" not in context.cache:
-                nbytes = sum(tensor.nbytes for tensor in tensors_in(pool[slot]))
-                context.cache["pool room"] = max(1, POOL_LIMIT // nbytes)
-        return pool[slot][1]
+        pool: Pool[Probe] = context.cache.setdefault("pool", Pool(slots, self.reuse))
+        numbered = partial(replace, context, stream="pool")
+        return pool.take(context.draw, lambda k: self.draw(state, anchor, numbered(draw=k)))
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context

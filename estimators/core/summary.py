@@ -1,12 +1,13 @@
 """A fitted estimator: calling it, sizing it, moving it, saving it and loading it."""
 
-import dataclasses
 import numbers
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.archive import read_archive, write_archive
@@ -19,13 +20,12 @@ from fsdbench.estimators.core.catalog import create, name_of
 from fsdbench.estimators.core.interface import Context, Estimator, State, under
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.selection import Selection
+from fsdbench.estimators.networks.checks import require_comparable, require_same_shapes
 from fsdbench.estimators.networks.handling import (
     evaluating,
     frozen_copy,
     placement,
-    require_comparable,
     require_finite,
-    require_same_shapes,
     tensors_of,
 )
 from fsdbench.estimators.networks.signature import (
@@ -38,39 +38,60 @@ from fsdbench.estimators.networks.signature import (
 FORMAT_VERSION = 1
 
 
-class Summary:
-    """An anchor and what an estimator kept of its data. Made by `fit` or `load`."""
+class _Header(BaseModel):
+    """The JSON in a saved summary."""
 
-    def __init__(
-        self,
-        estimator: Estimator,
-        state: State,
-        anchor: nn.Module,
-        distance: Distance,
-        seed: int,
-        count: int,
-        input_shape: tuple[int, ...] | None,
-        calls: int = 0,
-        selection: Selection | None = None,
-    ) -> None:
-        self.estimator = estimator
-        self.name = name_of(estimator)
-        self.distance = distance
-        self.seed = seed
-        self.count = count
-        """Examples summarized."""
-        self.calls = calls
-        """The number that the next call will have."""
-        self.selection = selection or Selection()
-        """`selection.view(network)` is what the estimator sees of a network."""
-        self._input_shape = input_shape
-        self._adopt(state, anchor)
+    kind: Literal["summary"] = "summary"
+    format_version: int = FORMAT_VERSION
+    estimator: str
+    options: dict[str, Option]
+    distance: Distance
+    dtype: Annotated[str, Field(pattern=r"^(b?float16|float32|float64)$")]
+    seed: int
+    count: NonNegativeInt
+    calls: NonNegativeInt
+    input_shape: tuple[int, ...] | None
+    signature: list[float] | None
+    selection: Selection = Selection()
+
+
+@dataclass(eq=False, repr=False)
+class Summary:
+    """An anchor and what an estimator kept of its data. `fit` and `load` make one.
+
+    Args:
+        estimator: Gives the estimates.
+        state: What its `summarize` returned.
+        anchor: A frozen network in eval mode, which the summary keeps without copying it.
+        distance: The distance between outputs.
+        seed: For the random numbers of calls.
+        count: The examples summarized, or 0 if that is not known.
+        input_shape: Of one floating-point example. With it, `load` can check the architecture.
+        calls: The number that the next call will have.
+        selection: `selection.view(network)` is what the estimator sees of a network.
+    """
+
+    estimator: Estimator
+    state: State
+    anchor: nn.Module
+    distance: Distance
+    seed: int = 0
+    count: int = 0
+    input_shape: tuple[int, ...] | None = None
+    calls: int = 0
+    selection: Selection = field(default_factory=Selection)
+
+    def __post_init__(self) -> None:
+        self.name = name_of(self.estimator)
+        self._adopt(self.state, self.anchor)
 
     def __call__(self, model: nn.Module, *, draw: int | None = None) -> Tensor:
         """The estimated FSD from the anchor: a 0-dim tensor, differentiable in the model.
 
-        A call's random numbers depend on the seed and its number alone. `draw=k` repeats call k
-        and does not advance the counter.
+        Args:
+            model: The anchor's architecture, with other weights.
+            draw: Repeat the call of this number, and do not advance `calls`. A call's random
+                numbers depend on the seed and its number alone.
         """
         context = self.context_for(model, draw)
         anchor, model = self.selection.view(self.anchor), self.selection.view(model)
@@ -84,13 +105,18 @@ class Summary:
         return value
 
     def context_for(self, model: nn.Module, draw: int | None) -> Context:
-        """The context of call number `draw`, or of the next call, on a model that suits us."""
+        """The context of a call.
+
+        Args:
+            model: It must have the anchor's parameters.
+            draw: The call's number. None: the next.
+        """
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
         require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
         if self.estimator.blind_to_activations:
             warn_of_other_activations(self._activations, model, self.name)
-        return dataclasses.replace(self._context, draw=self.calls if draw is None else int(draw))
+        return replace(self._context, draw=self.calls if draw is None else int(draw))
 
     @property
     def options(self) -> dict[str, Option]:
@@ -112,7 +138,12 @@ class Summary:
         return nbytes_beyond(self._context.cache, [self.state, tensors_of(self.anchor)])
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Change device or floating-point dtype in place, with the arguments of `Module.to`."""
+        """Change device or floating-point dtype in place.
+
+        Args:
+            *args: Those of `Module.to`.
+            **kwargs: Likewise.
+        """
         try:
             with torch.inference_mode(False):
                 anchor = frozen_copy(self.anchor).to(*args, **kwargs)
@@ -122,42 +153,38 @@ class Summary:
         return self
 
     def with_anchor(self, anchor: nn.Module) -> "Summary":
-        """A summary of the same inputs, which measures from a copy of `anchor`."""
+        """A summary of the same inputs, for an estimator whose state holds for any anchor.
+
+        Args:
+            anchor: The network to measure from. It is copied.
+        """
         if not self.estimator.inputs_only:
             raise Unsupported(f"{self.name} describes its anchor too, so it must be fitted again.")
         require_comparable(self.anchor, anchor, "Move the summary with summary.to(...).")
         require_finite(anchor, "anchor")
-        return Summary(
-            self.estimator,
-            self.state,
-            frozen_copy(anchor),
-            self.distance,
-            self.seed,
-            self.count,
-            self._input_shape,
-            self.calls,
-            self.selection,
-        )
+        return replace(self, anchor=frozen_copy(anchor))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file. An existing file is replaced only by a whole new one."""
+        """Write one safetensors file.
+
+        Args:
+            path: An existing file is replaced only by a whole new one.
+        """
         tensors = {f"state/{name}": tensor for name, tensor in self.state.items()}
         tensors |= {f"anchor/{name}": tensor for name, tensor in tensors_of(self.anchor).items()}
-        header = {
-            "kind": "summary",
-            "format_version": FORMAT_VERSION,
-            "estimator": self.name,
-            "options": self.options,
-            "distance": dataclasses.asdict(self.distance),
-            "dtype": str(self._context.dtype).removeprefix("torch."),
-            "seed": self.seed,
-            "count": self.count,
-            "calls": self.calls,
-            "input_shape": self._input_shape,
-            "signature": signature(self.selection.view(self.anchor), self._input_shape),
-            "selection": self.selection.to_json(),
-        }
-        write_archive(Path(path), tensors, header)
+        header = _Header(
+            estimator=self.name,
+            options=self.options,
+            distance=self.distance,
+            dtype=str(self._context.dtype).removeprefix("torch."),
+            seed=self.seed,
+            count=self.count,
+            calls=self.calls,
+            input_shape=self.input_shape,
+            signature=signature(self.selection.view(self.anchor), self.input_shape),
+            selection=self.selection,
+        )
+        write_archive(Path(path), tensors, header.model_dump())
 
     def __repr__(self) -> str:
         return (
@@ -178,48 +205,46 @@ class Summary:
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
         self.state, self.anchor, self._activations = state, anchor, activations_of(anchor)
-        self._context = dataclasses.replace(context, stream="call", cache=dict(cache))
+        self._context = replace(context, stream="call", cache=dict(cache))
 
 
 def load(path: str | PathLike[str], model: nn.Module) -> Summary:
-    """Open a saved summary. `model` gives the architecture, dtype and device, and is unchanged."""
-    tensors, header = read_archive(Path(path))
-    if header.get("kind") != "summary":
+    """Open a saved summary.
+
+    Args:
+        path: A file that `Summary.save` wrote.
+        model: Gives the architecture, dtype and device. It is not changed.
+    """
+    tensors, saved = read_archive(Path(path))
+    if saved.get("kind") != "summary":
         raise FsdError(f"{path} is not a summary.")
-    if header["format_version"] > FORMAT_VERSION:
+    if (version := saved.get("format_version")) != FORMAT_VERSION:
         raise FsdError(
-            f"{path} has format version {header['format_version']}, and this fsdbench reads up "
-            f"to version {FORMAT_VERSION}. Upgrade fsdbench."
+            f"{path} has format version {version}, and this fsdbench reads "
+            f"version {FORMAT_VERSION}. Upgrade fsdbench."
         )
-    saved_dtype = getattr(torch, header["dtype"])
-    shape = None if header["input_shape"] is None else tuple(header["input_shape"])
-    selection = Selection.from_json(header.get("selection", {}))
-    anchor = frozen_copy(model)
     try:
-        estimator = create(header["estimator"], **header["options"])
-        distance = Distance(**header["distance"])
+        header = _Header.model_validate(saved)
+        estimator = create(header.estimator, **header.options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise FsdError(f"{path} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from error
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error} Is a plugin not loaded yet?") from error
+    anchor, dtype = frozen_copy(model), getattr(torch, header.dtype)
     try:
         weights = under("anchor/", tensors)
         require_same_shapes(weights, tensors_of(anchor))
         with torch.no_grad():
             for name, tensor in tensors_of(anchor).items():
                 tensor.copy_(weights[name])
-        require_signature(selection.view(anchor), shape, header["signature"], saved_dtype)
+        view = header.selection.view(anchor)
+        require_signature(view, header.input_shape, header.signature, dtype)
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error}") from error
-    return Summary(
-        estimator,
-        _follow(estimator, under("state/", tensors), saved_dtype, anchor),
-        anchor,
-        distance,
-        header["seed"],
-        header["count"],
-        shape,
-        header["calls"],
-        selection,
-    )
+    state = _follow(estimator, under("state/", tensors), dtype, anchor)
+    kept = ("distance", "seed", "count", "input_shape", "calls", "selection")
+    return Summary(estimator, state, anchor, **{name: getattr(header, name) for name in kept})
 
 
 def _follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:

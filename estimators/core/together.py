@@ -1,7 +1,8 @@
 """Several summaries at once, as in continual learning (equation 2)."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,23 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.core.passes import fits_at_once, row_size
-from fsdbench.estimators.core.sampled import Probe, shares_passes
+from fsdbench.estimators.core.sampled import Probe, join_probes, joinable_groups, shares_passes
 from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.inputs.selection import Selection
 from fsdbench.estimators.networks.handling import evaluating, placement, tensors_of
-from fsdbench.estimators.tracing.gating import join_gates
 
 
 def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
-    """`summary(model)` for each summary, as a vector. Sampled ones share a forward pass."""
+    """`summary(model)` for each summary, as a vector. Sampled ones share a forward pass.
+
+    Args:
+        summaries: One or more, from `fit` or `load`.
+        model: The network to compare with each of their anchors.
+    """
     if not summaries:
         raise FsdError("estimate_together needs at least one summary.")
     values: dict[int, Tensor] = {}
-    groups: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
+    probes: dict[Selection, dict[int, Probe]] = defaultdict(dict)
     sizes: dict[int, int] = {}
     with evaluating(model, placement(summaries[0].anchor)[1]):
         for index, summary in enumerate(summaries):
@@ -31,41 +37,30 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
                 probe = estimator.probe(summary.state, anchor, context)
                 sizes[index] = row_size(anchor, probe.inputs, context)
                 summary.calls += 1
-                groups[summary.selection, form_of(probe)][index] = probe
+                probes[summary.selection][index] = probe
             else:
                 values[index] = summary(model)
-        for group in groups.values():
-            first, probes = next(iter(group)), list(group.values())
+        for group in chain.from_iterable(map(joinable_groups, probes.values())):
+            first, members = next(iter(group)), list(group.values())
             view, size = summaries[first].selection.view(model), sizes[first]
-            rows = [len(probe.inputs) for probe in probes]
+            rows = [len(probe.inputs) for probe in members]
             if fits_at_once(sum(rows), size):
-                outputs = list(join_probes(probes).run(view).split(rows))
+                outputs = list(join_probes(members).run(view).split(rows))
             else:
-                outputs = [probe.run_in_passes(view, size) for probe in probes]
-            for (index, probe), own in zip(group.items(), outputs, strict=True):
-                values[index] = summaries[index].distance(probe.outputs, own)
+                outputs = [probe.run_bounded(view, size, at_once=False) for probe in members]
+            for (index, probe), found in zip(group.items(), outputs, strict=True):
+                values[index] = summaries[index].distance(probe.outputs, found)
     return torch.stack([values[index] for index in range(len(summaries))])
 
 
 def total_nbytes(summaries: Iterable[Summary]) -> int:
-    """All that must be kept for these summaries. Equal anchors count once."""
+    """All that must be kept for these summaries. Equal anchors count once.
+
+    Args:
+        summaries: From `fit` or `load`.
+    """
     anchors, states = {}, 0
     for summary in summaries:
         anchors[checksum(tensors_of(summary.anchor))] = summary.anchor_nbytes
         states += summary.nbytes - summary.anchor_nbytes
     return states + sum(anchors.values())
-
-
-def form_of(probe: Probe) -> Hashable:
-    """Probes of one form can be joined."""
-    gates = tuple((g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ())
-    return probe.inputs.shape[1:], probe.inputs.dtype, gates, probe.gates_from
-
-
-def join_probes(probes: list[Probe]) -> Probe:
-    return Probe(
-        torch.cat([probe.inputs for probe in probes]),
-        torch.cat([probe.outputs for probe in probes]),
-        None if probes[0].gates is None else join_gates([probe.gates or () for probe in probes]),
-        probes[0].gates_from,
-    )

@@ -10,14 +10,13 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.networks.checks import require_comparable, require_deterministic
 from fsdbench.estimators.networks.handling import (
     checked_forward,
     evaluating,
     placement,
-    require_comparable,
     require_finite,
     require_module,
-    require_rowwise,
 )
 
 
@@ -35,7 +34,16 @@ def true_fsd(
     """The mean distance between the two networks' outputs over all the data, in eval mode.
 
     The networks run in their own dtype; distances are taken and summed in float64.
-    The keys are those of `fit`.
+
+    Args:
+        anchor: The network to measure from.
+        model: The anchor's architecture, with other weights.
+        data: In any form that `fit` takes.
+        distance: The name of the distance between outputs.
+        temperature: As in `fit`.
+        input_key: As in `fit`.
+        label_key: As in `fit`.
+        output_key: As in `fit`.
     """
     rho = Distance(distance, temperature)
     require_module(anchor, "anchor")
@@ -57,7 +65,7 @@ def true_fsd(
             z0 = checked_forward(old, inputs, "anchor")
             z1 = checked_forward(new, inputs, "model").double()
             if count == 0:
-                require_rowwise(old, inputs[:3], "anchor")
+                require_deterministic(old, inputs[:3], "anchor")
                 rho.require_logits(z0, warn_at=2)
             total += float(rho(z0.double(), z1)) * len(inputs)
             if not math.isfinite(total):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.core.interface import State
-from fsdbench.estimators.networks.buffers import differ
+from fsdbench.estimators.networks.buffers import unequal
 from fsdbench.estimators.networks.handling import frozen_copy
 from fsdbench.estimators.tracing.calls import Call, Trace, name_set
 
@@ -49,7 +49,7 @@ def detached(anchor: nn.Module, traced: Trace) -> list[str]:
     """The parameters whose effect autograd misses, wholly or in part."""
     seen = differentiable(anchor, traced.sample)
     if seen and any(call.learned and _cuts(call) for call in traced.leading_to_outputs()):
-        seen = _rightly_derived(anchor, traced.sample, seen)
+        seen = _with_correct_gradient(anchor, traced.sample, seen)
     return [name for name in influential(anchor, traced) if name not in seen]
 
 
@@ -58,7 +58,7 @@ def _cuts(call: Call) -> bool:
     return escapes or call.name in ("data", "detach") or not call.recorded
 
 
-def _rightly_derived(anchor: nn.Module, inputs: Tensor, names: list[str]) -> list[str]:
+def _with_correct_gradient(anchor: nn.Module, inputs: Tensor, names: list[str]) -> list[str]:
     """The parameters whose derivative agrees with a finite difference, in a random direction.
 
     A cut can be harmless, like that of the maximum which is subtracted before a softmax.
@@ -77,7 +77,7 @@ def _rightly_derived(anchor: nn.Module, inputs: Tensor, names: list[str]) -> lis
     try:
         with torch.enable_grad():
             outputs = run(watched)
-    except RuntimeError:  # The network does not run in float64, so nothing can be vouched for.
+    except RuntimeError:  # The network does not run in float64, so nothing can be checked.
         return []
     v, right = noise(outputs), []
     gradients = torch.autograd.grad(outputs, list(watched.values()), v, materialize_grads=True)
@@ -102,7 +102,7 @@ def marked(state: State) -> list[str]:
 
 def require_unmoved(steps: dict[str, Tensor], names: Iterable[str]) -> None:
     for name in names:
-        if differ(steps[name], torch.zeros_like(steps[name])):
+        if unequal(steps[name], torch.zeros_like(steps[name])):
             raise Unsupported(
                 f"{name!r} has changed, but the network hides it from autograd, with detach, "
                 "no_grad or a step that has no derivative. coreset sees such a change."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.curvature.gauss_newton import BUDGET, Curvature
+from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.curvature.layers import Layer
 
 # Per-example gradients of a layer are formed about this many numbers at a time, to stay in cache.
@@ -38,8 +38,8 @@ class Diagonal:
             weight = a.new_zeros(*a.shape[:-3], g.shape[-1], a.shape[-1])
             rows = max(1, _BLOCK // weight.numel())
             for column in g:
-                for own_g, own_a in zip(column.split(rows, -3), a.split(rows, -3), strict=True):
-                    weight += (own_g.mT @ own_a).square_().sum(-3)
+                for g_part, a_part in zip(column.split(rows, -3), a.split(rows, -3), strict=True):
+                    weight += (g_part.mT @ a_part).square_().sum(-3)
             bias = g.sum(-2).square().sum((0, -2))
         for name, squares in ((layer.weight, weight), (layer.bias, bias)):
             if name is not None:
@@ -52,24 +52,26 @@ class Diagonal:
         if not parameters:
             return
         size = curvature.size + sum(parameter.numel() for parameter in parameters.values())
-        chunk = max(1, min(32, BUDGET // size, BUDGET // outputs.numel()))
+        chunk = max(1, min(32, MAX_VALUES // size, MAX_VALUES // outputs.numel()))
         for columns in curvature.columns(outputs, chunk):
-            rows = max(1, BUDGET // (size * len(columns)))
-            for examples, own in zip(inputs.split(rows), columns.split(rows, dim=1), strict=True):
-                for name, squares in self._squares(parameters, examples, own).items():
+            rows = max(1, MAX_VALUES // (size * len(columns)))
+            for examples, vectors in zip(
+                inputs.split(rows), columns.split(rows, dim=1), strict=True
+            ):
+                for name, squares in self._squares(parameters, examples, vectors).items():
                     self.sums[name] += squares
 
     def _squares(
         self, parameters: dict[str, Tensor], examples: Tensor, columns: Tensor
     ) -> dict[str, Tensor]:
-        def run(own: dict[str, Tensor], example: Tensor) -> Tensor:
+        def run(weights: dict[str, Tensor], example: Tensor) -> Tensor:
             network, inputs = self._curvature.anchor, example[None].clone()
-            outputs: Tensor = torch.func.functional_call(network, own, inputs)
+            outputs: Tensor = torch.func.functional_call(network, weights, inputs)
             return outputs.reshape(columns.shape[2:])  # A `squeeze()` may have dropped the batch.
 
-        def of_example(example: Tensor, own_columns: Tensor) -> dict[str, Tensor]:
-            pull_back = torch.func.vjp(lambda own: run(own, example), parameters)[1]
-            (gradients,) = torch.vmap(pull_back)(own_columns)
+        def of_example(example: Tensor, vectors: Tensor) -> dict[str, Tensor]:
+            pull_back = torch.func.vjp(lambda weights: run(weights, example), parameters)[1]
+            (gradients,) = torch.vmap(pull_back)(vectors)
             return {name: widened(g).square().sum(0) for name, g in gradients.items()}
 
         if self._can_vmap:
@@ -81,9 +83,9 @@ class Diagonal:
                 self._can_vmap = False
         watched = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
         totals = {name: torch.zeros_like(self.sums[name]) for name in parameters}
-        for example, own_columns in zip(examples, columns.unbind(1), strict=True):
+        for example, vectors in zip(examples, columns.unbind(1), strict=True):
             outputs = run(watched, example)
-            for column in own_columns if outputs.requires_grad else ():
+            for column in vectors if outputs.requires_grad else ():
                 gradients = torch.autograd.grad(
                     outputs, list(watched.values()), column, retain_graph=True, allow_unused=True
                 )

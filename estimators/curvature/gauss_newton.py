@@ -28,7 +28,7 @@ from fsdbench.estimators.tracing.operations import CONVOLUTIONS
 
 MAX_EXACT_OUTPUTS = 1024
 DEFAULT_PROBES = 32
-BUDGET = 2**25
+MAX_VALUES = 2**25
 """The most numbers of activations and their gradients to hold at once."""
 
 _BATCHED_COLUMNS = 32
@@ -99,7 +99,7 @@ class Curvature:
     def pieces(self, data: Batches) -> Iterator[Tensor]:
         """The inputs, as many at a time as the budget allows, and never one alone."""
         columns = min(self._chunk, self.probes or self.outputs)
-        rows, held = max(2, BUDGET // (self.size * columns)), None
+        rows, held = max(2, MAX_VALUES // (self.size * columns)), None
         for piece in (piece for inputs, _ in data for piece in inputs.split(rows)):
             if held is not None and len(piece) == 1:
                 piece = torch.cat([held, piece])

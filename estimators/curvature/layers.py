@@ -53,7 +53,9 @@ class Layer:
         rest = [None if i in (at, at + 1) else value for i, value in enumerate(args)]
         named = {k: None if k in ("weight", "bias") else value for k, value in kwargs.items()}
         with torch.no_grad():
-            return self._arrange(function(*rest, **named), _width(args, kwargs, at))
+            return self._arrange(
+                function(*rest, **named), argument(args, kwargs, at, "weight").numel()
+            )
 
     def gradients(self, g: Tensor, width: int) -> Tensor:
         """From (columns, *shape of s), for a layer of `width` outputs at each position."""
@@ -78,14 +80,16 @@ def find_layers(anchor: nn.Module, traced: Trace, axes: list[int | None]) -> lis
         at = _WEIGHT_AT.get(call.name, 1)
         x, weight = call.argument(0, "input"), call.argument(at, "weight")
         bias = None if call.name == "rms_norm" else call.argument(at + 1, "bias")
-        own = [id(weight)] if bias is None else [id(weight), id(bias)]
-        if not all(key in names and uses[key] == 1 for key in own):
+        keys = [id(weight)] if bias is None else [id(weight), id(bias)]
+        if not all(key in names and uses[key] == 1 for key in keys):
             continue
-        if not {
+        has_usual_axes = {
             "linear": weight.ndim == 2 and x.ndim >= 2,
             "convolution": weight.ndim == x.ndim,
             "normalization": weight.ndim < x.ndim,
-        }[kind] or (bias is not None and bias.shape != _bias_shape(kind, weight)):
+        }[kind]
+        bias_shape = weight.shape if kind == "normalization" else weight.shape[:1]
+        if not has_usual_axes or (bias is not None and bias.shape != bias_shape):
             continue
         layers.append(
             Layer(
@@ -110,15 +114,6 @@ def _kind(call: Call) -> Kind | None:
     if call.name in NORMALIZATIONS:
         return "normalization"
     return "linear" if call.name == "linear" else None
-
-
-def _bias_shape(kind: Kind, weight: Tensor) -> torch.Size:
-    return weight.shape if kind == "normalization" else weight.shape[:1]
-
-
-def _width(args: Any, kwargs: dict[str, Any], at: int) -> int:
-    weight: Tensor = argument(args, kwargs, at, "weight")
-    return weight.numel()
 
 
 def _last_call(traced: Trace) -> Call | None:

@@ -18,7 +18,7 @@ class Copies:
             if parameter.is_floating_point()
         }
         self._count, self._can_vmap = count, count > 1
-        self.steps = [own.new_zeros(count, *own.shape) for own in self._origins.values()]
+        self.steps = [origin.new_zeros(count, *origin.shape) for origin in self._origins.values()]
         """Δθ, with the copies on the first axis. Kept apart from θ₀, which would round it."""
 
     def evaluate(
@@ -41,7 +41,7 @@ class Copies:
                 self._can_vmap = False
         apart = {name: _unbind(stack) for name, stack in self._parameters.items()}
         results = [
-            one({name: own[index] for name, own in apart.items()}, *(t[index] for t in batched))
+            one({name: each[index] for name, each in apart.items()}, *(t[index] for t in batched))
             for index in range(self._count)
         ]
         return tuple(torch.stack(column) for column in zip(*results, strict=True))

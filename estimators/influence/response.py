@@ -56,7 +56,7 @@ class Response:
 
     def solve(self, inputs: Tensor, labels: Tensor, together: int | None = None) -> Influence:
         """An optimization for each example. All see the same draws, so `together` changes none."""
-        size = together or self._room(inputs)
+        size = together or self._batch_size(inputs)
         parts = map(self._remove, inputs.split(size), labels.split(size))
         scores = torch.cat(list(parts)).cpu()
         return Influence(scores, scores.isnan())
@@ -71,11 +71,11 @@ class Response:
         """
         before = self._outputs(self.anchor, inputs).double().requires_grad_()
         (slopes,) = torch.autograd.grad(self._losses(before, labels).sum(), before)
-        weights = torch.cat([own.flatten() for own in self.anchor.parameters()])
+        weights = torch.cat([parameter.flatten() for parameter in self.anchor.parameters()])
         scale = _CHAIN_SCALE * (float(weights.double().square().mean().sqrt()) or 1)
         scale /= math.sqrt(self.lr * self.steps)
         total = slopes.new_zeros(len(inputs))
-        for numbers in torch.arange(chains).split(self._room(inputs)):
+        for numbers in torch.arange(chains).split(self._batch_size(inputs)):
             copies = self._diffuse(numbers.tolist(), scale, seed)
             if copies is None:
                 total += math.nan
@@ -83,7 +83,8 @@ class Response:
             rows = max(2, _USUAL_ROWS * 8 // len(numbers))
             with torch.no_grad():
                 after = [
-                    copies.evaluate(partial(self._as_tuple, own))[0] for own in inputs.split(rows)
+                    copies.evaluate(partial(self._as_tuple, piece))[0]
+                    for piece in inputs.split(rows)
                 ]
                 changes = (torch.cat(after, 1) - before) * slopes / scale
             total += changes.reshape(len(numbers), len(inputs), -1).sum(2).square().sum(0)
@@ -123,15 +124,16 @@ class Response:
         """The chains of these numbers, at `scale` times v. None if any has diverged."""
         copies, device = Copies(self.anchor, len(numbers)), placement(self.anchor)[1]
         generators = [
-            torch.Generator(device).manual_seed(derive_seed(seed, "chain", own)) for own in numbers
+            torch.Generator(device).manual_seed(derive_seed(seed, "chain", number))
+            for number in numbers
         ]
         steps = math.ceil(self.steps / 2)
         lr = self.lr * self.steps / (2 * steps)
         noise = [torch.empty_like(step[0], dtype=torch.float32) for step in copies.steps]
         for step in range(1, steps + 1):
-            for moved, own in zip(copies.steps, noise, strict=True):
+            for moved, buffer in zip(copies.steps, noise, strict=True):
                 for row, generator in zip(moved, generators, strict=True):
-                    row.add_(own.normal_(generator=generator), alpha=scale * math.sqrt(2 * lr))
+                    row.add_(buffer.normal_(generator=generator), alpha=scale * math.sqrt(2 * lr))
             rate = lr if step < steps else lr / 4
             if self.penalty is None:
                 for moved in copies.steps:
@@ -142,7 +144,7 @@ class Response:
             copies.descend(penalties, rate, self.damping)
         # With no penalty, the squared length would be `free`. A stable chain stays below that.
         length = sum(moved.reshape(len(numbers), -1).square().sum(1) for moved in copies.steps)
-        parameters = sum(own.numel() for own in noise)
+        parameters = sum(buffer.numel() for buffer in noise)
         free = scale**2 * 2 * lr * steps * (parameters + 10 * math.sqrt(parameters) + 30)
         return copies if torch.as_tensor(length <= 1.05 * free).all() else None
 
@@ -164,7 +166,7 @@ class Response:
     def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return Distance(self.distance).losses(outputs, labels)
 
-    def _room(self, inputs: Tensor) -> int:
+    def _batch_size(self, inputs: Tensor) -> int:
         """How many problems to solve at once."""
         numbers = 3 * sum(parameter.numel() for parameter in self.anchor.parameters())
         numbers += _USUAL_ROWS * measure_row_size(self.selection.view(self.anchor), inputs)

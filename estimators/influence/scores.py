@@ -36,11 +36,18 @@ def self_influence(
 
     This is equation 12 with the summary as its FSD term. The loss follows from the summary's
     distance: half the squared error for `euclidean`, cross-entropy for `kl`, and binary
-    cross-entropy for `bernoulli-kl`. `examples` are inputs with labels, as `fit` takes them.
+    cross-entropy for `bernoulli-kl`.
 
-    Each example gets `steps` of SGD, by default as many as 20 epochs with batches of 128 would be.
-    With `chains`, all examples share that many optimizations instead, which estimate the scores'
-    first-order limit to within about √(2/chains) of each.
+    Args:
+        summary: From `fit` or `load`. It stands in for the training set.
+        examples: Inputs with labels, in any form that `fit` takes.
+        damping: λ, the weight of ½‖Δθ‖².
+        lr: The learning rate of each example's SGD.
+        steps: Its steps. None: as many as 20 epochs with batches of 128 would be.
+        chains: If given, all examples share this many optimizations, which estimate the scores'
+            first-order limit to within about √(2/chains) of each.
+        input_key: As in `fit`.
+        label_key: As in `fit`.
     """
     if not isinstance(summary, Summary):
         raise FsdError(
@@ -54,6 +61,8 @@ def self_influence(
     dtype, device = placement(summary.anchor)
     if dtype.itemsize < 4:
         raise FsdError(f"{dtype} would round one example's effect away. Call summary.to(float).")
+    if not summary.count:
+        raise FsdError("Influence needs the summary's count: the size of the training set.")
     distance = summary.distance
     if not distance.provides("loss"):
         raise Unsupported(f"The {distance.name!r} distance has no loss, which influence needs.")

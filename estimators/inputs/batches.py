@@ -26,9 +26,16 @@ _ONE_SHOT = "Pass a tensor, a Dataset or a DataLoader that can be read more than
 class Batches:
     """Yields `(inputs, labels or None)` in batches of `rows`; the last may be shorter.
 
-    Floating-point inputs take the network's dtype, and all tensors its device. Every batch is a
-    copy. The stream can be iterated any number of times. Several inputs come joined, as one row for
-    each example.
+    Every batch is a copy. The stream can be iterated any number of times. Several inputs come
+    joined, as one row for each example.
+
+    Args:
+        data: In any form that `fit` takes.
+        dtype: What floating-point inputs are cast to.
+        device: Where all tensors go.
+        rows: Examples in a batch.
+        input_key: As in `fit`.
+        label_key: As in `fit`.
     """
 
     def __init__(

@@ -4,7 +4,6 @@ Estimators know one input tensor and one output tensor. So a batch's several inp
 one row per example, and a `View` of the network splits each row again and picks the output.
 """
 
-import dataclasses
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,14 +95,6 @@ class Selection:
         return (
             network if plain and not isinstance(network, nn.DataParallel) else View(network, self)
         )
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        parts = [Part(p["name"], tuple(p["shape"]), p["dtype"]) for p in saved.get("parts") or ()]
-        return cls(tuple(parts) or None, saved.get("output_key"))
 
 
 class View(nn.Module):

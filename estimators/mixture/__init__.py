@@ -51,7 +51,7 @@ class Mixture(SampledEstimator):
 
     samples: Count = 128
     budget: Count | None = None
-    """Bytes beside the anchor. None: those of 200 float32 examples."""
+    """Extra bytes, beyond the anchor's. None: those of 200 float32 examples."""
     components: Count | None = None
     """Over all classes together. This and the next two follow from the budget where None."""
     rank: NonNegativeInt | None = None

@@ -59,8 +59,8 @@ def _merge_small(points: Tensor, groups: Tensor) -> Tensor:
     groups = groups.unique(return_inverse=True)[1]
     rows = groups.bincount().to(points.dtype)
     sums = points.new_zeros(len(rows), points.shape[1]).index_add_(0, groups, points)
-    own = identities(points)
-    pairs = torch.stack([groups, own], 1).unique(dim=0)
+    ids = identities(points)
+    pairs = torch.stack([groups, ids], 1).unique(dim=0)
     sizes = pairs[:, 0].bincount().double()
     for _ in range(len(rows) - 1):
         small = int(sizes.argmin())
@@ -72,6 +72,6 @@ def _merge_small(points: Tensor, groups: Tensor) -> Tensor:
         groups[groups == small] = near
         sums[near] += sums[small]
         rows[near] += rows[small]
-        sizes[near] = len(own[groups == near].unique())
+        sizes[near] = len(ids[groups == near].unique())
     merged: Tensor = groups.unique(return_inverse=True)[1]
     return merged

@@ -1,4 +1,4 @@
-"""Drawing inputs from a mixture. `mixture.py` describes the model and its state."""
+"""Drawing inputs from a mixture. `__init__.py` describes the model and its state."""
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def draw_inputs(
     groups = stratified(expanded["share"], -(-samples // 2), context)
     rows = max(1, _PIECE // components[0].numel())
     weights = context.normal(len(groups), 1, components.shape[1] - 2).split(rows)
-    factored = [w @ components[own, 2:] for w, own in zip(weights, groups.split(rows), strict=True)]
+    factored = [w @ components[ks, 2:] for w, ks in zip(weights, groups.split(rows), strict=True)]
     within = torch.cat(factored)[:, 0] + components[groups, 1] * context.normal(
         len(groups), len(basis)
     )

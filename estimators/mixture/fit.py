@@ -1,4 +1,4 @@
-"""Fitting the mixture to a stream. `mixture.py` describes the model and its state."""
+"""Fitting the mixture to a stream. `__init__.py` describes the model and its state."""
 
 from dataclasses import dataclass
 
@@ -45,8 +45,8 @@ def fit_mixture(data: Batches, classes: Classes, sizes: Sizes, context: Context)
     counts = groups.bincount()
     members = groups.argsort(stable=True).split(counts.tolist())
     rank = min(sizes.rank, len(basis))
-    rows = torch.stack([_component(points[own], rank) for own in members]) / lengths
-    missed = torch.stack([projected.missed[own].mean() for own in members])
+    rows = torch.stack([_component(points[group], rank) for group in members]) / lengths
+    missed = torch.stack([projected.missed[group].mean() for group in members])
     return (
         state
         | quantize("components", rows)
@@ -71,17 +71,17 @@ def _project(
     squares, held = torch.zeros_like(basis[0], dtype=torch.float64), []
     for inputs, labels in data:
         rows = piece_rows(inputs)
-        own_classes = classes.index(inputs, labels).split(rows)
-        for piece, own in zip(inputs.split(rows), own_classes, strict=True):
+        class_pieces = classes.index(inputs, labels).split(rows)
+        for piece, indices in zip(inputs.split(rows), class_pieces, strict=True):
             x = frame.measure(piece)
             coordinates = x @ basis.T @ solver
             missed = x.addmm_(coordinates, basis, alpha=-1).square_()
             squares += missed.sum(0)
             kept = torch.rand(len(x), generator=context.generator, device=x.device) < chance
-            held.append((coordinates[kept], own[kept], missed.sum(1)[kept]))
-    coordinates, own, missed = (torch.cat(column) for column in zip(*held, strict=True))
+            held.append((coordinates[kept], indices[kept], missed.sum(1)[kept]))
+    coordinates, indices, missed = (torch.cat(column) for column in zip(*held, strict=True))
     order = coordinates[:, 0].argsort(stable=True)
-    return _Projection(coordinates[order], own[order], missed[order], squares / data.count())
+    return _Projection(coordinates[order], indices[order], missed[order], squares / data.count())
 
 
 def _component(points: Tensor, rank: int) -> Tensor:

@@ -46,17 +46,17 @@ class Shape:
 def choose_sizes(
     shape: Shape, budget: int | None, basis: int | None, components: int | None, rank: int | None
 ) -> Sizes:
-    """Fill in the sizes that are None. Given ones may exceed the default budget, but no other."""
+    """Fill in the sizes that are None. Given ones override the default budget, but no other."""
     limit = DEFAULT_EXAMPLES * 4 * shape.values if budget is None else budget
     # With as many directions as examples, the basis would span them.
-    most = min(shape.values, max(1, shape.examples // 2))
+    max_basis = min(shape.values, max(1, shape.examples // 2))
     if basis is None:
         share = _BASIS_SHARE * (limit - shape.fixed_nbytes) / (shape.values + UNIT_NBYTES)
-        wanted = min(most, _MAX_DIRECTIONS, _MAX_BASIS_VALUES // shape.values, int(share))
-        least = max(1, min(rank or 0, most))
-        candidates = range(max(least, wanted), least - 1, -1)
+        wanted = min(max_basis, _MAX_DIRECTIONS, _MAX_BASIS_VALUES // shape.values, int(share))
+        min_basis = max(1, min(rank or 0, max_basis))
+        candidates = range(max(min_basis, wanted), min_basis - 1, -1)
     else:
-        candidates = range(min(basis, most), min(basis, most) + 1)
+        candidates = range(min(basis, max_basis), min(basis, max_basis) + 1)
     plans = [_with_basis(shape, limit, q, components, rank) for q in candidates]
     if budget is None:
         return plans[0]
@@ -75,10 +75,10 @@ def _with_basis(
 ) -> Sizes:
     """A component is 2 + rank rows of `basis` bytes. These share out the rows that fit."""
     room, row = limit - shape.nbytes(Sizes(basis, 0, 0)), basis + UNIT_NBYTES
-    most = max(shape.classes, shape.examples // _EXAMPLES_PER_COMPONENT)
+    max_components = max(shape.classes, shape.examples // _EXAMPLES_PER_COMPONENT)
 
     def components_of(rank: int) -> int:
-        return max(1, min(most, room // ((2 + rank) * row + _COMPONENT_NBYTES)))
+        return max(1, min(max_components, room // ((2 + rank) * row + _COMPONENT_NBYTES)))
 
     if rank is None:
         count = components

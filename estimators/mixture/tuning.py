@@ -4,6 +4,8 @@ The response is each channel's mean and root mean square, at the input of every 
 linear layer. A few hundred gains are fitted to it with Adam, and then folded into the state.
 """
 
+from contextlib import ExitStack
+
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +18,7 @@ from fsdbench.estimators.networks.handling import two_or_more
 from fsdbench.estimators.statistics.examples import choose_coreset
 
 _STEPS, _LEARNING_RATE = 100, 0.04
-# Input values in a step's draws, and in the real examples, with the least rows for large images.
+# Input values in a step's draws, and in the real examples, with the fewest rows for large images.
 _DRAWN_VALUES, _MIN_DRAWN, _MAX_DRAWN = 2**19, 8, 128
 _REAL_VALUES, _MIN_REAL = 2**24, 128
 
@@ -29,9 +31,9 @@ def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> St
     with torch.no_grad():
         parts = [(len(piece) / len(real), _response(anchor, piece)) for piece in real.split(rows)]
     target = {
-        layer: torch.stack([share * own[layer] for share, own in parts]).sum(0)
+        layer: torch.stack([share * response[layer] for share, response in parts]).sum(0)
         for layer in parts[0][1]
-        if all(layer in own for _, own in parts)
+        if all(layer in response for _, response in parts)
     }
     limits = widened(torch.stack([real.amin((0, 2, 3)), real.amax((0, 2, 3))]))
     del real
@@ -80,13 +82,11 @@ def _response(anchor: nn.Module, inputs: Tensor) -> dict[nn.Module, Tensor]:
             others = [other for other in range(x.ndim) if other != axis % x.ndim]
             found[layer] = torch.stack([x.mean(others), x.square().mean(others)])
 
-    layers = (module for module in anchor.modules() if isinstance(module, nn.Conv2d | nn.Linear))
-    hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
-    try:
+    with ExitStack() as hooks:
+        for layer in anchor.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(keep))
         anchor(two_or_more(inputs).clone())
-    finally:
-        for hook in hooks:
-            hook.remove()
     return found
 
 

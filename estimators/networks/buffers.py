@@ -45,7 +45,7 @@ def absorb_buffers(steps: dict[str, Tensor], anchor: nn.Module, model: nn.Module
             steps[weight] = steps[weight] + (moved[weight] * stretch).to(steps[weight].dtype)
             steps[bias] = steps[bias] + (moved[weight] * shift).to(steps[bias].dtype)
     for name, buffer in old.items():
-        if name not in new or differ(buffer, new[name]):
+        if name not in new or unequal(buffer, new[name]):
             raise Unsupported(
                 f"The buffer {name!r} differs from the anchor's, and this estimator sees "
                 "parameters only. Use one that runs the model, such as coreset or laftr, or copy "
@@ -53,11 +53,11 @@ def absorb_buffers(steps: dict[str, Tensor], anchor: nn.Module, model: nn.Module
             )
 
 
-def differ(old: Tensor, new: Tensor) -> bool:
+def unequal(old: Tensor, new: Tensor) -> bool:
     """Under `vmap`, whether any of the models differs."""
     if old.shape != new.shape:
         return True
     if old.layout != torch.strided:
-        return differ(old.to_dense(), new.to_dense())
-    unequal = ((old != new) & ~(old.isnan() & new.isnan())).any()
-    return bool(torch.func.debug_unwrap(unequal).any())
+        return unequal(old.to_dense(), new.to_dense())
+    found = ((old != new) & ~(old.isnan() & new.isnan())).any()
+    return bool(torch.func.debug_unwrap(found).any())

@@ -1,4 +1,4 @@
-"""Handling the caller's networks without changing them."""
+"""Copying and running the caller's networks without changing them."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -22,8 +23,6 @@ Network: TypeAlias = Callable[[Tensor], Tensor]
 # Rows per forward pass where a large tensor goes through a network; fewer if they are images.
 CHUNK_ROWS = 1024
 _CHUNK_PIXEL_VALUES = 2**20
-# Below this, an output may be a masked logit. Masks of −10⁴ are common.
-_MASKED = -9e3
 
 
 def require_module(network: object, role: str) -> None:
@@ -73,7 +72,7 @@ def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
     layers serve only a network that needs no gradients, and give other outputs at padded positions.
     """
     switched = [module for module in network.modules() if module.training]
-    statistics = [(m, dict(m._buffers)) for m in switched if m._buffers and _is_batch_norm(m)]
+    statistics = [(m, dict(m._buffers)) for m in switched if isinstance(m, _BatchNorm)]
     fused = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
@@ -113,10 +112,6 @@ def forward_mode_setup() -> Iterator[None]:
         yield
 
 
-def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm)
-
-
 def chunk_rows(inputs: Tensor) -> int:
     if inputs.ndim < 4:
         return CHUNK_ROWS
@@ -140,12 +135,12 @@ def forward(network: Network, inputs: Tensor) -> Tensor:
 
 def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
     """`forward`, for a network and inputs that have not yet been seen to suit each other."""
-    if len(inputs) == 1:
-        return checked_forward(network, two_or_more(inputs), role)[:1]
-    if len(inputs) > (rows := chunk_rows(inputs)):
-        return torch.cat([checked_forward(network, chunk, role) for chunk in inputs.split(rows)])
+    return forward(partial(_checked_call, network, role), inputs)
+
+
+def _checked_call(network: nn.Module, role: str, inputs: Tensor) -> Tensor:
     try:
-        outputs: object = network(inputs.clone())
+        outputs: object = network(inputs)
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FsdError(
             f"The {role} fails on a batch of shape {tuple(inputs.shape)} and type "
@@ -176,75 +171,10 @@ def contents(container: object) -> str:
     return f"a {kind}"
 
 
-def require_rowwise(network: nn.Module, inputs: Tensor, role: str) -> None:
-    """An example's outputs must depend on that example alone, or there is no FSD to speak of."""
-    for name, module in network.named_modules():
-        if _is_batch_norm(module) and module.running_mean is None:
-            raise Unsupported(
-                f"The {role}'s layer {name!r} has no running statistics, so even in eval mode an "
-                "example's outputs depend on the rest of its batch."
-            )
-    with torch.no_grad():
-        outputs = checked_forward(network, inputs, role)
-        if _apart(outputs, forward(network, inputs)):
-            raise Unsupported(
-                f"The {role} gives other outputs each time, even in eval mode. Does it draw noise, "
-                "or call dropout without training=self.training?"
-            )
-        for row in {0, len(inputs) - 1}:
-            if _apart(outputs[row], forward(network, inputs[[row] * len(inputs)])[row]):
-                raise Unsupported(
-                    f"The {role}'s outputs for one example depend on the rest of its batch. Does a "
-                    "layer take the first axis for time (batch_first=False), or reduce over it?"
-                )
-
-
-def _apart(first: Tensor, second: Tensor) -> bool:
-    """By more than rounding."""
-    rounding = torch.finfo(first.dtype).eps if first.is_floating_point() else 0
-    return differ(first, second, max(1e-3, 4 * rounding))
-
-
-def differ(first: Tensor, second: Tensor, share: float) -> bool:
-    """By more than a share of their size. Masked logits would dwarf it, and do not count."""
-    first, second = (values.double().nan_to_num(0, 0, 0) for values in (first, second))
-    counted = (first > _MASKED) | ((first - second).abs() > share * first.abs())
-    return bool((first - second)[counted].norm() > share * first[counted].norm())
-
-
 def require_finite(network: nn.Module, role: str) -> None:
     for name, parameter in network.named_parameters():
         if not parameter.isfinite().all():
             raise FsdError(f"The {role}'s parameter {name!r} holds NaN or infinity.")
-
-
-def require_same_shapes(anchor: Mapping[str, Tensor], model: Mapping[str, Tensor]) -> None:
-    """Name the first tensor that the two networks do not have in common."""
-    for name, expected in anchor.items():
-        if name not in model:
-            raise FsdError(f"The model lacks the anchor's {name!r}.")
-        if model[name].shape != expected.shape:
-            raise FsdError(
-                f"{name!r} has shape {tuple(model[name].shape)} in the model "
-                f"and {tuple(expected.shape)} in the anchor."
-            )
-    for name in model:
-        if name not in anchor:
-            raise FsdError(f"The anchor lacks the model's {name!r}.")
-
-
-def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None:
-    """Both networks must have the same parameters, of one dtype and on one device."""
-    require_module(model, "model")
-    expected, given = dict(anchor.named_parameters()), dict(model.named_parameters())
-    require_same_shapes(expected, given)
-    for name, old in expected.items():
-        new = given[name]
-        if (new.dtype, new.device) != (old.dtype, old.device):
-            raise FsdError(
-                f"{name!r} is {new.dtype} on {new.device} in the model "
-                f"and {old.dtype} on {old.device} in the anchor. {remedy}"
-            )
 
 
 def displacement(anchor: nn.Module, model: nn.Module) -> dict[str, Tensor]:

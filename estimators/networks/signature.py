@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.networks.handling import checked_forward, differ, evaluating, placement
+from fsdbench.estimators.networks.checks import differ
+from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
 
 _ROWS, _VALUES = 2, 64
 
@@ -45,15 +46,12 @@ def require_signature(
     rounding = max(torch.finfo(dtype).eps for dtype in (saved_dtype, placement(anchor)[0]))
     # The floor leaves room for GPUs, whose float32 convolutions may keep ten bits only.
     share = max(1e-2, 16 * rounding)
-    if found is None or len(found) != len(saved) or differ(_tensor(saved), _tensor(found), share):
+    old, new = (torch.tensor(v or [], dtype=torch.float64, device="cpu") for v in (saved, found))
+    if old.shape != new.shape or differ(old, new, share):
         raise FsdError(
             "With the anchor's weights, the model does not give the anchor's outputs. "
             "Pass a model of the architecture that the summary was fitted on."
         )
-
-
-def _tensor(values: list[float]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 def activations_of(anchor: nn.Module) -> dict[str, type]:

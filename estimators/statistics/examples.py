@@ -29,9 +29,7 @@ def choose_coreset(data: Batches, size: int, context: Context) -> Tensor:
         held[:] = [(keys[kept], groups[kept], rows[kept])]
 
     for inputs, labels in data:
-        keys = torch.rand(
-            len(inputs), generator=context.generator, dtype=torch.float64, device=context.device
-        )
+        keys = context.uniform(len(inputs), dtype=torch.float64)
         held.append((keys, classes.index(inputs, labels), inputs))
         if sum(len(part[0]) for part in held) > 2 * size:
             thin()

@@ -26,7 +26,7 @@ MATRIX_LIMIT = 4 * 2**30
 """Bytes of float64 matrices that a fit may accumulate."""
 
 
-def require_room(entries: int, what: str, remedy: str) -> None:
+def require_matrix_fits(entries: int, what: str, remedy: str) -> None:
     if 8 * entries > MATRIX_LIMIT:
         raise Unsupported(
             f"{what} would take {8 * entries:,} bytes to accumulate, "
@@ -46,7 +46,7 @@ def gather(
         if spread == "covariance":
             count, d = len(groups.keys() | members.keys()), inputs[0].numel()
             what = f"{count} × {d} × {d} input covariances"
-            require_room(count * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
+            require_matrix_fits(count * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
         masks = [gate.slope for gate in record_gates(anchor, inputs, relu_only=True)[1]]
         for label, rows in members.items():
             if label not in groups:

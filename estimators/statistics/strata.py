@@ -43,7 +43,7 @@ class Classes:
 def stratified(shares: Tensor, samples: int, context: Context) -> Tensor:
     """A group for each sample, in order. A group's count is its share, rounded at random."""
     points = torch.arange(samples, dtype=torch.float64, device=context.device)
-    start = torch.rand(1, generator=context.generator, dtype=torch.float32, device=context.device)
+    start = context.uniform(1)
     edges = shares.double().cumsum(0)
     return torch.searchsorted(edges[:-1], (points + start) / samples * edges[-1], right=True)
 

@@ -1,7 +1,7 @@
 """Watching which torch functions a network calls, however its `forward` is written."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,24 +124,18 @@ def trace(anchor: nn.Module, inputs: Tensor) -> Trace:
 @contextmanager
 def entered_layers(anchor: nn.Module) -> Iterator[list[str]]:
     """A list that ends with the name of the module now running, or of the one that has failed."""
-    layers, hooks = [""], []
-
-    def enter(name: str, *_: object) -> None:
-        layers.append(name)
+    layers = [""]
 
     def leave(*_: object) -> None:
         layers.pop()
 
-    try:
+    with ExitStack() as hooks:
         for name, module in anchor.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue  # It takes no hooks.
-            hooks.append(module.register_forward_pre_hook(partial(enter, name)))
-            hooks.append(module.register_forward_hook(leave))
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                enter = partial(lambda name, *_: layers.append(name), name)
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
         yield layers
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def batch_axes(anchor: nn.Module, traced: Trace) -> list[int | None]:

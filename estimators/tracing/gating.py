@@ -63,7 +63,7 @@ class Gate:
     """In an activation that is written out: the call's number among the `POINTWISE` ones, and
     the operand's position."""
 
-    def select(self, rows: Tensor | slice) -> "Gate":
+    def __getitem__(self, rows: Tensor | slice) -> "Gate":
         offset = None if self.offset is None else self.offset[rows]
         return Gate(self.slope[rows], offset, self.axis, self.site)
 
@@ -100,10 +100,10 @@ def _record_by_example(
 ) -> tuple[Tensor, tuple[Gate, ...]]:
     if len(inputs) == 1:
         outputs, twice = _record_by_example(anchor, two_or_more(inputs), sites)
-        return outputs[:1], tuple(gate.select(slice(1)) for gate in twice)
+        return outputs[:1], tuple(gate[:1] for gate in twice)
     if inputs.ndim > 2 and len(inputs) > (rows := chunk_rows(inputs)):
         each = [_record_by_example(anchor, chunk, sites) for chunk in inputs.split(rows)]
-        return torch.cat([outputs for outputs, _ in each]), join_gates([own for _, own in each])
+        return torch.cat([outputs for outputs, _ in each]), join_gates([gates for _, gates in each])
     outputs, gates = _record(anchor, inputs, sites)
     fitting = [[i for i, n in enumerate(gate.slope.shape) if n == len(inputs)] for gate in gates]
     axes: list[int | None] = [axes[0] if axes else None for axes in fitting]
@@ -144,8 +144,8 @@ def _record(anchor: nn.Module, inputs: Tensor, sites: Sites) -> tuple[Tensor, li
     def record_written(number: int, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         slopes, offset = linearize(function, args, kwargs, sites[number])
         for position, slope in zip(sites[number], slopes, strict=True):
-            own = offset if position == sites[number][0] else None
-            gates.append(Gate(slope, own, site=(number, position)))
+            first_offset = offset if position == sites[number][0] else None
+            gates.append(Gate(slope, first_offset, site=(number, position)))
         return function(*args, **kwargs)
 
     with torch.no_grad(), _Activations(record, sites, record_written):
@@ -161,7 +161,7 @@ def run_gated(network: Network, inputs: Tensor, gates: Sequence[Gate]) -> Tensor
         rows = max(2, _PASS_LIMIT * len(inputs) // size)
         slices = [slice(start, start + rows) for start in range(0, len(inputs), rows)]
         return torch.cat(
-            [run_gated(network, inputs[own], [g.select(own) for g in gates]) for own in slices]
+            [run_gated(network, inputs[part], [g[part] for g in gates]) for part in slices]
         )
     waiting = iter(gates)
     operands = Counter(gate.site[0] for gate in gates if gate.site is not None)

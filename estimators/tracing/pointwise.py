@@ -17,7 +17,9 @@ Sites: TypeAlias = dict[int, list[int]]
 
 def written_sites(anchor: nn.Module, inputs: Tensor) -> Sites:
     calls = [call for call in trace(anchor, inputs).calls if call.name in POINTWISE]
-    return {number: own for number, call in enumerate(calls) if (own := nonlinear_operands(call))}
+    return {
+        number: found for number, call in enumerate(calls) if (found := nonlinear_operands(call))
+    }
 
 
 def works_in_place(function: Any) -> bool:
@@ -32,8 +34,8 @@ def tangent(phi: Callable[..., Tensor], operands: list[Tensor]) -> tuple[list[Te
         slopes = pull_back(torch.ones_like(a))
     else:
         # `vjp` refuses to run within a pass that is to be recomputed. Our own hooks hide from that.
-        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-        with torch.inference_mode(False), torch.enable_grad(), own_hooks:
+        plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.inference_mode(False), torch.enable_grad(), plain_hooks:
             watched = [s.detach().clone().requires_grad_() for s in operands]
             a = phi(*watched)
             slopes = torch.autograd.grad(a, watched, torch.ones_like(a))

@@ -51,7 +51,7 @@ class Joint(Learner):
             return state
         inputs = torch.cat([unpack(under(f"data/{old}/", state)) for old in range(1, task + 1)])
         each = [state[f"labels/{old}"] for old in range(1, task + 1)]
-        heads = torch.cat([torch.full((len(own),), head) for head, own in enumerate(each)])
+        heads = torch.cat([torch.full((len(part),), head) for head, part in enumerate(each)])
         labels, heads = torch.cat(each), heads.to(scenario.device)
         network = scenario.build().train()
 

@@ -1,6 +1,7 @@
 """Finding the Linear layers that a learner treats in closed form: an MLP's, or the last one."""
 
 from collections import Counter
+from contextlib import ExitStack
 
 from torch import Tensor, nn
 
@@ -34,13 +35,10 @@ def last_layer(network: nn.Module, inputs: Tensor, learner: str) -> str:
     def note(layer: nn.Module, _: object, outputs: Tensor) -> None:
         calls.append((layer, outputs, outputs._version))
 
-    hooks = [layer.register_forward_hook(note) for layer in names]
-    try:
-        with evaluating(network, inputs.device):
-            returned = checked_forward(network, inputs[[0, 0]], "network")
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, evaluating(network, inputs.device):
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(note))
+        returned = checked_forward(network, inputs[[0, 0]], "network")
     counts = Counter(layer for layer, _, _ in calls)
     for layer, outputs, version in calls:
         untouched = outputs is returned and version == returned._version

@@ -40,5 +40,5 @@ class OnlineEwc(Learner):
             return fisher @ (flat(parameters.values()) - anchor).square() / 2
 
         finish(self.train(network, examples, task, scenario, penalty if task > 1 else None))
-        own = fit("ewc", view, examples.inputs, distance=scenario.fisher_distance).state
-        return weights(network) | {"fisher": fisher + flat(own[name] for name in parameters)}
+        diagonal = fit("ewc", view, examples.inputs, distance=scenario.fisher_distance).state
+        return weights(network) | {"fisher": fisher + flat(diagonal[name] for name in parameters)}

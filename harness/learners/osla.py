@@ -47,9 +47,9 @@ class Osla(Learner):
         finish(self.train(network, examples, task, scenario, penalty))
         view = scenario.view(network, task)
         factors = fit("kfac", view, examples.inputs, distance=scenario.fisher_distance).state
-        own = prefixed(f"factors/{task}/", factors)
-        own[f"count/{task}"] = torch.tensor(count, device=scenario.device)
-        return state | own | weights(network)
+        kept = prefixed(f"factors/{task}/", factors)
+        kept[f"count/{task}"] = torch.tensor(count, device=scenario.device)
+        return state | kept | weights(network)
 
     def penalty(
         self, state: State, task: int, count: int, network: nn.Module, scenario: Scenario
@@ -58,7 +58,7 @@ class Osla(Learner):
 
         def term(old: int) -> Callable[[], Tensor]:
             anchor, view = freeze(scenario.view(latest, old)), scenario.view(network, old)
-            summary = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance, 0, 0, None)
+            summary = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance)
             share = int(state[f"count/{old}"]) / count
             return lambda: share * summary(view)
 

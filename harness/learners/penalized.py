@@ -91,15 +91,15 @@ class Penalized(PenaltyOptions, Learner):
             samples = -(-samples // visited)
             estimator = dataclasses.replace(cast(Any, estimator), samples=samples)
         distance, summaries = Distance(self.distance, self.temperature), {}
-        for own in old:
-            prefix = f"task/{own}/anchor/" if self.anchors == "each" else NETWORK
-            anchor = freeze(scenario.view(scenario.network(state, prefix), own))
-            seed = derive_seed(scenario.seed, "penalty", task, own)
-            kept = under(f"task/{own}/summary/", state)
-            summaries[own] = Summary(estimator, kept, anchor, distance, seed, 0, None)
+        for past in old:
+            prefix = f"task/{past}/anchor/" if self.anchors == "each" else NETWORK
+            anchor = freeze(scenario.view(scenario.network(state, prefix), past))
+            seed = derive_seed(scenario.seed, "penalty", task, past)
+            kept = under(f"task/{past}/summary/", state)
+            summaries[past] = Summary(estimator, kept, anchor, distance, seed)
         if shares and isinstance(samples, int):
             return SharedPass(summaries, samples, network, scenario)
-        terms = {own: partial(summaries[own], scenario.view(network, own)) for own in old}
+        terms = {past: partial(summaries[past], scenario.view(network, past)) for past in old}
         return visiting(terms, self.visits, scenario.seed)
 
     def datapoints(self, state: State) -> int | None:

@@ -3,8 +3,7 @@
 import dataclasses
 import math
 import random
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +13,8 @@ from fsdbench.estimators import FsdError, Probe, SampledEstimator, Summary
 from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.passes import row_size
-from fsdbench.estimators.core.sampled import POOL_LIMIT
-from fsdbench.estimators.core.together import form_of, join_probes
+from fsdbench.estimators.core.pool import POOL_LIMIT, Pool
+from fsdbench.estimators.core.sampled import join_probes, joinable_groups
 from fsdbench.estimators.networks.handling import evaluating
 from fsdbench.estimators.statistics.examples import choose_rows
 from fsdbench.harness.learners.interface import Scenario
@@ -62,8 +61,7 @@ class _Group:
 class SharedPass:
     """The sum for sampled estimators: `rows` from each old task, all in one forward pass.
 
-    A pool holds the rows of many steps. Each task's share of it is one large draw, dealt out at
-    random, and is drawn anew when it has served `reuse` times.
+    Its pool holds one large draw from each task, dealt out at random to the slots of many steps.
     """
 
     def __init__(
@@ -72,28 +70,22 @@ class SharedPass:
         self._summaries, self._rows = summaries, rows
         self._network, self._scenario = network, scenario
         self._calls = 0
-        self._groups: list[_Group] = []
         task, first = next(iter(summaries.items()))
         assert isinstance(first.estimator, SampledEstimator)
-        self._reuse, self._distance = first.estimator.reuse, first.distance
+        self._distance = first.distance
         trial = self._draw(task, 0, rows)
         nbytes = len(summaries) * sum(tensor.nbytes for tensor in tensors_in(trial))
         self._slots = max(1, min(_MAX_SLOTS, POOL_LIMIT // (2 * nbytes)))
+        self.cycle = self._slots * first.estimator.reuse
+        """Calls from one refill of the pool to the next."""
+        self._pool: Pool[list[_Group]] = Pool(1, self.cycle)
         self._row_size = row_size(first.anchor, trial.inputs, first.context_for(first.anchor, 0))
 
-    @property
-    def cycle(self) -> int:
-        """Calls from one refill of the pool to the next."""
-        return self._slots * self._reuse
-
     def __call__(self) -> Tensor:
-        refill, turn = divmod(self._calls, self.cycle)
-        if turn == 0:
-            self._groups = []
-            self._groups = list(self._fill(refill))
-        self._calls += 1
+        groups = self._pool.take(self._calls, lambda refill: list(self._fill(refill)))
+        slot, self._calls = self._calls % self._slots, self._calls + 1
         with evaluating(self._network, self._scenario.device):
-            first, *others = (self._value(group, turn % self._slots) for group in self._groups)
+            first, *others = (self._value(group, slot) for group in groups)
         return sum(others, first)
 
     def _value(self, group: _Group, slot: int) -> Tensor:
@@ -104,17 +96,14 @@ class SharedPass:
         return group.tasks * self._distance(probe.outputs, outputs)
 
     def _fill(self, refill: int) -> Iterator[_Group]:
-        forms: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
-        for task in self._summaries:
-            probe = self._draw(task, refill, self._slots * self._rows)
-            forms[form_of(probe)][task] = probe
+        drawn = {t: self._draw(t, refill, self._slots * self._rows) for t in self._summaries}
         device, classes = self._scenario.device, self._scenario.classes
-        for probes in forms.values():
+        for probes in joinable_groups(drawn):
             shape = len(probes), self._slots, self._rows
             by_slot = torch.arange(math.prod(shape), device=device).view(shape).transpose(0, 1)
-            pool = join_probes(list(probes.values())).select(by_slot.flatten())
+            pool = join_probes(list(probes.values()))[by_slot.flatten()]
             size = len(probes) * self._rows
-            slots = [pool.select(slice(at, at + size)) for at in range(0, len(pool.inputs), size)]
+            slots = [pool[at : at + size] for at in range(0, len(pool.inputs), size)]
             columns = None
             if self._scenario.multi_head:
                 starts = torch.tensor([self._scenario.head(task).start for task in probes])
@@ -130,4 +119,4 @@ class SharedPass:
         estimator = dataclasses.replace(summary.estimator, samples=rows)
         with torch.no_grad():
             probe = estimator.draw(summary.state, summary.anchor, context)
-        return probe.select(choose_rows(len(probe.inputs), rows, context))
+        return probe[choose_rows(len(probe.inputs), rows, context)]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: own for name, own in network.named_parameters() if own.requires_grad}
+    return {name: p for name, p in network.named_parameters() if p.requires_grad}
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:

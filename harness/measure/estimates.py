@@ -1,4 +1,4 @@
-"""Every estimator against the true FSD, for the user's own checkpoints and data."""
+"""Compares every estimator with the true FSD, on the user's checkpoints and data."""
 
 import dataclasses
 import math
@@ -18,9 +18,12 @@ from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
+from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.inputs.selection import Key, pick
-from fsdbench.estimators.networks.handling import contents, placement
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.inputs.selection import Key, Selection, pick
+from fsdbench.estimators.networks.checks import require_deterministic
+from fsdbench.estimators.networks.handling import contents, evaluating, placement, two_or_more
 from fsdbench.harness.measure.pairs import Pairs
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.models.shapes import has_embedding, outputs_of, shape_for
@@ -94,10 +97,10 @@ def run_measurement(request: Request, say: Say) -> Measurement:
         truths = {name: _truth(request, pairs, name, inputs) for name in request.others}
         rows = []
         for number, method in enumerate(request.methods, 1):
-            own = _estimates(request, pairs, method, (inputs, labels), truths, say)
-            outcomes = dict.fromkeys(f"{r.status}. {r.message}".removesuffix(". ") for r in own)
+            found = _estimates(request, pairs, method, (inputs, labels), truths, say)
+            outcomes = dict.fromkeys(f"{r.status}. {r.message}".removesuffix(". ") for r in found)
             say(f"[{number}/{len(request.methods)}] {method.label}: {'; '.join(outcomes)}")
-            rows += own
+            rows += found
     return Measurement(
         model=request.factory.name,
         anchor=request.anchor,
@@ -130,24 +133,20 @@ def _split(request: Request, data: UserData) -> Examples:
 
 
 def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
-    """The anchor's weights must give the same outputs in another build of the network."""
-    inputs = torch.cat([inputs, inputs])  # Some networks squeeze a batch of one away.
-    first = _outputs(pairs.anchor, inputs, request.output_key, 0)
-    request.distance.require_logits(first)
-    second = _outputs(pairs.other(request.anchor), inputs, request.output_key, 1)
-    # Kernels on a GPU may add in any order.
-    slack = 100 * torch.finfo(first.dtype).eps * float(first.nan_to_num(0, 0, 0).abs().max())
-    if not torch.allclose(first, second, 0, slack, equal_nan=True):
-        raise FsdError(
-            f"Two builds of {request.factory.name} give different outputs with the same weights. "
-            "Either it is random in eval mode (F.dropout without training=self.training?), or it "
-            "holds random tensors or layers that state_dict() lacks."
+    """Find the faults of the model and of `--output-key` before any estimator runs."""
+    dtype, device = placement(pairs.anchor)
+    inputs = two_or_more(next(iter(Batches(inputs, dtype, device)))[0])
+    request.distance.require_logits(_outputs(pairs.anchor, inputs, request.output_key))
+    view = Selection(output_key=request.output_key).view
+    with private_randomness(0, device), evaluating(pairs.anchor, device):
+        require_deterministic(
+            view(pairs.anchor), inputs, "model", view(pairs.other(request.anchor))
         )
 
 
-def _outputs(network: nn.Module, inputs: Tensor, key: Key | None, seed: int) -> Tensor:
+def _outputs(network: nn.Module, inputs: Tensor, key: Key | None) -> Tensor:
     try:
-        outputs = outputs_of(network, inputs, seed)
+        outputs = outputs_of(network, inputs)
     except Exception as error:
         raise FsdError(f"The model fails on the data: {describe(error)}") from error
     if key is not None:

@@ -1,7 +1,6 @@
 """A few passes before any job starts, which show whether a network and its data fit."""
 
 import dataclasses
-import math
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +11,14 @@ from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.distances.averaged import are_probabilities
-from fsdbench.estimators.networks.handling import frozen_copy
+from fsdbench.estimators.networks.checks import require_deterministic
+from fsdbench.estimators.networks.handling import evaluating, freeze, frozen_copy
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.models.heads import Head, task_view
 from fsdbench.harness.training.anchors import Anchor
-from fsdbench.harness.training.loop import outputs_of, train
+from fsdbench.harness.training.loop import train
 
 _ROWS = 8
-# Of the outputs' size. Kernels round differently for batches of different sizes.
-_SLACK = 1e-3
 
 
 def preflight(anchor: Anchor, distance: str) -> list[str]:
@@ -44,7 +42,11 @@ def _preflight(anchor: Anchor, distance: str) -> list[str]:
     outputs = _outputs(whole, few.inputs)
     _require_shape(data, outputs, few.labels)
     outputs = _outputs(model, few.inputs)
-    _require_a_function(anchor, model, few.inputs, outputs)
+    # A given anchor must be the same function for every seed.
+    again = anchor if anchor.weights is None else dataclasses.replace(anchor, seed=anchor.seed + 1)
+    rebuilt = freeze(again.network(Result(tensors=model.state_dict())))
+    with evaluating(model, few.inputs.device):
+        require_deterministic(model, few.inputs, "network", rebuilt)
     for task in range(1, data.tasks + 1):
         _outputs(task_view(model, data, task), _extremes(anchor.examples(task)))
     cautions = _require_distance(data, Distance(distance), outputs)
@@ -71,49 +73,22 @@ def _extremes(examples: Examples) -> Tensor:
 
 
 def _require_shape(data: TaskSequence, outputs: Tensor, labels: Tensor) -> None:
-    own, wanted = tuple(outputs.shape), tuple(labels.shape)
-    found = f"{data.network} gives outputs of shape {own} for labels of shape {wanted}"
+    shape, wanted = tuple(outputs.shape), tuple(labels.shape)
+    found = f"{data.network} gives outputs of shape {shape} for labels of shape {wanted}"
     if data.multi_head:
-        if own != (len(labels), data.outputs):
+        if shape != (len(labels), data.outputs):
             raise FsdError(
                 f"{found}, but {data.tasks} heads of {data.classes} need {data.outputs} outputs."
             )
     elif data.loss != "cross-entropy":
-        if own not in (wanted, (*wanted, 1)):
+        if shape not in (wanted, (*wanted, 1)):
             raise FsdError(f"{found}. The {data.loss} loss needs one output for each label.")
-    elif own[:-1] != wanted or own[-1] < 2:
+    elif shape[:-1] != wanted or shape[-1] < 2:
         raise FsdError(f"{found}. Cross-entropy needs one more axis, last, with a score per class.")
-    elif own[-1] < data.classes:
+    elif shape[-1] < data.classes:
         raise FsdError(
-            f"{data.network} scores {own[-1]} classes, but the labels go up to "
+            f"{data.network} scores {shape[-1]} classes, but the labels go up to "
             f"{data.classes - 1}. Number the classes from 0, or check --target."
-        )
-
-
-def _require_a_function(anchor: Anchor, model: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
-    """FSD compares functions: outputs must follow from the saved weights and one example."""
-    slack = _SLACK * float(outputs.abs().max())
-
-    def differs(others: Tensor) -> bool:
-        return others.shape != outputs.shape or not torch.allclose(others, outputs, 0, slack)
-
-    if differs(outputs_of(model, inputs)):
-        raise FsdError(
-            "The network's outputs vary from call to call in eval mode. "
-            "Does it call F.dropout without training=self.training?"
-        )
-    halves = inputs.split(math.ceil(len(inputs) / 2))
-    if differs(torch.cat([outputs_of(model, half) for half in halves])):
-        raise FsdError(
-            "The network's outputs for one example depend on the rest of the batch in eval mode. "
-            "Is there a BatchNorm without running statistics, or a layer without batch_first?"
-        )
-    # A given anchor must be the same function for every seed.
-    again = anchor if anchor.weights is None else dataclasses.replace(anchor, seed=anchor.seed + 1)
-    if differs(outputs_of(again.network(Result(tensors=model.state_dict())), inputs)):
-        raise FsdError(
-            "Two builds of the network give different outputs with the same weights: it holds "
-            "random tensors or layers that state_dict() lacks. Register them as buffers or modules."
         )
 
 

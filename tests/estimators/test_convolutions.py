@@ -108,8 +108,8 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
     for limit in (
         "core.passes.WHOLE_LIMIT",
         "core.passes.PASS_LIMIT",
-        "curvature.gauss_newton.BUDGET",
-        "curvature.diagonal.BUDGET",
+        "curvature.gauss_newton.MAX_VALUES",
+        "curvature.diagonal.MAX_VALUES",
     ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 500)
     for limit in (

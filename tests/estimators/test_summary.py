@@ -8,10 +8,12 @@ from torch import nn
 
 from fsdbench.estimators import (
     FsdError,
+    Summary,
     Unsupported,
     estimate_together,
     fit,
     load,
+    self_influence,
     total_nbytes,
     true_fsd,
 )
@@ -211,6 +213,16 @@ class TestFiles:
         with pytest.raises(FsdError, match="no file"):
             load(path.parent / "absent", anchor)
 
+    @pytest.mark.parametrize(
+        ("key", "value"),
+        [("count", -1), ("dtype", "save"), ("options", [1]), ("selection", {"parts": [{}]})],
+    )
+    def test_a_wrong_header_names_its_field(self, anchor, path, key, value):
+        tensors, header = read_archive(path)
+        write_archive(path, tensors, header | {key: value})
+        with pytest.raises(FsdError, match=f"damaged at '{key}'"):
+            load(path, anchor)
+
     def test_another_architecture_is_refused_even_with_equal_shapes(self, path):
         with pytest.raises(FsdError, match=r"'0\.bias' has shape \(6,\) in the model"):
             load(path, mlp(4, 6, 3))
@@ -254,3 +266,12 @@ class TestSeveralTasks:
     def test_a_shared_anchor_counts_once(self, anchor):
         summaries = [fit("coreset", a, labelled(10)) for a in (anchor, anchor, moved(anchor))]
         assert total_nbytes(summaries) == 8 * (2 * 43 + 3 * 40)
+
+
+def test_a_summary_from_a_state_alone_estimates_but_has_no_count():
+    fitted = fit("kfac", mlp(4, 5, 3), labelled())
+    rebuilt = Summary(fitted.estimator, fitted.state, fitted.anchor, fitted.distance)
+    model = moved(fitted.anchor)
+    assert rebuilt(model) == fitted(model) > 0
+    with pytest.raises(FsdError, match="size of the training set"):
+        self_influence(rebuilt, (torch.randn(2, 4), torch.randn(2, 3)))

@@ -95,7 +95,7 @@ class _GaussNewton:
     def __init__(self, network: nn.Module, inputs: Tensor, distance: str) -> None:
         self.network = frozen_copy(network).double()
         self._inputs, self._distance = _double(inputs), Distance(distance)
-        self._shapes = {name: own.shape for name, own in self.network.named_parameters()}
+        self._shapes = {name: p.shape for name, p in self.network.named_parameters()}
         self.origin = nn.utils.parameters_to_vector(self.network.parameters())
         self._row_size = measure_row_size(self.network, self._inputs)
 

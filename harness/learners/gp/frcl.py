@@ -124,20 +124,20 @@ class Frcl(Learner):
     ) -> Callable[[Examples], Tensor]:
         """A batch's loss, for a task of `count` examples. `factors` counts as lower triangular."""
 
-        def own_loss(outputs: Tensor, labels: Tensor) -> Tensor:
+        def task_loss(outputs: Tensor, labels: Tensor) -> Tensor:
             features, lower = _with_one(outputs), factors.tril()
             deviations = torch.linalg.vector_norm(lower.mT @ features.T, dim=1)
             value = gp.expected_loss(means @ features.T, deviations, labels, self.draws)
             return value.add(gp.standard_kl(means, lower), alpha=1 / count)
 
         if task == 1:
-            return lambda batch: own_loss(body(batch.inputs), batch.labels)
+            return lambda batch: task_loss(body(batch.inputs), batch.labels)
         run = alongside(body, evened([recall(old, state) for old in range(1, task)]))
         divergence = _divergence([_belief(old, state) for old in range(1, task)], self.jitter)
 
         def loss(batch: Examples) -> Tensor:
             new, old = run(batch.inputs)
-            return own_loss(new, batch.labels).add(divergence(old), alpha=self.strength / count)
+            return task_loss(new, batch.labels).add(divergence(old), alpha=self.strength / count)
 
         return loss
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.curvature.gauss_newton import BUDGET, Curvature
+from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import (
     evaluating,
@@ -54,7 +54,7 @@ def probability_kernels(view: nn.Module, inputs: Tensor, variances: State) -> Te
                 a = nn.functional.pad(a, (0, 1), value=1.0)
                 v = torch.cat([v, rest.pop(layer.bias).double()[:, None]], 1)
             _add_dense(kernels, a, g[:, :, 0].double(), v)
-        for block in _blocks(rest, max(1, BUDGET // len(inputs))):
+        for block in _blocks(rest, max(1, MAX_VALUES // len(inputs))):
             for kernel, rows in zip(kernels, _softmax_rows(outputs), strict=True):
                 for name, jacobian in _jacobians(view, inputs, rows, block).items():
                     scaled = jacobian.double() * rest[name].flatten()[block[name]].double().sqrt()
@@ -70,17 +70,17 @@ def _softmax_rows(logits: Tensor) -> Tensor:
 
 def _add_dense(kernels: Tensor, a: Tensor, g: Tensor, v: Tensor) -> None:
     """a is (M, in), g is (classes, M, out), and v is (out, in)."""
-    units = max(1, BUDGET // 8 // (len(a) * max(a.shape)))
-    for own_v, own_g in zip(v.split(units), g.mT.split(units, 1), strict=True):
-        brackets = (own_v[:, None] * a) @ a.T
-        for kernel, by_unit in zip(kernels, own_g, strict=True):
+    units = max(1, MAX_VALUES // 8 // (len(a) * max(a.shape)))
+    for v_part, g_part in zip(v.split(units), g.mT.split(units, 1), strict=True):
+        brackets = (v_part[:, None] * a) @ a.T
+        for kernel, by_unit in zip(kernels, g_part, strict=True):
             kernel += (brackets * by_unit[:, :, None]).mul_(by_unit[:, None]).sum(0)
 
 
-def _blocks(tensors: State, most: int) -> Iterator[dict[str, slice]]:
-    """Stretches of the flattened tensors, `most` numbers in each block."""
+def _blocks(tensors: State, size: int) -> Iterator[dict[str, slice]]:
+    """Stretches of the flattened tensors, `size` numbers in each block."""
     block: dict[str, slice] = {}
-    room = most
+    room = size
     for name, tensor in tensors.items():
         start = 0
         while taken := min(room, tensor.numel() - start):
@@ -88,14 +88,14 @@ def _blocks(tensors: State, most: int) -> Iterator[dict[str, slice]]:
             start, room = start + taken, room - taken
             if not room:
                 yield block
-                block, room = {}, most
+                block, room = {}, size
     if block:
         yield block
 
 
 def _jacobians(view: nn.Module, inputs: Tensor, rows: Tensor, block: dict[str, slice]) -> State:
     """Each example's gradient of rowᵀz in the block's parameters, as (M, stretch)."""
-    own = {name: view.get_parameter(name).detach() for name in block}
+    origin = {name: view.get_parameter(name).detach() for name in block}
 
     def score(parameters: State, example: Tensor, row: Tensor) -> Tensor:
         def network(batch: Tensor) -> Tensor:
@@ -105,17 +105,17 @@ def _jacobians(view: nn.Module, inputs: Tensor, rows: Tensor, block: dict[str, s
         return (forward(network, example[None])[0] * row).sum()
 
     def together(examples: Tensor, rows: Tensor) -> State:
-        found = torch.vmap(torch.func.grad(score), (None, 0, 0))(own, examples, rows)
+        found = torch.vmap(torch.func.grad(score), (None, 0, 0))(origin, examples, rows)
         return {n: found[n].reshape(len(rows), -1)[:, at].clone() for n, at in block.items()}
 
     def alone(example: Tensor, row: Tensor) -> State:
-        watched = {name: tensor.detach().requires_grad_() for name, tensor in own.items()}
+        watched = {name: tensor.detach().requires_grad_() for name, tensor in origin.items()}
         value = score(watched, example, row).requires_grad_()
         found = torch.autograd.grad(value, list(watched.values()), materialize_grads=True)
         pairs = zip(block.items(), found, strict=True)
         return {name: g.to_dense().reshape(1, -1)[:, at].clone() for (name, at), g in pairs}
 
-    step = max(1, BUDGET // sum(tensor.numel() for tensor in own.values()))
+    step = max(1, MAX_VALUES // sum(tensor.numel() for tensor in origin.values()))
     try:
         parts = list(map(together, inputs.split(step), rows.split(step)))
     except RuntimeError:

@@ -93,21 +93,21 @@ class VarGp(Learner):
             kind = examples.inputs.dtype
             raise Unsupported(f"var-gp measures distances between inputs, which {kind} ones lack.")
         examples = Examples(_flat(examples.inputs), examples.labels)
-        own = self.initial(state, examples.inputs, scenario.classes)
-        objective = self.objective(own, state, task, len(examples.inputs), scenario)
+        variables = self.initial(state, examples.inputs, scenario.classes)
+        objective = self.objective(variables, state, task, len(examples.inputs), scenario)
         groups: list[dict[str, Any]] = [
-            {"params": [own.inputs, own.means, own.raw_factors]},
-            {"params": [own.hyper_mean, own.hyper_log_variance], "lr": self.kernel_lr},
+            {"params": [variables.inputs, variables.means, variables.raw_factors]},
+            {"params": [variables.hyper_mean, variables.hyper_log_variance], "lr": self.kernel_lr},
         ]
         new_optimizer = Yogi if self.optimizer == "yogi" else partial(torch.optim.Adam, fused=True)
         finish(self.descend(new_optimizer(groups, self.lr), objective, examples, task, scenario))
-        inputs, means, factors = own.inducing()
+        inputs, means, factors = variables.inducing()
         learned = {
             f"inputs/{task}": inputs,
             f"means/{task}": means,
             f"factors/{task}": gp.triangles(factors),
-            "hyper/mean": own.hyper_mean,
-            "hyper/log_variance": own.hyper_log_variance,
+            "hyper/mean": variables.hyper_mean,
+            "hyper/log_variance": variables.hyper_log_variance,
         }
         return state | {name: tensor.detach() for name, tensor in learned.items()}
 
@@ -152,22 +152,25 @@ class VarGp(Learner):
         return Variables(*(tensor.clone().requires_grad_() for tensor in tensors))
 
     def objective(
-        self, own: Variables, state: State, task: int, count: int, scenario: Scenario
+        self, variables: Variables, state: State, task: int, count: int, scenario: Scenario
     ) -> Callable[[Examples], Tensor]:
         """A batch's loss, for a task of `count` examples."""
         earlier = [] if scenario.multi_head else [_stored(old, state) for old in range(1, task)]
         frozen = [_joined(earlier)] if earlier else []
-        zeros = torch.zeros_like(own.hyper_mean)
+        zeros = torch.zeros_like(variables.hyper_mean)
         prior_mean = state.get("hyper/mean", zeros)
         prior_log_variance = state.get("hyper/log_variance", zeros)
         prior_precision = (-prior_log_variance).exp()
         strength = self.strength if task > 1 else 1.0
 
         def loss(batch: Examples) -> Tensor:
-            hyper = _draw(own.hyper_mean, own.hyper_log_variance, self.kernel_draws)
-            posterior = Posterior(_joined([*frozen, own.inducing()]), hyper, self.jitter)
+            hyper = _draw(variables.hyper_mean, variables.hyper_log_variance, self.kernel_draws)
+            posterior = Posterior(_joined([*frozen, variables.inducing()]), hyper, self.jitter)
             value = gp.expected_loss(*posterior.marginals(batch.inputs), batch.labels, self.draws)
-            shift, ratio = own.hyper_mean - prior_mean, own.hyper_log_variance - prior_log_variance
+            shift, ratio = (
+                variables.hyper_mean - prior_mean,
+                variables.hyper_log_variance - prior_log_variance,
+            )
             twice_kl = (ratio.expm1() - ratio).addcmul(shift.square(), prior_precision).sum()
             divergence = posterior.last_kl().add(twice_kl, alpha=self.beta / 2)
             return (count * value).add(divergence, alpha=strength)

@@ -83,9 +83,9 @@ def linearized(layers: Sequence[Layer], features: Tensor, classes: int) -> Momen
             for every in (mean, variance)
         )
     slopes = heads  # (tasks, points, classes, width), once they are broadcast.
-    for depth, (gates, own) in reversed(list(enumerate(passed))):
+    for depth, (gates, local) in reversed(list(enumerate(passed))):
         slopes = slopes * gates.unsqueeze(2)
-        variance = variance + (slopes.square() @ own.unsqueeze(3)).squeeze(3)
+        variance = variance + (slopes.square() @ local.unsqueeze(3)).squeeze(3)
         if depth:
             slopes = slopes @ hidden[depth].weight
     return Moments(mean, variance)

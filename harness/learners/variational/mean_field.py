@@ -99,7 +99,7 @@ class MeanFieldMlp(MeanField):
     @torch.no_grad()
     def sampler(self, samples: int) -> Sampler:
         layers = self.layers()
-        noise = [self.mean.new_empty(samples, 1, len(own.weight)).normal_() for own in layers]
+        noise = [self.mean.new_empty(samples, 1, len(layer.weight)).normal_() for layer in layers]
         rows = max(1, _CHUNK_ROWS // samples)
         return lambda inputs: (_propagate(layers, chunk, noise) for chunk in inputs.split(rows))
 
@@ -114,7 +114,7 @@ class MeanFieldNetwork(MeanField):
     def sample(self, inputs: Tensor, samples: int) -> Tensor:
         def run(parts: list[Tensor]) -> Tensor:
             named = zip(self._network.named_parameters(), parts, strict=True)
-            given = {name: part.view(own.shape) for (name, own), part in named}
+            given = {name: part.view(p.shape) for (name, p), part in named}
             return forward(lambda x: torch.func.functional_call(self._network, given, x), inputs)
 
         logits: Tensor = torch.vmap(run, randomness="different")(self.split(self._draw(samples)))
@@ -140,7 +140,9 @@ class MeanFieldNetwork(MeanField):
 
 def sample_logits(layers: Sequence[Layer], inputs: Tensor, samples: int) -> Tensor:
     """(samples, rows, outputs), independent from row to row."""
-    noise = (inputs.new_empty(samples, len(inputs), len(own.weight)).normal_() for own in layers)
+    noise = (
+        inputs.new_empty(samples, len(inputs), len(layer.weight)).normal_() for layer in layers
+    )
     return _propagate(layers, inputs, noise)
 
 
@@ -163,7 +165,7 @@ def draw_seed() -> int:
 
 def _propagate(layers: Sequence[Layer], inputs: Tensor, noise: Iterable[Tensor]) -> Tensor:
     values = inputs.flatten(1)
-    for depth, (layer, own) in enumerate(zip(layers, noise, strict=True)):
+    for depth, (layer, normals) in enumerate(zip(layers, noise, strict=True)):
         mean, variance = layer.moments(values.relu() if depth else values)
-        values = mean.addcmul(variance.sqrt(), own)
+        values = mean.addcmul(variance.sqrt(), normals)
     return values

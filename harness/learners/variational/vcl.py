@@ -75,7 +75,7 @@ class Vcl(Learner):
         if scenario.multi_head:
             last = network.get_submodule(last_layer(network, examples.inputs, "VCL"))
             for parameter, flags in zip(network.parameters(), posterior.split(new), strict=True):
-                if any(parameter is own for own in last.parameters()):
+                if any(parameter is p for p in last.parameters()):
                     flags.fill_(False)[scenario.head(task)] = True
         prior = posterior.state()
         prior = {
@@ -126,7 +126,7 @@ class Vcl(Learner):
         scenario.require_classes("VCL")
         if examples.labels.ndim != 1:
             raise Unsupported("VCL needs one label for each example.")
-        fixed = [name for name, own in network.named_parameters() if not own.requires_grad]
+        fixed = [name for name, p in network.named_parameters() if not p.requires_grad]
         if fixed := fixed + [name for name, _ in network.named_buffers()]:
             raise Unsupported(
                 f"VCL makes every weight a Gaussian, but {fixed[0]!r} is a buffer or is frozen."

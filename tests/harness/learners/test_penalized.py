@@ -43,7 +43,11 @@ def true_sum(own, anchors, network, distance, rows=None):
 
 @HEADS
 @pytest.mark.parametrize("anchors", ["each", "latest"])
-@pytest.mark.parametrize("distance", [Distance(), Distance("kl", 2.0)], ids=["euclidean", "kl"])
+@pytest.mark.parametrize(
+    "distance",
+    [Distance(), Distance("kl", 2.0), Distance("probability"), Distance("bernoulli-kl")],
+    ids=lambda distance: distance.name,
+)
 def test_the_shared_pass_is_the_sum_of_the_true_fsds(multi_head, anchors, distance):
     # 21 rows a task in each of 32 slots: whole rounds through both 48 and 56 examples.
     options = {"distance": distance.name, "temperature": distance.temperature, "anchors": anchors}

@@ -1,0 +1,90 @@
+"""What must hold of two networks for the FSD between them to have a meaning."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.networks.handling import checked_forward, forward, require_module
+
+# Below this, an output may be a masked logit. Masks of −10⁴ are common.
+_MASKED = -9e3
+
+
+@torch.no_grad()
+def require_deterministic(
+    network: nn.Module, inputs: Tensor, role: str, rebuilt: nn.Module | None = None
+) -> None:
+    """In eval mode, an example's outputs must follow from that example and the weights alone.
+
+    `rebuilt` is a second build with the same `state_dict()`, from a caller that can make one. Such
+    a caller also chooses the batch sizes, so a smaller batch is tried too.
+    """
+    for name, module in network.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            raise Unsupported(
+                f"The {role}'s layer {name!r} has no running statistics, so even in eval mode an "
+                "example's outputs depend on the rest of its batch."
+            )
+    outputs = checked_forward(network, inputs, role)
+    rounding = torch.finfo(outputs.dtype).eps if outputs.is_floating_point() else 0
+    share, count = max(1e-3, 4 * rounding), len(inputs)
+    if differ(outputs, forward(network, inputs), share):
+        raise Unsupported(
+            f"The {role} is random in eval mode: it gives other outputs each time. Does it draw "
+            "noise, or call dropout without training=self.training?"
+        )
+    batches = [(row, inputs[[row] * count]) for row in {0, count - 1}]
+    batches += [(0, inputs[: count // 2 + 1])] * (rebuilt is not None)
+    if any(differ(outputs[row], forward(network, batch)[row], share) for row, batch in batches):
+        raise Unsupported(
+            f"The {role}'s outputs for one example depend on the rest of its batch. Does a "
+            "layer take the first axis for time (batch_first=False), or reduce over it?"
+        )
+    # The same kernels run, so only their order of adding may differ, on a GPU.
+    if rebuilt is not None and differ(
+        outputs, forward(rebuilt, inputs), min(share, 100 * rounding)
+    ):
+        raise Unsupported(
+            f"Two builds of the {role} give different outputs with the same weights. It draws a "
+            "little noise, or holds random tensors or layers that state_dict() lacks. Register "
+            "those as buffers or modules."
+        )
+
+
+def differ(first: Tensor, second: Tensor, share: float) -> bool:
+    """By more than a share of their size. Masked logits would dwarf it, and do not count."""
+    first, second = (values.double().nan_to_num(0, 0, 0) for values in (first, second))
+    counted = (first > _MASKED) | ((first - second).abs() > share * first.abs())
+    return bool((first - second)[counted].norm() > share * first[counted].norm())
+
+
+def require_same_shapes(anchor: Mapping[str, Tensor], model: Mapping[str, Tensor]) -> None:
+    """Name the first tensor that the two networks do not have in common."""
+    for name, expected in anchor.items():
+        if name not in model:
+            raise FsdError(f"The model lacks the anchor's {name!r}.")
+        if model[name].shape != expected.shape:
+            raise FsdError(
+                f"{name!r} has shape {tuple(model[name].shape)} in the model "
+                f"and {tuple(expected.shape)} in the anchor."
+            )
+    for name in model:
+        if name not in anchor:
+            raise FsdError(f"The anchor lacks the model's {name!r}.")
+
+
+def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None:
+    """Both networks must have the same parameters, of one dtype and on one device."""
+    require_module(model, "model")
+    expected, given = dict(anchor.named_parameters()), dict(model.named_parameters())
+    require_same_shapes(expected, given)
+    for name, old in expected.items():
+        new = given[name]
+        if (new.dtype, new.device) != (old.dtype, old.device):
+            raise FsdError(
+                f"{name!r} is {new.dtype} on {new.device} in the model "
+                f"and {old.dtype} on {old.device} in the anchor. {remedy}"
+            )
