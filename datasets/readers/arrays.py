@@ -50,7 +50,7 @@ def read_npz(path: Path, options: ReadOptions) -> RawData:
     if unused := [name for name in names if name not in roles.values()]:
         notes.append(f"Did not use {listed(unused)}.")
     arrays = {role: read_named_array(path, name) for role, name in roles.items()}
-    return RawData("array", notes=notes, **arrays)
+    return RawData("array", notes=notes, columns=(), **arrays)
 
 
 def _roles(path: Path, names: list[str], options: ReadOptions) -> dict[str, str]:

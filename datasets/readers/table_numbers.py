@@ -18,7 +18,7 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _TO_PYTHON = {mark: str.maketrans(mark, ".", other + _GROUPING) for mark, other in _OTHER.items()}
-_PLAIN = re.compile(r"[0-9eE+\-.]*")
+_PLAIN = {mark: re.compile(rf"[0-9eE+\-{mark}]*") for mark in ".,"}
 _MISSING = re.compile(r"|n/?a|[+-]?nan|null|<na>|\?|\.|#[a-z/0]+[!?]?|[+-]?inf(inity)?", re.I)
 
 
@@ -37,9 +37,9 @@ def is_text(cell: str) -> bool:
 
 def parse(cells: list[str], mark: str) -> list[float] | None:
     """None if any cell is no number under this decimal mark."""
-    if mark == "." and _PLAIN.fullmatch("".join(cells)):
+    if _PLAIN[mark].fullmatch("".join(cells)):  # Several times as fast as a match for each cell.
         with suppress(ValueError):
-            return list(map(float, cells))
+            return list(map(float, cells if mark == "." else [c.replace(",", ".") for c in cells]))
     if not all(map(_NUMBER[mark].fullmatch, cells)):
         return None
     plain = (cell.lower().translate(_TO_PYTHON[mark]) for cell in cells)
@@ -56,7 +56,7 @@ def find_mark(
         rows: Gives each line's number and its cells, anew on each call.
         usually_points: Whether `1.234` is a fraction unless another cell says otherwise.
     """
-    shown, doubts = [], {}
+    shown, doubts = [], dict[str, tuple[int, str]]()
     for sign in ".,":
         lines = ((line, cells) for line, cells in rows() if sign in "".join(cells))
         for line, cell in ((line, cell) for line, cells in lines for cell in cells if sign in cell):

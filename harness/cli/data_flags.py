@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from inspect import Parameter, signature
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
@@ -51,7 +51,7 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [p for p in declared.parameters.values() if p.name != "reading"]
     for name, flag in _FLAGS.items():
         option = typer.Option(metavar=flag.metavar or None, help=flag.help)
-        annotation = Annotated[flag.kind | None, option]
+        annotation = cast(Any, Annotated)[flag.kind | None, option]
         parameters.append(
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )
