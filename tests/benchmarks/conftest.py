@@ -77,9 +77,10 @@ def timed(benchmark, request):
         benchmark.pedantic(one_round, setup=time_reference, rounds=rounds)
         if benchmark.stats:
             # For each round: the seconds of as many reference passes as it has calls.
-            benchmark.extra_info["reference"] = [calls * own for own in beside[:rounds]]
+            benchmark.extra_info["reference"] = [calls * seconds for seconds in beside[:rounds]]
             ratios = [
-                own / (calls * r) for own, r in zip(benchmark.stats["data"], beside, strict=False)
+                seconds / (calls * r)
+                for seconds, r in zip(benchmark.stats["data"], beside, strict=False)
             ]
             passes = request.config.stash.setdefault(_PASSES, {})
             passes[request.node.name.removeprefix("test_")] = statistics.median(ratios)
@@ -100,7 +101,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
     def fastest(pattern):
         start = pattern.removesuffix("*]")
-        return min((own for name, own in passes.items() if name.startswith(start)), default=None)
+        return min((n for name, n in passes.items() if name.startswith(start)), default=None)
 
     terminalreporter.section(
         "Each call's median time, in the model's own forward and backward passes"

@@ -23,7 +23,7 @@ def test_printed(timed, name):
         statistics = [(len(x) / len(inputs), oracles.statistics(anchor, x)) for x in groups]
         mean, covariance, rates = statistics[0][1]
         rates = [rate.float() for rate in rates]
-        statistics = [(s, (m, c, [r.float() for r in own])) for s, (m, c, own) in statistics]
+        statistics = [(s, (m, c, [r.float() for r in rates])) for s, (m, c, rates) in statistics]
         variances, axes = torch.linalg.eigh(covariance.double())
         root = (axes * variances.clamp_min(0).sqrt()).T.float()
 
@@ -34,7 +34,8 @@ def test_printed(timed, name):
             value = oracles.algorithm_1(anchor, model, x, masks)[1].square().sum() / (2 * ROWS)
         else:
             value = sum(
-                share * oracles.algorithm_2(anchor, model, *own) for share, own in statistics
+                share * oracles.algorithm_2(anchor, model, *moments)
+                for share, moments in statistics
             )
         return value.item(), gradient_of(value, model)
 
@@ -45,7 +46,7 @@ def test_printed(timed, name):
 
 def batches(inputs):
     """Ready-made, so that no peer pays for collating rows."""
-    return [(own, torch.zeros(len(own), 10)) for own in inputs.split(_PEER_ROWS)]
+    return [(rows, torch.zeros(len(rows), 10)) for rows in inputs.split(_PEER_ROWS)]
 
 
 class ReadyLoader(DataLoader):
@@ -69,9 +70,9 @@ def backpack_diagonal(anchor, inputs):
     backpack = pytest.importorskip("backpack")
     backpack.extend(anchor)
     loss, total = backpack.extend(nn.MSELoss(reduction="sum")), 0
-    for own, targets in batches(inputs):
+    for rows, targets in batches(inputs):
         with backpack.backpack(backpack.extensions.DiagGGNExact()):
-            loss(anchor(own), targets).backward()
+            loss(anchor(rows), targets).backward()
         total = total + torch.cat([p.diag_ggn_exact.flatten() for p in anchor.parameters()])
     return lambda model: total @ oracles.step(anchor, model).square() / (4 * len(inputs))
 

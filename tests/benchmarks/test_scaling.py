@@ -61,7 +61,7 @@ def test_pairs(timed, name, scale):
 
     @torch.no_grad()
     def pairs():
-        return [summary(own, draw=0) / true_fsd(anchor, own, data) for own in models]
+        return [summary(model, draw=0) / true_fsd(anchor, model, data) for model in models]
 
     assert timed(pairs, rounds=6)[-1] == pytest.approx(1, abs=0.2)
 

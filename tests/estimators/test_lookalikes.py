@@ -79,7 +79,7 @@ def test_two_batches_in_a_list_get_a_warning_and_a_pair_does_not(inputs):
 @pytest.mark.parametrize("temperature", [1, 20])
 def test_kl_near_the_anchor_is_not_lost_in_float32s_rounding(inputs, temperature):
     model = moved(anchor := mlp(4, 16, 10), 1e-4)
-    p, q = (functional.log_softmax(own(inputs) / temperature, 1) for own in (anchor, model))
+    p, q = (functional.log_softmax(network(inputs) / temperature, 1) for network in (anchor, model))
     expected = functional.kl_div(q, p, log_target=True, reduction="batchmean").item()
     summary = fit("exact", anchor.float(), inputs, distance="kl", temperature=temperature)
     assert summary(model.float()).item() == pytest.approx(expected, rel=0.01, abs=0)

@@ -23,17 +23,17 @@ class Blobs(TaskSequence):
         return Examples((centres[labels] + 0.3 * noise).double(), labels + first)
 
 
-def course(multi_head=True, tasks=3, width=8, **fields):
+def blob_setup(multi_head=True, tasks=3, width=8, **fields):
     classes = 2 if multi_head else 2 * tasks
     data = Blobs("blobs", "tiny", "", 5, classes, tasks=tasks, multi_head=multi_head)
     network = Architecture("tiny", "", lambda data: mlp(data.features, width, width, data.outputs))
     return ContinualSetup(data, network, seed=3, **fields)
 
 
-def states(course, learner):
-    return [state for state, _ in course.stages(learner)]
+def states(setup, learner):
+    return [state for state, _ in setup.stages(learner)]
 
 
-def final_accuracy(course, learner):
-    *_, (_, rows) = course.stages(learner)
+def final_accuracy(setup, learner):
+    *_, (_, rows) = setup.stages(learner)
     return sum(row["accuracy"] for row in rows) / len(rows)

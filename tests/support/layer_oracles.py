@@ -132,8 +132,8 @@ def kfac(anchor, model, inputs, **distance):
         for v in torch.stack(columns, 1)
     ]
     total, counterpart = 0, dict(zip(anchor.modules(), model.modules(), strict=True))
-    for (old, (x, _)), own in zip(seen.items(), zip(*gradients, strict=True), strict=True):
-        a, g = patches(old, x), torch.cat([by_position(old, one) for one in own], 1)
+    for (old, (x, _)), columns in zip(seen.items(), zip(*gradients, strict=True), strict=True):
+        a, g = patches(old, x), torch.cat([by_position(old, one) for one in columns], 1)
         delta = (counterpart[old].weight - old.weight.detach()).flatten(1)
         if old.bias is not None:
             a = torch.cat([a, torch.ones_like(a[..., :1])], 2)

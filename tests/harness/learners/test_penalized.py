@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from continual_setups import course, final_accuracy, states
+from continual_setups import blob_setup, final_accuracy, states
 from problems import NAMES, assert_same, moved
 
 from fsdbench.estimators import Unsupported, create, fit
@@ -23,20 +23,20 @@ def penalized(spec, **options):
 
 
 def before_task_3(learner, multi_head):
-    """The course, the anchors of tasks 1 and 2, a network that has moved on, and its penalty."""
-    own = course(multi_head)
-    first, second, _ = states(own, learner)
-    anchors = [own.scenario.network(state) for state in (first, second)]
+    """The setup, the anchors of tasks 1 and 2, a network that has moved on, and its penalty."""
+    setup = blob_setup(multi_head)
+    first, second, _ = states(setup, learner)
+    anchors = [setup.scenario.network(state) for state in (first, second)]
     network = moved(anchors[1])
     state = second | {f"task/2/anchor/{k}": v for k, v in anchors[1].state_dict().items()}
-    return own, anchors, network, learner.penalty(state, 3, network, own.scenario)
+    return setup, anchors, network, learner.penalty(state, 3, network, setup.scenario)
 
 
-def true_sum(own, anchors, network, distance, rows=None):
+def true_sum(setup, anchors, network, distance, rows=None):
     total = 0
     for task, anchor in enumerate(anchors, 1):
-        inputs = own.training_set(task).inputs if rows is None else rows[task - 1]
-        head = slice(2 * task - 2, 2 * task) if own.data.multi_head else slice(None)
+        inputs = setup.training_set(task).inputs if rows is None else rows[task - 1]
+        head = slice(2 * task - 2, 2 * task) if setup.data.multi_head else slice(None)
         total = total + distance(anchor(inputs)[:, head].detach(), network(inputs)[:, head])
     return total
 
@@ -51,31 +51,31 @@ def true_sum(own, anchors, network, distance, rows=None):
 def test_the_shared_pass_is_the_sum_of_the_true_fsds(multi_head, anchors, distance):
     # 21 rows a task in each of 32 slots: whole rounds through both 48 and 56 examples.
     options = {"distance": distance.name, "temperature": distance.temperature, "anchors": anchors}
-    own, old, network, penalty = before_task_3(
+    setup, old, network, penalty = before_task_3(
         penalized("exact[samples=42]", **options), multi_head
     )
     old = old if anchors == "each" else [old[1], old[1]]
     mean = sum(penalty() for _ in range(32)) / 32
-    assert_same(mean, true_sum(own, old, network, distance), network)
+    assert_same(mean, true_sum(setup, old, network, distance), network)
 
 
 @HEADS
 def test_gates_stay_with_their_rows_in_the_shared_pass(multi_head):
-    own, old, network, penalty = before_task_3(penalized("laftr[samples=42]"), multi_head)
-    view, expected = own.scenario.view, 0
+    setup, old, network, penalty = before_task_3(penalized("laftr[samples=42]"), multi_head)
+    view, expected = setup.scenario.view, 0
     for task, anchor in enumerate(old, 1):
-        expected += fit("laftr", view(anchor, task), own.training_set(task))(view(network, task))
+        expected += fit("laftr", view(anchor, task), setup.training_set(task))(view(network, task))
     assert_same(sum(penalty() for _ in range(32)) / 32, expected, network)
 
 
 @pytest.mark.parametrize("spec", ["mixture", "bgln-s", "coreset[size=10]"])
 def test_a_step_is_one_pass_of_the_same_size_at_every_task(spec):
-    own, learner = course(tasks=5), penalized(spec, epochs=1)
+    setup, learner = blob_setup(tasks=5), penalized(spec, epochs=1)
     learner = dataclasses.replace(learner, estimator=create(spec, samples=24), anchors="each")
-    state = states(own, learner)[-1]
+    state = states(setup, learner)[-1]
     for task in (2, 3, 4, 5):
-        network, seen = own.scenario.network(state), []
-        penalty = learner.penalty(state, task, network, own.scenario)
+        network, seen = setup.scenario.network(state), []
+        penalty = learner.penalty(state, task, network, setup.scenario)
         network.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(len(given[0])))
         penalty()
         assert seen == [24]
@@ -92,18 +92,18 @@ def test_a_pool_is_drawn_anew_after_its_reuses(monkeypatch):
 @HEADS
 @pytest.mark.parametrize("visits", [None, 1])
 def test_visiting_one_task_a_step_has_the_sum_as_its_mean(multi_head, visits):
-    own, old, network, penalty = before_task_3(penalized("ewc", visits=visits), multi_head)
-    view, expected = own.scenario.view, 0
+    setup, old, network, penalty = before_task_3(penalized("ewc", visits=visits), multi_head)
+    view, expected = setup.scenario.view, 0
     for task, anchor in enumerate(old, 1):
-        expected += fit("ewc", view(anchor, task), own.training_set(task))(view(network, task))
+        expected += fit("ewc", view(anchor, task), setup.training_set(task))(view(network, task))
     first, second = penalty(), penalty()
     assert_same((first + second) / 2, expected, network)
     assert torch.isclose(first, second) == (visits is None)
 
 
 def test_each_task_keeps_its_own_anchor():
-    own = course()
-    *earlier, last = states(own, penalized("coreset[size=6,samples=8]"))
+    setup = blob_setup()
+    *earlier, last = states(setup, penalized("coreset[size=6,samples=8]"))
     for task, state in enumerate(earlier, 1):
         assert torch.equal(last[f"task/{task}/anchor/0.weight"], state["network/0.weight"])
     assert not torch.equal(earlier[0]["network/0.weight"], earlier[1]["network/0.weight"])
@@ -120,7 +120,7 @@ def test_each_task_keeps_its_own_anchor():
     ],
 )
 def test_what_is_carried_by_hand(spec, anchors, networks, values, datapoints):
-    *_, (state, rows) = course().stages(penalized(spec, anchors=anchors, epochs=1))
+    *_, (state, rows) = blob_setup().stages(penalized(spec, anchors=anchors, epochs=1))
     weights = 6 * 8 + 9 * 8 + 9 * 6
     assert rows[0]["datapoints"] == datapoints
     if spec.startswith("coreset"):
@@ -130,23 +130,26 @@ def test_what_is_carried_by_hand(spec, anchors, networks, values, datapoints):
 
 def test_a_summary_of_the_anchor_cannot_take_the_latest():
     with pytest.raises(Unsupported, match="ewc describes its anchor"):
-        states(course(), penalized("ewc", anchors="latest"))
+        states(blob_setup(), penalized("ewc", anchors="latest"))
 
 
 @HEADS
 @pytest.mark.parametrize("name", NAMES)
 def test_every_estimator_holds_the_old_outputs(name, multi_head):
-    own, moves = course(multi_head, tasks=2, width=16), []
+    setup, moves = blob_setup(multi_head, tasks=2, width=16), []
     for strength in (0, 10):
         learner = penalized(name, strength=strength, epochs=10)
-        anchor, network = map(own.scenario.network, states(own, learner))
-        moves.append(true_sum(own, [anchor], network, Distance()))
+        anchor, network = map(setup.scenario.network, states(setup, learner))
+        moves.append(true_sum(setup, [anchor], network, Distance()))
     assert moves[1] < moves[0] / 2
 
 
 def test_the_bounds_enclose_a_penalty():
-    own, schedule = course(multi_head=False, width=16), {"epochs": 60, "lr": 0.02, "batch_size": 16}
-    kept = final_accuracy(own, penalized("mixture", distance="kl", **schedule))
-    assert final_accuracy(own, Finetune(**schedule)) < 60 < 85 < kept
-    assert kept <= final_accuracy(own, Joint(**schedule)) + 1
-    assert final_accuracy(course(width=16), Joint(**schedule)) > 95
+    setup, schedule = (
+        blob_setup(multi_head=False, width=16),
+        {"epochs": 60, "lr": 0.02, "batch_size": 16},
+    )
+    kept = final_accuracy(setup, penalized("mixture", distance="kl", **schedule))
+    assert final_accuracy(setup, Finetune(**schedule)) < 60 < 85 < kept
+    assert kept <= final_accuracy(setup, Joint(**schedule)) + 1
+    assert final_accuracy(blob_setup(width=16), Joint(**schedule)) > 95

@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 import pytest
-from continual_setups import course
+from continual_setups import blob_setup
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.harness.engine.jobs import Checkpoint, Result
@@ -20,7 +20,7 @@ def search(monkeypatch):
     def run(accuracy, spec="ewc", screening=10, checkpoint=None):
         monkeypatch.setattr(Search, "_accuracy", lambda _, *trial: accuracy(*trial))
         budget = Budget(15, [0.01, 1, 100, 1e4], 0.1, 0.5, screening_examples=screening)
-        job = Search.of(course(), ConfiguredMethod.of(read_method(spec), {}, {}), budget)
+        job = Search.of(blob_setup(), ConfiguredMethod.of(read_method(spec), {}, {}), budget)
         return job.resume(checkpoint or Checkpoint()).rows
 
     return run

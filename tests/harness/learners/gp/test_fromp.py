@@ -53,13 +53,13 @@ class Recurrent(nn.Module):
 
 def dense_jacobian(network, inputs, after):
     """Of after(outputs), as (rows, classes, the parameters that learn)."""
-    own = {name: p for name, p in network.eval().named_parameters() if p.requires_grad}
+    trained = {name: p for name, p in network.eval().named_parameters() if p.requires_grad}
 
     def run(*values):
-        parameters = dict(zip(own, values, strict=True))
+        parameters = dict(zip(trained, values, strict=True))
         return after(torch.func.functional_call(network, parameters, inputs))
 
-    parts = torch.autograd.functional.jacobian(run, tuple(own.values()))
+    parts = torch.autograd.functional.jacobian(run, tuple(trained.values()))
     return torch.cat([part.flatten(2) for part in parts], 2)
 
 

@@ -74,23 +74,23 @@ def test_the_objective_matches_the_explicit_joint_gaussian(task, multi_head):
     scenario, batch = scenario_of(multi_head=multi_head), noise_task(7)
     state = learn_all(SMALL, [noise_task(old) for old in range(1, task)], scenario)
     torch.manual_seed(0)
-    own = SMALL.initial(state, noise_task(task).inputs, 3)
-    objective = SMALL.objective(own, state, task, 50, scenario)
-    disturb(own, 0.3)
+    variables = SMALL.initial(state, noise_task(task).inputs, 3)
+    objective = SMALL.objective(variables, state, task, 50, scenario)
+    disturb(variables, 0.3)
     torch.manual_seed(0)
     found = objective(batch)
 
     torch.manual_seed(0)
-    q, raw = normal(own.hyper_mean, own.hyper_log_variance), own.raw_factors
+    q, raw = normal(variables.hyper_mean, variables.hyper_log_variance), variables.raw_factors
     lower = raw.tril(-1) + functional.softplus(raw) * torch.eye(4)
     earlier = [] if multi_head else [stored(old, state) for old in range(1, task)]
-    blocks = [*earlier, (own.inputs, own.means, lower)]
+    blocks = [*earlier, (variables.inputs, variables.means, lower)]
     means, deviations, kl = dense_gps(blocks, q.rsample([2]), batch.inputs)
     logits = means + deviations * torch.randn(10, 2, 3, 12, dtype=torch.float64)
     fit = functional.cross_entropy(logits.flatten(0, 1), batch.labels.expand(20, -1))
     prior = normal(state["hyper/mean"], state["hyper/log_variance"]) if state else Normal(0, 1)
     expected = 50 * fit + (0.7 if state else 1) * (2 * kl_divergence(q, prior).sum() + kl)
-    assert_same_loss(found, expected, own)
+    assert_same_loss(found, expected, variables)
 
 
 @pytest.mark.parametrize("multi_head", [False, True])

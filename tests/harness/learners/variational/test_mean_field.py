@@ -33,7 +33,7 @@ def other(outputs=2):
     return nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Dropout(0.2), nn.Linear(5, outputs))
 
 
-def course(network, multi_head=False):
+def setup_for(network, multi_head=False):
     data = dataclasses.replace(load_dataset("toy-plane", "unused"), multi_head=multi_head)
     return ContinualSetup(
         data, Architecture("tiny", "", lambda data: network(data.outputs)), 0, tasks=3
@@ -102,7 +102,7 @@ def test_logits_that_are_changed_after_the_last_layer_are_refused(end):
 @pytest.mark.parametrize("network", [mlp, other])
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_a_resumed_run_is_the_same_and_changes_no_state(learner, network, multi_head):
-    run = course(network, multi_head)
+    run = setup_for(network, multi_head)
     stages = [(s, {k: v.clone() for k, v in s.items()}, rows) for s, rows in run.stages(learner)]
     for state, copy, _ in stages:
         torch.testing.assert_close(state, copy, rtol=0, atol=0)
@@ -132,13 +132,13 @@ def test_a_cnn_is_learned(learner):
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_divergence_is_reported_as_such(learner):
     with pytest.raises(Diverged):
-        list(course(mlp).stages(dataclasses.replace(learner, lr=1e30)))
+        list(setup_for(mlp).stages(dataclasses.replace(learner, lr=1e30)))
 
 
 @pytest.mark.parametrize("strength", [0, 1e5])
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_extreme_strengths_give_a_result(learner, strength):
-    *_, (_, rows) = course(mlp, True).stages(dataclasses.replace(learner, strength=strength))
+    *_, (_, rows) = setup_for(mlp, True).stages(dataclasses.replace(learner, strength=strength))
     assert [0 <= row["accuracy"] <= 100 for row in rows] == [True] * 3
 
 

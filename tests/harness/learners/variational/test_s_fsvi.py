@@ -87,10 +87,10 @@ def test_the_objective_and_its_gradient_match_dense_jacobians(name, multi_head, 
     logits = sample_logits(new.gaussian.layers(), features, 5)[..., scenario.head(task)]
     likelihood = logits.log_softmax(-1)[:, range(6), batch.labels].mean(0).sum()
     kl = 0
-    for own, points in enumerate(drawn[0], 1):
+    for old_task, points in enumerate(drawn[0], 1):
         first = Normal(*torch.tensor([0, 1e-3**0.5], dtype=torch.float64))
-        prior = first if task == 1 else dense(old, name, scenario, points, own)
-        kl += kl_divergence(dense(new, name, scenario, points, own), prior).sum()
+        prior = first if task == 1 else dense(old, name, scenario, points, old_task)
+        kl += kl_divergence(dense(new, name, scenario, points, old_task), prior).sum()
     kappa = (6 if name in ("linear", "deep") else 1) / (4 if task == 1 else 2 * 3)
     expected = (0.7 * kappa * kl - likelihood) / 6
     torch.testing.assert_close(loss, expected)

@@ -71,9 +71,9 @@ def test_the_texture_is_counted_and_saved(problem, tmp_path):
     anchor, images, summary = problem
     summary.save(tmp_path / "summary")
     torch.testing.assert_close(draws(load(tmp_path / "summary", anchor)), draws(summary))
-    least = 6 * 288 + 4 + (2 + 2 * 2) * 4 + (288 + 4) + (2 * 5 + 8)
-    small = fit("mixture", anchor, images[:50], budget=least)
-    assert small.nbytes - small.anchor_nbytes == least
+    minimum = 6 * 288 + 4 + (2 + 2 * 2) * 4 + (288 + 4) + (2 * 5 + 8)
+    small = fit("mixture", anchor, images[:50], budget=minimum)
+    assert small.nbytes - small.anchor_nbytes == minimum
 
 
 def test_an_mlp_gets_the_same_draws_for_images_as_for_rows(problem):

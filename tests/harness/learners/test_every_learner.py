@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from continual_setups import course, final_accuracy, states
+from continual_setups import blob_setup, final_accuracy, states
 from torch import nn
 
 from fsdbench.estimators import Unsupported, available
@@ -22,8 +22,8 @@ NAMES = [*LEARNERS.available(), "mixture", "bgln-s", "ntk", "kfac"]
 
 
 def learner(name, **changes):
-    own = {"var-gp": {"inducing": 4}}.get(name, {})
-    return ConfiguredMethod.of(read_method(name), SHORT, own).learner(**changes)
+    options = {"var-gp": {"inducing": 4}}.get(name, {})
+    return ConfiguredMethod.of(read_method(name), SHORT, options).learner(**changes)
 
 
 def assert_equal_states(found, expected):
@@ -34,14 +34,14 @@ def assert_equal_states(found, expected):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_state_is_all_that_is_carried_and_is_not_changed(name):
-    whole = list(course().stages(learner(name)))
+    whole = list(blob_setup().stages(learner(name)))
     copied = {key: tensor.clone() for key, tensor in whole[0][0].items()}
     torch.manual_seed(99)
-    resumed = list(course().stages(learner(name), copied, learned=1))
+    resumed = list(blob_setup().stages(learner(name), copied, learned=1))
     assert_equal_states(resumed[-1][0], whole[-1][0])
     assert [rows for _, rows in resumed] == [rows for _, rows in whole[1:]]
     assert_equal_states(copied, whole[0][0])
-    assert_equal_states(copied, states(course(), learner(name))[0])
+    assert_equal_states(copied, states(blob_setup(), learner(name))[0])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -57,14 +57,14 @@ def test_a_tasks_data_is_gone_when_the_next_begins(name, monkeypatch):
         return examples
 
     monkeypatch.setattr(ContinualSetup, "training_set", watched)
-    *_, (state, rows) = course().stages(learner(name))
+    *_, (state, rows) = blob_setup().stages(learner(name))
     assert rows[0]["nbytes"] == sum(tensor.untyped_storage().nbytes() for tensor in state.values())
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_divergence_is_noticed(name):
     with pytest.raises(Diverged):
-        states(course(), learner(name, lr=1e200))
+        states(blob_setup(), learner(name, lr=1e200))
 
 
 @pytest.mark.parametrize("name", ["finetune", "si", "online-ewc", "fromp", "frcl", "s-fsvi", "ntk"])
@@ -73,8 +73,8 @@ def test_running_statistics_stay_those_of_task_1(name):
         layers = nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, data.outputs)
         return nn.Sequential(*layers).double()
 
-    own = dataclasses.replace(course(), architecture=Architecture("normalized", "", build))
-    first, *_, last = states(own, learner(name))
+    setup = dataclasses.replace(blob_setup(), architecture=Architecture("normalized", "", build))
+    first, *_, last = states(setup, learner(name))
     key = next(key for key in first if key.endswith("running_mean"))
     assert first[key].abs().min() > 0
     assert torch.equal(last[key], first[key])
@@ -86,7 +86,7 @@ def test_joint_takes_the_steps_of_all_tasks(monkeypatch):
         interface, "descend", lambda *a, **k: steps.append(a[3]) or descend(*a, **k)
     )
     for name in ("finetune", "joint"):
-        states(course(), learner(name, least_steps=20))
+        states(blob_setup(), learner(name, least_steps=20))
     assert steps == [20, 20, 20, 60]
 
 
@@ -94,12 +94,12 @@ def test_joint_takes_the_steps_of_all_tasks(monkeypatch):
 @pytest.mark.parametrize("multi_head", [True, False])
 @pytest.mark.parametrize("name", [*LEARNERS.available(), *available()])
 def test_on_a_gpu(name, multi_head):
-    own, method = course(multi_head, tasks=2, width=16), learner(name, epochs=30, lr=0.02)
+    setup, method = blob_setup(multi_head, tasks=2, width=16), learner(name, epochs=30, lr=0.02)
     try:
-        expected = final_accuracy(own, method)
+        expected = final_accuracy(setup, method)
     except Unsupported as refusal:
         pytest.skip(str(refusal))
-    on_gpu = dataclasses.replace(own, device="cuda")
+    on_gpu = dataclasses.replace(setup, device="cuda")
     whole = states(on_gpu, method)
     copied = {key: tensor.cpu().cuda() for key, tensor in whole[0].items()}
     assert_equal_states(next(on_gpu.stages(method, copied, learned=1))[0], whole[1])

@@ -87,7 +87,7 @@ def test_solved_together_as_one_after_another(name):
 @pytest.mark.parametrize(("steps", "damping"), [(1, 0.0), (7, 0.5), (40, 0.01)])
 def test_the_first_order_limit_against_dense_matrices(steps, damping):
     anchor, inputs, labels = classes()
-    sizes = {name: own.shape for name, own in anchor.named_parameters()}
+    sizes = {name: p.shape for name, p in anchor.named_parameters()}
     origin = nn.utils.parameters_to_vector(anchor.parameters()).detach()
 
     def outputs(point):
@@ -177,7 +177,7 @@ def test_a_network_that_vmap_cannot_run_with_several_inputs():
     keys = {"input_key": ["steps", "gain"], "label_key": "y"}
     summary = fit("coreset", Recurrent(), data, output_key="value", **keys)
     few = [{name: values[rows] for name, values in data.items()} for rows in (slice(3), [2])]
-    three, one = (self_influence(summary, own, steps=5, **keys).scores for own in few)
+    three, one = (self_influence(summary, examples, steps=5, **keys).scores for examples in few)
     assert (three > 0).all()
     assert three[2].item() == pytest.approx(one.item(), rel=1e-3)
 
@@ -228,7 +228,8 @@ def test_scores_come_in_the_examples_order_or_not_at_all():
     anchor, inputs, labels = classes()
     summary, rows = fit("exact", anchor, inputs, distance="kl"), TensorDataset(inputs, labels)
     scores = [
-        self_influence(summary, own, steps=2).scores for own in (DataLoader(rows, 5), rows.tensors)
+        self_influence(summary, examples, steps=2).scores
+        for examples in (DataLoader(rows, 5), rows.tensors)
     ]
     torch.testing.assert_close(*scores)
     shuffled = DataLoader(rows, 5, shuffle=True)
