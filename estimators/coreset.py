@@ -32,7 +32,7 @@ class StoredExamples(SampledEstimator):
         whole: Probe = context.cache["all"]
         if self.samples is None or self.samples >= len(whole.inputs):
             return whole
-        return whole[choose_rows(len(whole.inputs), self.samples, context)]
+        return whole.select(choose_rows(len(whole.inputs), self.samples, context))
 
 
 @register("exact")

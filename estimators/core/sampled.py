@@ -61,10 +61,15 @@ class Probe:
         if at_once and fits_at_once(len(self.inputs), size):
             return self.run(model)
         network = pinned(model, self.inputs.device)
-        return in_passes(lambda rows: self[rows].run(network), len(self.inputs), size)
+        return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Probe":
-        gates = self.gates and tuple(gate[rows] for gate in self.gates)
+    def select(self, rows: Tensor | slice) -> "Probe":
+        """A part of the probe.
+
+        Args:
+            rows: Which rows to keep.
+        """
+        gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
         return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from)
 
 

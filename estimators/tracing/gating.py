@@ -63,7 +63,7 @@ class Gate:
     """In an activation that is written out: the call's number among the `POINTWISE` ones, and
     the operand's position."""
 
-    def __getitem__(self, rows: Tensor | slice) -> "Gate":
+    def select(self, rows: Tensor | slice) -> "Gate":
         offset = None if self.offset is None else self.offset[rows]
         return Gate(self.slope[rows], offset, self.axis, self.site)
 
@@ -100,7 +100,7 @@ def _record_by_example(
 ) -> tuple[Tensor, tuple[Gate, ...]]:
     if len(inputs) == 1:
         outputs, twice = _record_by_example(anchor, two_or_more(inputs), sites)
-        return outputs[:1], tuple(gate[:1] for gate in twice)
+        return outputs[:1], tuple(gate.select(slice(1)) for gate in twice)
     if inputs.ndim > 2 and len(inputs) > (rows := chunk_rows(inputs)):
         each = [_record_by_example(anchor, chunk, sites) for chunk in inputs.split(rows)]
         return torch.cat([outputs for outputs, _ in each]), join_gates([gates for _, gates in each])
@@ -161,7 +161,7 @@ def run_gated(network: Network, inputs: Tensor, gates: Sequence[Gate]) -> Tensor
         rows = max(2, _PASS_LIMIT * len(inputs) // size)
         slices = [slice(start, start + rows) for start in range(0, len(inputs), rows)]
         return torch.cat(
-            [run_gated(network, inputs[part], [g[part] for g in gates]) for part in slices]
+            [run_gated(network, inputs[part], [g.select(part) for g in gates]) for part in slices]
         )
     waiting = iter(gates)
     operands = Counter(gate.site[0] for gate in gates if gate.site is not None)

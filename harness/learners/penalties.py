@@ -101,9 +101,9 @@ class SharedPass:
         for probes in joinable_groups(drawn):
             shape = len(probes), self._slots, self._rows
             by_slot = torch.arange(math.prod(shape), device=device).view(shape).transpose(0, 1)
-            pool = join_probes(list(probes.values()))[by_slot.flatten()]
+            pool = join_probes(list(probes.values())).select(by_slot.flatten())
             size = len(probes) * self._rows
-            slots = [pool[at : at + size] for at in range(0, len(pool.inputs), size)]
+            slots = [pool.select(slice(at, at + size)) for at in range(0, len(pool.inputs), size)]
             columns = None
             if self._scenario.multi_head:
                 starts = torch.tensor([self._scenario.head(task).start for task in probes])
@@ -119,4 +119,4 @@ class SharedPass:
         estimator = dataclasses.replace(summary.estimator, samples=rows)
         with torch.no_grad():
             probe = estimator.draw(summary.state, summary.anchor, context)
-        return probe[choose_rows(len(probe.inputs), rows, context)]
+        return probe.select(choose_rows(len(probe.inputs), rows, context))
