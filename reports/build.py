@@ -1,106 +1,125 @@
-"""From a result folder's raw tables to its scores, figures and page."""
+"""From a result folder's raw tables to its scores, figures, exports and page."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from fsdbench.reports import influence_chapter as influence_parts
-from fsdbench.reports.advice import advise
-from fsdbench.reports.claims import check_claims
-from fsdbench.reports.comparisons import SCORERS, read_comparisons
-from fsdbench.reports.continual_chapter import FIGURES, ContinualChapter, continual_chapter
-from fsdbench.reports.exports import export_tables
-from fsdbench.reports.figure_files import FigureFiles
-from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
+from fsdbench.reports.claims.checks import HOW_JUDGED, check_claims, claims_table, tally
+from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.notes import Note
+from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.core.section import Section, all_sections
 from fsdbench.reports.folder.reading import read_manifest, table_path
-from fsdbench.reports.folder.schema import MEASURED, STUDY
-from fsdbench.reports.frontier_figures import ablation_figure, frontier_figure
-from fsdbench.reports.influence_chapter import InfluenceChapter, influence_chapter
-from fsdbench.reports.leaderboard import has_leaderboard, leaderboard
-from fsdbench.reports.linearization_figures import figure_4, figure_4_scores, linearization_figure
-from fsdbench.reports.notes import notes_for
-from fsdbench.reports.page import Chapter, Section, render_page
-from fsdbench.reports.removals import SCORED, read_removals
-from fsdbench.reports.studies import Study, read_studies
-from fsdbench.reports.subject import facts_for
-from fsdbench.reports.tables import leaderboard_table, score_table
-
-_FIGURES = {
-    "fidelity": ("figure-3a", figure_3a),
-    "minimization": ("figure-3b", figure_3b),
-    "cost": ("cost", cost_figure),
-    "frontier": ("frontier", frontier_figure),
-    "ablation": ("ablation", ablation_figure),
-    "figure-4": ("figure-4", figure_4),
-    "linearization": ("linearization", linearization_figure),
-}
-
-
-@dataclass(frozen=True)
-class Report:
-    chapters: list[Chapter]
-    page: Path
-    continual: list[ContinualChapter] = field(default_factory=list)
-    influence: list[InfluenceChapter] = field(default_factory=list)
-    claims: pd.DataFrame | None = None
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render.captions import origin
+from fsdbench.reports.render.files import OutputFiles
+from fsdbench.reports.render.page import render_beside, write_page
+from fsdbench.reports.render.tables import Printed, Styled, TextTable
+from fsdbench.reports.render.terminal import Report
+from fsdbench.reports.render.theme import themed
 
 
 def build_report(folder: Path) -> Report:
-    """Write everything that follows from the raw tables. Those and `run.json` are only read."""
-    manifest = read_manifest(folder)
-    studies = read_studies(folder, manifest)
-    comparisons = read_comparisons(folder, manifest)
-    removals = read_removals(folder, manifest)
-    every = [*studies, *(study for one in comparisons for study in one.studies)]
-    every += [study for one in removals for study in one.studies]
-    boards = {study.title: leaderboard(study) for study in studies if has_leaderboard(study)}
-    for experiment in (*MEASURED, *SCORERS, *SCORED):
-        scores = [study.scores[experiment] for study in every if experiment in study.scores]
-        _write_table(table_path(folder, f"{experiment}_scores"), scores)
-    _write_table(
-        table_path(folder, "leaderboard"),
-        [_with_study(boards[study.title], study) for study in studies if study.title in boards],
+    """Write everything that follows from the raw tables. Those and `run.json` are only read.
+
+    Args:
+        folder: A result folder.
+    """
+    chapters, sections, files = read_chapters(folder), all_sections(), OutputFiles(folder)
+    studies = [study for chapter in chapters for study in chapter.studies]
+    for section in sections:
+        scores = [study.scores[section.name] for study in studies if section.name in study.scores]
+        _write_csv(table_path(folder, section.scores_name), scores)
+
+    shown, summary = {}, list[Printed]([""])
+    for index, chapter in enumerate(chapters):
+        html, brief = _show_chapter(chapter, files)
+        number = sum(other.kind == chapter.kind for other in chapters[: index + 1])
+        shown[f"{chapter.kind}-{number}"] = chapter, html
+        summary[:0] = brief  # The first chapter comes last, where the terminal leaves it in view.
+
+    claims = check_claims(studies)
+    table = claims_table(claims)
+    _write_csv(table_path(folder, "claims"), [claims])
+    files.add_table(
+        "claims", "", table, f"The papers' claims beside our measurements. {HOW_JUDGED}"
     )
-    chapters, files = [], FigureFiles(folder / "figures")
-    for study in studies:
-        board, sections = boards.get(study.title), {}
-        for name in _FIGURES:
-            own = figure_4_scores(study) if name == "figure-4" else study.scores.get(name)
-            if own is not None and (name != "fidelity" or board is not None):
-                figure = files.draw(*_FIGURES[name], study)
-                sections[name] = Section(score_table(name, own), figure, own)
-        chapters.append(
-            Chapter(
-                study,
-                [] if board is None else advise(board),
-                None if board is None else leaderboard_table(study, board),
-                notes_for(study, manifest["runs"]),
-                sections,
-                facts_for(study, manifest["runs"]),
-            )
-        )
-    continual = [continual_chapter(one, manifest["runs"], files) for one in comparisons]
-    influence = [influence_chapter(one, manifest["runs"], files) for one in removals]
-    files.remove_stale([*(s for s, _ in _FIGURES.values()), *FIGURES, *influence_parts.FIGURES])
-    claims = check_claims(every)
-    _write_table(table_path(folder, "claims"), [claims])
-    export_tables(folder / "exports", chapters, continual, influence, claims)
-    page, html = (
-        folder / "index.html",
-        render_page(chapters, manifest, continual, influence, claims),
+    if claims["measured"].any():
+        summary.append(f"Checks of the papers' claims: {tally(claims)}.")
+
+    files.remove_stale(
+        figures=[output.name for section in sections for output in section.figures],
+        tables=[output.name for section in sections for output in section.tables if output.caption],
     )
-    page.write_text(html, encoding="utf-8", errors="backslashreplace")
-    return Report(chapters, page, continual, influence, claims)
+    page = folder / "index.html"
+    values = {"claims_table": table, "tally": tally(claims), "how_judged": HOW_JUDGED}
+    write_page(page, read_manifest(folder), chapters=shown, claims=claims, **values)
+    return Report(page, summary)
 
 
-def _write_table(path: Path, parts: list[pd.DataFrame]) -> None:
+def _show_chapter(chapter: Chapter, files: OutputFiles) -> tuple[str, list[Printed]]:
+    """Write its files. Returns its HTML, and what the terminal shows of it."""
+    above, below = list[str](), list[str]()
+    briefs, all_tables = list[Printed](), list[Printed]()
+    for section in chapter.sections:
+        for subject in section.subjects(chapter):
+            tables = _make_tables(chapter, section, subject, files)
+            with themed():
+                figures = {
+                    output.name: files.add_figure(output.name, subject.slug, figure)
+                    for output in section.figures
+                    if (figure := output.make(subject)) is not None
+                }
+            values = {"chapter": chapter, "subject": subject, "tables": tables, "figures": figures}
+            html = render_beside(type(section), section.name, section=section, **values)
+            (above if section.position < 0 else below).append(html)
+            briefs[:0] = section.brief(subject)
+            all_tables += tables.values()
+    notes = [
+        Styled(f"{note.kind.capitalize()}: {note.text}", "red" if note.kind == "failed" else None)
+        for note in chapter.notes
+    ]
+    title = Styled(chapter.terminal_title, "bold")
+    html = render_beside(type(chapter), "chapter", chapter=chapter, above=above, below=below)
+    return html, ["", title, *(briefs or all_tables), *notes]
+
+
+def _make_tables(
+    chapter: Chapter, section: Section, subject: Study | Chapter, files: OutputFiles
+) -> dict[str, TextTable]:
+    """Those that have a caption are exported, with all that it takes for them to stand alone."""
+    tables = {}
+    for name, make, caption in section.tables:
+        if (table := make(subject)) is None:
+            continue
+        tables[name] = table
+        studies = [subject] if isinstance(subject, Study) else subject.studies
+        studies = [s for s in studies if s.dataset in table.datasets or not table.datasets]
+        if caption and (measured := [study for study in studies if section.rows(study)]):
+            rows = [frame for study in measured for frame in section.rows(study)]
+            sentences = [f"{caption}.", origin(measured, rows), *chapter.facts(section.source)]
+            noted = _with_notes(table, chapter.notes, studies)
+            files.add_table(name, subject.slug, noted, " ".join(sentences))
+    return tables
+
+
+def _with_notes(table: TextTable, notes: list[Note], studies: list[Study]) -> TextTable:
+    """With the page's cautions and failures that are about its data sets and methods."""
+    datasets = [study.dataset for study in studies]
+    # A name may go on with what differs between the runs of its label.
+    labels = [label for line in table.lines for label in (line.name, line.name.partition(" (")[0])]
+    footnotes = [
+        f"Of this run: {note.text}"
+        for note in notes
+        if note.kind in ("failed", "caution") and note.concerns(datasets, labels)
+    ]
+    return replace(table, footnotes=[*table.footnotes, *footnotes])
+
+
+def _write_csv(path: Path, parts: list[pd.DataFrame]) -> None:
     if parts:
         path.parent.mkdir(exist_ok=True)
         pd.concat(parts).to_csv(path, index=False, lineterminator="\n", float_format="%.10g")
     else:
         path.unlink(missing_ok=True)
-
-
-def _with_study(board: pd.DataFrame, study: Study) -> pd.DataFrame:
-    return board.assign(**{name: getattr(study, name) for name in STUDY})[[*STUDY, *board.columns]]

@@ -4,31 +4,28 @@ import dataclasses
 import json
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from rich import box
-from rich.table import Table
 
+from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
-from fsdbench.reports.sections.fidelity import BANDS, scores_of
-from fsdbench.reports.studies import Study
+from fsdbench.reports.render.files import save_figure
+from fsdbench.reports.render.tables import Line, Printed, Styled, TextTable
+from fsdbench.reports.render.terminal import print_all
+from fsdbench.reports.render.theme import literal, stamp_as, themed
+from fsdbench.reports.sections.fidelity import BANDS, figure_3a, scores_of
 
 FORMAT_VERSION = 1
 MIN_SCORED = 5
 """Checkpoints at a positive true FSD. Fewer say next to nothing about an estimator's ranking."""
 
 _MIN_PER_BAND = 3
-_FILES = (
-    "measure.json",
-    "measure.csv",
-    "measure_scores.csv",
-    "figure-3a.png",
-    "figure-3a.pdf",
-)
+_FILES = ("measure.json", "measure.csv", "measure_scores.csv", "figure-3a.png", "figure-3a.pdf")
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,8 @@ class Measurement:
 
     @property
     def distance_title(self) -> str:
-        heat = f" at temperature {self.temperature:g}" * (self.temperature != 1)
-        return f"{self.distance} distance{heat}"
+        tempered = f" at temperature {self.temperature:g}" * (self.temperature != 1)
+        return f"{self.distance} distance{tempered}"
 
     @property
     def is_scored(self) -> bool:
@@ -79,8 +76,8 @@ class Measurement:
             if len(rows) < MIN_SCORED or any(row.estimate is None for row in rows):
                 continue
             pairs = pd.DataFrame(rows)
-            own = {"estimator": rows[0].estimator, "label": label, "pairs": len(rows)}
-            scores[label] = own | scores_of(pairs["true_fsd"], pairs["estimate"])
+            method = {"estimator": rows[0].estimator, "label": label, "pairs": len(rows)}
+            scores[label] = method | scores_of(pairs["true_fsd"], pairs["estimate"])
             if len(rows) < BANDS * _MIN_PER_BAND:
                 scores[label]["band_spearman"] = math.nan
         return scores
@@ -97,40 +94,36 @@ def as_json(result: Measurement) -> str:
 
 
 def print_tables(result: Measurement) -> None:
-    console = text.plain_console()
+    print_all(_summary(result))
 
-    def say(line: str = "", style: str | None = None) -> None:
-        console.print(_one_line(line), style=style, soft_wrap=True)
 
-    say(f"{result.model} from {result.anchor}", "bold")
-    say(f"{result.examples:,} examples of {result.data}, {result.distance_title}")
+def _summary(result: Measurement) -> Iterator[Printed]:
+    yield Styled(_one_line(f"{result.model} from {result.anchor}"), "bold")
+    yield _one_line(f"{result.examples:,} examples of {result.data}, {result.distance_title}")
     for other, truth in {row.other: row.true_fsd for row in result.rows}.items():
-        say()
-        say(f"{other}: true FSD {text.significant(truth, 5)}", "bold")
-        table = _table("Estimate", "Estimate ÷ truth")
+        yield Styled(f"\n{_one_line(other)}: true FSD {text.significant(truth, 5)}", "bold")
+        lines = []
         for row in (row for row in result.rows if row.other == other):
             estimate = row.status if row.estimate is None else text.significant(row.estimate, 5)
             ratio = text.BLANK if row.ratio is None else text.factor(row.ratio)
-            table.add_row(_one_line(row.label), estimate, ratio)
-        console.print(table)
-    say()
+            lines.append(Line(_one_line(row.label), [estimate, ratio], False))
+        yield TextTable(["Estimate", "Estimate ÷ truth"], lines)
     if result.is_scored:
         ranked = sorted(result.scores.values(), key=lambda scores: scores["factor"])
-        say(f"Scores over {ranked[0]['pairs']} checkpoints", "bold")
-        table = _table("Factor", "Estimate ÷ truth", "Spearman", "Kendall", "Band")
+        yield Styled(f"Scores over {ranked[0]['pairs']} checkpoints", "bold")
+        lines = []
         for scores in ranked:
-            table.add_row(
-                _one_line(scores["label"]),
-                *(text.factor(scores[name]) for name in ("factor", "ratio")),
-                *(text.correlation(scores[n]) for n in ("spearman", "kendall", "band_spearman")),
-            )
-        console.print(table)
+            cells = [text.factor(scores[name]) for name in ("factor", "ratio")]
+            cells += [text.correlation(scores[n]) for n in ("spearman", "kendall", "band_spearman")]
+            lines.append(Line(_one_line(scores["label"]), cells, False))
+        yield TextTable(["Factor", "Estimate ÷ truth", "Spearman", "Kendall", "Band"], lines)
     elif len({row.other for row in result.rows if row.true_fsd > 0}) < MIN_SCORED:
-        say(f"Scores and Figure 3a need {MIN_SCORED} checkpoints that differ from the anchor.")
+        yield f"Scores and Figure 3a need {MIN_SCORED} checkpoints that differ from the anchor."
     for status, label, message in dict.fromkeys(
         (row.status, row.label, row.message) for row in result.rows if row.status != "done"
     ):
-        say(f"{status.capitalize()}: {label}. {message}", "red" if status == "failed" else None)
+        line = _one_line(f"{status.capitalize()}: {label}. {message}")
+        yield Styled(line, "red" if status == "failed" else None)
 
 
 def write_folder(result: Measurement, folder: Path) -> list[str]:
@@ -165,14 +158,6 @@ def _one_line(words: str) -> str:
     return text.printable(words).replace("\n", r"\n")
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column("Estimator", overflow="fold")
-    for heading in headings:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
-
-
 def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
     def cell(value: object) -> object:
         if not isinstance(value, str):
@@ -184,23 +169,10 @@ def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
     pd.DataFrame(cells, dtype=object).to_csv(path, index=False, lineterminator="\n")
 
 
-class _OwnStudy(Study):
-    """A study with no profile: its title is all in `dataset`."""
-
-    @property
-    def title(self) -> str:
-        return self.dataset
-
-
 def _draw(result: Measurement, png: Path, pdf: Path) -> None:
-    # matplotlib is slow to import, and most measurements draw nothing.
-    from fsdbench.reports.figure_files import save_figure
-    from fsdbench.reports.figures import figure_3a
-    from fsdbench.reports.theme import literal, themed
-
     rows = [row for row in result.rows if row.label in result.scores and row.true_fsd > 0]
     table, scores = (
-        frame.assign(name=frame["label"], seed=result.seed)
+        frame.assign(name=frame["label"], seed=result.seed, dataset=result.data)
         for frame in (pd.DataFrame(rows), pd.DataFrame(result.scores.values()))
     )
     # Short enough for the narrowest figure. The stamp does the escaping.
@@ -208,8 +180,9 @@ def _draw(result: Measurement, png: Path, pdf: Path) -> None:
         literal(_one_line(name), 24).replace(r"\$", "$")
         for name in (result.model, Path(result.data).name)
     )
-    title = f"{model} on {data}, {result.distance_title}"
-    study = _OwnStudy("", title, result.distance, {"fidelity": table}, {"fidelity": scores}, [])
+    study = Study("", data, result.distance, {"fidelity": table}, {"fidelity": scores})
     with themed(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        save_figure(figure_3a(study), png, pdf)
+        figure = figure_3a(study)
+        stamp_as(figure, f"{model} on {data}, {result.distance_title}", table, [])
+        save_figure(figure, png, pdf)

@@ -12,6 +12,7 @@ from problems import mlp
 
 from fsdbench.estimators import load
 from fsdbench.reports.build import build_report
+from fsdbench.reports.core.scoring import read_chapters
 
 SUMMARIES = Path(__file__).parent / "fixtures" / "summaries-v1"
 VALUES = json.loads((SUMMARIES / "values.json").read_text())
@@ -31,9 +32,12 @@ def test_a_version_1_summary_gives_its_value(name):
 
 def test_a_version_1_result_folder_opens_whole(tmp_path):
     folder = shutil.copytree(SUMMARIES.parent / "results-v1", tmp_path / "results")
-    (chapter,) = build_report(folder).chapters
-    assert set(chapter.sections) == {"fidelity", "minimization", "cost"}
-    for name, table in chapter.study.tables.items():
+    build_report(folder)
+    (chapter,) = read_chapters(folder)
+    (study,) = chapter.studies
+    assert set(study.scores) == {"fidelity", "minimization", "cost", "leaderboard"}
+    assert {path.stem for path in folder.glob("figures/*")} == {"figure-3a", "figure-3b", "cost"}
+    for name, table in study.tables.items():
         assert len(table) == len(pd.read_csv(folder / f"tables/{name}.csv")) > 0
     assert not [note for note in chapter.notes if "run.json" in note.text]
 

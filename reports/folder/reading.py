@@ -7,31 +7,26 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from fsdbench.reports import ReportError
-from fsdbench.reports.folder.schema import COMMON, STUDY, TABLES, may_be_blank
+from fsdbench.reports.folder.schema import (
+    COMMON,
+    STUDY,
+    Manifest,
+    RawTable,
+    Version,
+    declared_tables,
+)
 
 FORMAT_VERSION = 1
 
 PIECE = [*STUDY, "estimator", "label", "options", "seed"]
 
-_PIECE_FIELDS: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys([*PIECE, "experiment", "status", "message", "source", "run"], str),
-    "seed": int,
-    "rows": int,
-    "keeps_examples": (bool, type(None)),
-}
-_RUN_FIELDS: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(["settings", "data", "versions", "hardware"], dict),
-    "profile": str,
-    "seeds": list,
-    "threads": int,
-    "commit": (str, type(None)),
-}
-_OPTIONAL_FIELDS = {"anchors": list, "notes": list, "score": str}
-_ANCHOR_FIELDS = {"seed": int, "split": str, "score": (int, float), "constant_score": (int, float)}
 _KINDS = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def piece_key(row: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -43,49 +38,45 @@ def table_path(folder: Path, name: str) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """`run.json` as it was written, with any keys that the schema does not have."""
     path = folder / "run.json"
     if not path.is_file():
         raise ReportError(f"{folder} is not a result folder: it has no run.json.")
-    try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ReportError(f"{path} is damaged: {error}") from error
-    _require_fields(path, manifest, {"format_version": int})
-    if manifest["format_version"] > FORMAT_VERSION:
+    damaged = f"{path} is damaged"
+    if (version := read_json(path, Version, damaged).format_version) > FORMAT_VERSION:
         raise ReportError(
-            f"{path} has format version {manifest['format_version']}, and this fsdbench reads "
-            f"up to version {FORMAT_VERSION}. Upgrade fsdbench."
+            f"{path} has format version {version}, and this fsdbench reads up to version "
+            f"{FORMAT_VERSION}. Upgrade fsdbench."
         )
-    _require_fields(path, manifest, {"pieces": list, "runs": dict})
-    for run in manifest["runs"].values():
-        _require_fields(path, run, _RUN_FIELDS)
-        _require_fields(path, run, {k: kind for k, kind in _OPTIONAL_FIELDS.items() if k in run})
-        for anchor in run.get("anchors", ()):
-            _require_fields(path, anchor, _ANCHOR_FIELDS)
-        for note in run.get("notes", ()):
-            _require_fields(path, {"notes": note}, {"notes": str})
-    for piece in manifest["pieces"]:
-        _require_fields(path, piece, _PIECE_FIELDS)
-        if piece["run"] not in manifest["runs"]:
-            raise ReportError(f"{path} is damaged: it lacks the run {piece['run']!r}.")
-        if piece["status"] not in ("done", "skipped", "failed"):
-            raise ReportError(f"{path} is damaged: {piece['status']!r} is not a status.")
-        if piece["experiment"] not in TABLES:
-            raise ReportError(
-                f"{path} has the experiment {piece['experiment']!r}, which this fsdbench does "
-                "not know. Upgrade fsdbench."
-            )
-    return manifest
+    manifest = read_json(path, Manifest, damaged)
+    if lacking := {piece.run for piece in manifest.pieces} - manifest.runs.keys():
+        raise ReportError(f"{damaged}: it lacks the run {min(lacking)!r}.")
+    return dict(json.loads(path.read_bytes()))
+
+
+def read_json(path: Path, model: type[_Model], complaint: str) -> _Model:
+    """The file's content, or an error that begins with `complaint` and names the first fault."""
+    try:
+        return model.model_validate(json.loads(path.read_bytes()), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        fault = f"{key or 'its content'} is not valid. {first['msg']}"
+        if first["type"] == "missing":
+            fault = f"it lacks the key {key!r}"
+        raise ReportError(f"{complaint}: {fault}.") from error
+    except (OSError, ValueError) as error:
+        raise ReportError(f"{complaint}: {error}") from error
 
 
 def table_names(folder: Path) -> list[str]:
-    """The raw tables that the report knows, and any others that `run.json` lists."""
+    """The raw tables that sections declare, and any others that `run.json` lists."""
     listed = (piece["experiment"] for piece in read_manifest(folder)["pieces"])
-    return list(dict.fromkeys([*TABLES, *listed]))
+    return list(dict.fromkeys([*declared_tables(), *listed]))
 
 
 def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
-    """A raw table's rows, typed; none if there is no table. Columns added by hand stay text."""
+    """A raw table's rows, typed; none if there is no table. Undeclared columns stay text."""
     path = table_path(folder, experiment)
     if not path.exists():
         return []
@@ -95,7 +86,8 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except (OSError, ValueError, csv.Error) as error:
         raise ReportError(f"Cannot read {path} as CSV in UTF-8: {error}") from error
-    kinds, header = COMMON | TABLES[experiment], lines[0][1] if lines else []
+    table = declared_tables().get(experiment, RawTable(experiment, {}))
+    kinds, header = {**COMMON, **table.columns}, lines[0][1] if lines else []
     header = [name.strip().lower() if name.strip().lower() in kinds else name for name in header]
     if missing := [column for column in kinds if header.count(column) != 1]:
         raise ReportError(
@@ -109,7 +101,7 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         if len(cells) != len(header):
             raise ReportError(f"{where} has {len(cells)} cells, not {len(header)}.")
         row = dict(zip(header, cells, strict=True))
-        typed = {name: _cell(experiment, row, name, kind, where) for name, kind in kinds.items()}
+        typed = {name: _cell(table, row, name, kind, where) for name, kind in kinds.items()}
         rows.append(row | typed)
     return rows
 
@@ -127,9 +119,9 @@ def unlisted_rows(
     )
 
 
-def _cell(table: str, row: dict[str, str], column: str, kind: type, where: str) -> Any:
+def _cell(table: RawTable, row: dict[str, str], column: str, kind: type, where: str) -> Any:
     text = row[column].strip()
-    if not text and may_be_blank(column, row, table):
+    if not text and table.may_be_blank(column, row):
         return "" if kind is str else None
     try:
         value = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
@@ -138,9 +130,3 @@ def _cell(table: str, row: dict[str, str], column: str, kind: type, where: str) 
     except (KeyError, ValueError):
         pass
     raise ReportError(f"{where}: {column} must be {_KINDS[kind]}, not {text!r}.")
-
-
-def _require_fields(path: Path, record: object, fields: Mapping[str, Any]) -> None:
-    for name, kind in fields.items():
-        if not (isinstance(record, dict) and name in record and isinstance(record[name], kind)):
-            raise ReportError(f"{path} is damaged: {name!r} is missing or of the wrong type.")

@@ -1,1 +1,1 @@
-"""The papers' published numbers and claims."""
+"""What the papers published: their numbers, their settings and the order of their tables."""

@@ -1,8 +1,13 @@
-"""The methods and data sets of continual learning: what each is, and their order in a table."""
+"""The papers' methods and data sets: what each is, and their order in a table."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import pandas as pd
+
+REFERENCES = ("exact", "none")
+"""What estimators are compared with: all the data, and no penalty."""
 
 BOUNDS, PLUGINS, VARIANTS = "Bounds", "Plugins", "Variants"
 _GROUPS = {
@@ -38,9 +43,15 @@ def method_rank(estimator: str, label: str) -> tuple[bool, int, str]:
     return label != estimator, _position(list(_GROUP_OF), estimator), label
 
 
-def in_order(rows: pd.DataFrame) -> pd.DataFrame:
-    ranks = list(zip(map(method_rank, rows["estimator"], rows["label"]), rows["name"], strict=True))
+def in_order(rows: pd.DataFrame, rank: Callable[[str, str], Any] = method_rank) -> pd.DataFrame:
+    ranks = list(zip(map(rank, rows["estimator"], rows["label"]), rows["name"], strict=True))
     return rows.iloc[sorted(range(len(rows)), key=ranks.__getitem__)]
+
+
+def ranked_by(scores: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Lowest first, and the references last."""
+    last = scores["estimator"].isin(REFERENCES)
+    return scores.assign(last=last).sort_values(["last", column, "name"])
 
 
 def benchmark_of(dataset: str) -> str:

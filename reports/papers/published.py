@@ -1,14 +1,13 @@
 """Looking up published numbers. They and their sources are in `published.toml`."""
 
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fsdbench.reports.papers.display_order import WIDE, benchmark_of
 
-_DATA = tomllib.loads((Path(__file__).parents[1] / "published.toml").read_text(encoding="utf-8"))
+_DATA = tomllib.loads((Path(__file__).parent / "published.toml").read_text(encoding="utf-8"))
 
 FIGURE_4: dict[str, dict[str, float]] = _DATA["figure-4"]
 TABLE_4: dict[str, dict[str, str]] = _DATA["table-4"]
@@ -18,30 +17,24 @@ TABLE_1: dict[str, dict[str, str]] = _DATA["accuracy"]["paper"]
 TRANSFER: dict[str, dict[str, str]] = _DATA["backward_transfer"]["paper"]
 TABLE_8: list[str] = _DATA["table-8"]
 STATED: dict[str, float] = _DATA["stated"]
-SETTINGS: list[dict[str, Any]] = _DATA["settings"]
-
-
-@dataclass(frozen=True)
-class Quote:
-    text: str
-    """The source, the value as printed, and the marks of its caveats."""
-    caveats: list[str]
 
 
 def quote(
     score: str, sources: Sequence[str], label: str, dataset: str, tasks: float | None
-) -> Quote | None:
-    """From the first source that has this very method on this very data, with all its tasks."""
-    printed_as = benchmark_of(WIDE) if dataset == WIDE and _is_authors(label) else dataset
+) -> tuple[str, list[str]] | None:
+    """The value as printed and its footnotes, if a source has this method, data and task count."""
+    printed_as = (
+        benchmark_of(WIDE) if dataset == WIDE and label in _DATA["authors_methods"] else dataset
+    )
     if tasks not in (None, _DATA["tasks"].get(printed_as)):
         return None
     for source in sources:
         if value := _DATA[score].get(source, {}).get(label, {}).get(printed_as):
-            own = [
+            caveats = [
                 c for c in _DATA["caveats"] if label in c["methods"] and dataset in c["datasets"]
             ]
-            marks = "".join(caveat["mark"] for caveat in own)
-            return Quote(f"{source} {value}{marks}", [f"{c['mark']} {c['text']}" for c in own])
+            marks = "".join(caveat["mark"] for caveat in caveats)
+            return f"{source} {value}{marks}", [f"{c['mark']} {c['text']}" for c in caveats]
     return None
 
 
@@ -55,5 +48,12 @@ def published_epochs(estimator: str, label: str, dataset: str) -> float:
     return float(schedule.get(benchmark_of(dataset), "nan"))
 
 
-def _is_authors(label: str) -> bool:
-    return label in _DATA["authors_methods"]
+def reductions(dataset: str, settings: dict[str, Any]) -> Iterator[str]:
+    """Where a run's settings fall short of the paper's, such as "5 of 15 epochs for the anchor"."""
+    for setting in _DATA["settings"]:
+        theirs = setting["paper"].get(benchmark_of(dataset), setting["paper"].get("any"))
+        ours: Any = settings
+        for key in setting["path"]:
+            ours = ours.get(key) if isinstance(ours, dict) else None
+        if isinstance(ours, int) and theirs is not None and ours < theirs:
+            yield f"{ours} of {theirs} {setting['what']}"

@@ -43,8 +43,8 @@ def factor(value: float) -> str:
     return f"{value:.3f}" if 0.1 <= value < 2 else significant(value)
 
 
-def correlation(value: float) -> str:
-    return BLANK if math.isnan(value) else f"{value:.4f}"
+def correlation(value: float, places: int = 4) -> str:
+    return BLANK if math.isnan(value) else f"{value:.{places}f}"
 
 
 def percent(value: float) -> str:

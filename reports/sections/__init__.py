@@ -1,1 +1,1 @@
-"""Each experiment's scores, tables and figures."""
+"""Each experiment's raw tables, scores, tables and figures. See `core.section.Section`."""

@@ -1,37 +1,41 @@
-"""Scoring estimates against the truth: rank correlations and calibration, with intervals."""
+"""Estimates against the true FSD: rank correlations and calibration, and Figure 3a."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
-from fsdbench.reports.folder.schema import GROUP
-from fsdbench.reports.statistics import (
-    RESAMPLES,
-    Values,
-    kendall,
-    log_errors,
-    over_resampled_seeds,
-    percentile_bounds,
-    spearman,
-)
+from fsdbench.reports.core import statistics, verdicts
+from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.core.statistics import Values
+from fsdbench.reports.folder.schema import GROUP, RawTable
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.papers.display_order import ranked_by
+from fsdbench.reports.render import text
+from fsdbench.reports.render.panels import against_truth, method_panels, title_panel
+from fsdbench.reports.render.tables import TextTable, method_table, plain, ranged
+from fsdbench.reports.render.theme import look, stamp
 
 SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio")
 BANDS = 6
+
+PAIR = {"task": int, "lr": float, "steps": int, "true_fsd": float, "estimate": float}
+PAIR_KEYS = ("task", "lr", "steps")
 
 
 def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
     """A row per method: each score per seed, then averaged, and its 95% interval."""
     rows = []
     for key, group in table.groupby(GROUP):
-        seeds = [pairs.sort_values(["task", "lr", "steps"]) for _, pairs in group.groupby("seed")]
-        each = [list(scores_of(own["true_fsd"], own["estimate"]).values()) for own in seeds]
-        low, high = _interval(seeds, np.mean(each, axis=0))
+        seeds = [pairs.sort_values(list(PAIR_KEYS)) for _, pairs in group.groupby("seed")]
+        each = [list(scores_of(pairs["true_fsd"], pairs["estimate"]).values()) for pairs in seeds]
+        means = np.mean(each, axis=0)
         row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
-        for name, *values in zip(SCORES, np.mean(each, axis=0), low, high, strict=True):
-            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
-        rows.append(row)
+        rows.append(row | statistics.with_intervals(SCORES, means, _interval(seeds, means)))
     return pd.DataFrame(rows)
 
 
@@ -51,13 +55,13 @@ def score(true: Values, estimate: Values) -> Values:
     true, estimate = (np.take_along_axis(values, order, axis=1) for values in (true, estimate))
     with np.errstate(divide="ignore", invalid="ignore"):
         bands = [
-            spearman(true[:, band], estimate[:, band])
+            statistics.spearman(true[:, band], estimate[:, band])
             for band in np.array_split(np.arange(true.shape[1]), BANDS)
         ]
-        errors = log_errors(true, estimate)
+        errors = statistics.log_errors(true, estimate)
         scores = [
-            spearman(true, estimate),
-            kendall(true, estimate),
+            statistics.spearman(true, estimate),
+            statistics.kendall(true, estimate),
             np.mean(bands, axis=0),
             np.exp(np.median(np.abs(errors), axis=1)),
             np.exp(np.median(errors, axis=1)),
@@ -65,7 +69,7 @@ def score(true: Values, estimate: Values) -> Values:
     return np.stack(scores, axis=1)
 
 
-def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values]:
+def _interval(seeds: list[pd.DataFrame], scores: Values) -> Values:
     """Percentile bootstrap: resample the seeds, then whole training runs within each.
 
     Pairs along one run are not independent, and a seed's runs share an anchor and a summary.
@@ -74,21 +78,23 @@ def _interval(seeds: list[pd.DataFrame], scores: Values) -> tuple[Values, Values
     generator = np.random.RandomState(0)
     by_seed = np.stack([_resampled_scores(pairs, generator) for pairs in seeds])
     bounds = np.full((2, len(SCORES)), np.nan)
-    for index, values in enumerate(over_resampled_seeds(by_seed, generator).T):
+    for index, values in enumerate(statistics.over_resampled_seeds(by_seed, generator).T):
         if SCORES[index] == "band_spearman" and not np.isnan(values).all():
             # A repeated pair agrees with itself, which lifts the correlation within a narrow band.
             values = (values - np.nanmedian(values) + scores[index]).clip(-1, 1)
-        bounds[:, index] = percentile_bounds(values)
-    return bounds[0], bounds[1]
+        bounds[:, index] = statistics.percentile_bounds(values)
+    return bounds
 
 
 def _resampled_scores(pairs: pd.DataFrame, generator: np.random.RandomState) -> Values:
     runs = list(pairs.groupby(["task", "lr"]).indices.values())
-    scores = np.full((RESAMPLES, len(SCORES)), np.nan)
+    scores = np.full((statistics.RESAMPLES, len(SCORES)), np.nan)
     if len(runs) < 2:
         return scores
     by_length: dict[int, dict[int, NDArray[np.intp]]] = defaultdict(dict)
-    for number, chosen in enumerate(generator.randint(len(runs), size=(RESAMPLES, len(runs)))):
+    for number, chosen in enumerate(
+        generator.randint(len(runs), size=(statistics.RESAMPLES, len(runs)))
+    ):
         rows = np.concatenate([runs[run] for run in chosen])
         by_length[len(rows)][number] = rows
     true, estimate = pairs["true_fsd"].to_numpy(), pairs["estimate"].to_numpy()
@@ -96,3 +102,52 @@ def _resampled_scores(pairs: pd.DataFrame, generator: np.random.RandomState) -> 
         rows = np.stack(list(resamples.values()))
         scores[list(resamples)] = score(true[rows], estimate[rows])
     return scores
+
+
+def fidelity_table(study: Study) -> TextTable:
+    columns = {
+        "Factor": ranged("factor", text.factor),
+        "Estimate ÷ truth": ranged("ratio", text.factor),
+        "Spearman": ranged("spearman", text.correlation),
+        "Kendall": ranged("kendall", text.correlation),
+        "Band Spearman": ranged("band_spearman", text.correlation),
+        "Pairs": plain("pairs", str),
+        "Seeds": plain("seeds", str),
+    }
+    return method_table(study.scores["fidelity"], columns, by="factor")
+
+
+def figure_3a(study: Study) -> Figure:
+    """Estimated against true FSD, a panel per method, on common axes."""
+    table, scores = study.tables["fidelity"], ranked_by(study.scores["fidelity"], "factor")
+    figure, panels = method_panels(len(scores), "True FSD", "Estimated FSD")
+    for axes, (_, method) in zip(panels, scores.iterrows(), strict=True):
+        pairs, style = table[table["name"] == method["name"]], look(method["estimator"])
+        shown = pairs[(pairs["estimate"] > 0) & (pairs["true_fsd"] > 0)]
+        against_truth(axes, table, "true_fsd", y_ticks=5)
+        axes.scatter(shown["true_fsd"], shown["estimate"], 7, alpha=0.6, lw=0, **style._asdict())
+        remark = f"factor {text.factor(method['factor'])}"
+        if len(shown) < len(pairs):
+            remark += f"\n{len(pairs) - len(shown)} not positive"
+        title_panel(axes, method["name"], remark)
+    stamp(figure, study, table)
+    return figure
+
+
+class Fidelity(Section):
+    name, position = "fidelity", 20
+    raw_tables = (RawTable(name, PAIR, PAIR_KEYS),)
+    tables = (Output(name, fidelity_table, "Estimates against the true FSD, with 95% intervals"),)
+    figures = (Output("figure-3a", figure_3a),)
+
+    def score(self, study: Study) -> pd.DataFrame:
+        return fidelity_scores(study.tables[self.name])
+
+    def subjects(self, chapter: Chapter) -> list[Study]:
+        """A study with no leaderboard has only Figure 4's methods, which that section shows."""
+        return [study for study in chapter.having(self.name) if "leaderboard" in study.scores]
+
+    def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
+        return verdicts.of_estimates(
+            change.where_positive("true_fsd"), "fidelity", PAIR_KEYS, "true_fsd"
+        )

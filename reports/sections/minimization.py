@@ -1,9 +1,32 @@
-"""Scoring a penalty: the lowest true FSD at which task 2 reaches the target accuracy."""
+"""An estimator as a penalty: the lowest true FSD at which task 2 is learned, and Figure 3b."""
+
+import math
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from fsdbench.reports.folder.schema import GROUP
+from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.folder.schema import GROUP, RawTable
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.papers.display_order import REFERENCES, ranked_by
+from fsdbench.reports.render import text
+from fsdbench.reports.render.panels import log_limits, log_ticks, method_panels, title_panel
+from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
+from fsdbench.reports.render.theme import look, stamp
+
+_COLUMNS = {
+    "strength": float,
+    "steps": int,
+    "true_fsd": float,
+    "accuracy": float,
+    "test_accuracy": float,
+    "diverged": bool,
+    "target_accuracy": float,
+}
+# Figure 3b shows this many points of accuracy below the target.
+_ACCURACY_WINDOW = 6
 
 
 def minimization_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -49,3 +72,108 @@ def front(rows: pd.DataFrame) -> pd.DataFrame:
 def _geometric_mean(values: pd.Series) -> float:
     with np.errstate(divide="ignore"):
         return float(np.exp(np.log(values).mean()))
+
+
+def minimization_table(study: Study) -> TextTable:
+    columns: dict[str, Cell] = {
+        "True FSD": ranged("true_fsd", text.significant, "min max"),
+        "Strength": plain("strength"),
+        "Target": plain("target_accuracy", text.percent),
+        "Validation": plain("accuracy", text.percent),
+        "Test": plain("test_accuracy", text.percent),
+        "Seeds on target": lambda row: f"{row['seeds_reached']} of {row['seeds']}",
+    }
+    return method_table(study.scores["minimization"], columns, by="true_fsd")
+
+
+def figure_3b(study: Study) -> Figure:
+    """True FSD against task-2 accuracy: each seed's best trade-offs, beside the references'."""
+    table = study.tables["minimization"]
+    scores = ranked_by(study.scores["minimization"], "true_fsd")
+    references = table[table["label"].isin(REFERENCES)]
+    methods = scores[~scores["label"].isin(REFERENCES)]
+    methods = methods if len(methods) else scores
+    # Each seed has a target of its own, so accuracy is shown from there.
+    table, references = (
+        rows.assign(gain=rows["accuracy"] - rows["target_accuracy"]) for rows in (table, references)
+    )
+    figure, panels = method_panels(
+        len(methods),
+        f"Task-2 validation {study.score}, in points from the target "
+        f"({text.percent(scores['target_accuracy'].mean())} on average)",
+        "True FSD on task 1",
+    )
+    near = table[table["gain"] >= -_ACCURACY_WINDOW]
+    across = (-_ACCURACY_WINDOW, max(table["gain"].max(), 0) + 0.5)
+    low, high = log_limits(near["true_fsd"])
+    for axes, (_, method) in zip(panels, methods.iterrows(), strict=True):
+        axes.set(yscale="log", xlim=across, ylim=(low, 4 * high))
+        log_ticks(axes.yaxis, 5)
+        axes.axvline(0, color="0.75", lw=0.6, ls=":")
+        for (label, _), rows in references.groupby(["label", "seed"]):
+            dashes = "-" if label == "exact" else "--"
+            _staircase(axes, rows, color=look(label).color, lw=0.6, ls=dashes, alpha=0.6)
+        runs, style = table[table["name"] == method["name"]], look(method["estimator"])
+        for _, rows in runs.groupby("seed"):
+            _staircase(axes, rows, color=style.color, lw=1.1)
+        best = best_points(runs)
+        axes.scatter(
+            best["gain"], best["true_fsd"], 16, lw=0.4, ec="white", zorder=4, **style._asdict()
+        )
+        missed = math.isnan(method["true_fsd"])
+        score = "missed the target" if missed else f"score {text.significant(method['true_fsd'])}"
+        title_panel(axes, method["name"], score)
+    _reference_legend(figure, panels, scores)
+    stamp(figure, study, table)
+    return figure
+
+
+def _staircase(axes: Axes, rows: pd.DataFrame, **line: object) -> None:
+    """The lowest true FSD found at each accuracy or above."""
+    points = front(rows)
+    if len(points):
+        gains = [min(points["gain"].iloc[0], -_ACCURACY_WINDOW), *points["gain"]]
+        levels = [points["true_fsd"].iloc[0], *points["true_fsd"]]
+        axes.step(gains, levels, where="pre")[0].set(**line)
+
+
+def _reference_legend(figure: Figure, panels: list[Axes], scores: pd.DataFrame) -> None:
+    handles = []
+    for label, words, dashes in (("none", "no penalty", "--"), ("exact", "exact", "-")):
+        for score in scores["true_fsd"][scores["label"] == label]:
+            line = {"color": look(label).color, "lw": 0.8, "ls": dashes}
+            handles += panels[0].plot([], [], label=f"{words}: score {text.significant(score)}")
+            handles[-1].set(**line)
+    figure.legend(handles=handles, loc="upper left", ncols=2, frameon=False, borderaxespad=0.1)
+
+
+class Minimization(Section):
+    name, position = "minimization", 30
+    raw_tables = (
+        RawTable(
+            name,
+            _COLUMNS,
+            ("strength", "steps"),
+            blank_if_diverged=("true_fsd", "accuracy", "test_accuracy"),
+        ),
+    )
+    tables = (
+        Output(
+            name,
+            minimization_table,
+            "The lowest true FSD at which task 2 was learned, with the range over seeds",
+        ),
+    )
+    figures = (Output("figure-3b", figure_3b),)
+
+    def score(self, study: Study) -> pd.DataFrame:
+        return minimization_scores(study.tables[self.name])
+
+    def flags(self, study: Study) -> dict[str, pd.Series]:
+        scores = study.scores[self.name]
+        missed = scores["seeds_reached"] < scores["seeds"]
+        return {
+            "On some seed, the best strength lies at the edge of those tried": scores["at_edge"],
+            "On some seed, no strength reached the target accuracy": missed,
+            "On some seed, training diverged at some strength": scores["diverged_runs"] > 0,
+        }

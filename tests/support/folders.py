@@ -4,9 +4,12 @@ import dataclasses
 from html.parser import HTMLParser
 from statistics import fmean
 
+import pandas as pd
+
 from fsdbench.harness.engine.worker import Outcome
 from fsdbench.harness.runs.results import Piece, add_pieces, claim
-from fsdbench.reports.folder.schema import MEASURED, SEQUENTIAL
+from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.folder.schema import declared_tables
 
 RUN = {
     "profile": "quick",
@@ -18,6 +21,13 @@ RUN = {
     "hardware": {},
     "threads": 1,
 }
+CURVE = [(1, 95, 9), (10, 91, 2), (100, 80, 1)]
+"""Points for `minimization` whose best strength is the middle one."""
+ANCHOR = {"seed": 1, "split": "test", "score": 62.5, "constant_score": 60}
+
+
+def columns_of(table):
+    return declared_tables()[table].columns
 
 
 def piece(experiment, label, rows=(), seed=1, keeps=False, source="a", **columns):
@@ -57,7 +67,7 @@ def minimization(label, points, **keywords):
 
 
 def cost(label, nbytes, processor="some CPU", reference=0.001, **keywords):
-    row = {name: kind(1000) for name, kind in MEASURED["cost"].items()}
+    row = {name: kind(1000) for name, kind in columns_of("cost").items()}
     row |= {"nbytes": nbytes, "gradient_seconds": 0.002, "processor": processor}
     return piece("cost", label, [row | {"reference_seconds": reference}], **keywords)
 
@@ -73,13 +83,13 @@ def continual(label, matrix, *, diverged=False, nbytes=1000, run=(), **keywords)
     }
     if not diverged:
         row |= {"accuracy": fmean(matrix[-1]), "nbytes": nbytes * len(matrix)}
-        if label != "joint":
-            changes = [matrix[-1][i] - own[i] for i, own in enumerate(matrix[:-1])]
+        if matrix[0][0] is not None:
+            changes = [matrix[-1][i] - accuracies[i] for i, accuracies in enumerate(matrix[:-1])]
             row["backward_transfer"] = fmean(changes)
     cells = [
         {"learned": i, "task": j, "accuracy": value, "nbytes": nbytes * i, "datapoints": 2 * i}
-        for i, own in enumerate(matrix[:-1] if diverged else matrix, 1)
-        for j, value in enumerate(own, 1)
+        for i, accuracies in enumerate(matrix[:-1] if diverged else matrix, 1)
+        for j, value in enumerate(accuracies, 1)
     ]
     return [
         piece("continual", label, [row | dict(run)], **keywords),
@@ -110,7 +120,7 @@ def toy(label, data, functions, **keywords):
 
 def uncertainty(label, points, **keywords):
     """`points` are (kind, task, x, y, value)."""
-    rows = [dict(zip(SEQUENTIAL["uncertainty"], point, strict=True)) for point in points]
+    rows = [dict(zip(columns_of("uncertainty"), point, strict=True)) for point in points]
     return piece("uncertainty", label, rows, **_sequential(label, "toy-plane", keywords))
 
 
@@ -131,18 +141,33 @@ def _sequential(label, dataset, keywords):
     return columns | {"dataset": dataset, "distance": "tuned"} | keywords
 
 
-def skipped(sound, message):
-    return dataclasses.replace(sound, outcome=Outcome("skipped", message), rows=[])
+def skipped(finished, message):
+    return dataclasses.replace(finished, outcome=Outcome("skipped", message), rows=[])
 
 
-def failed(sound, message):
-    return dataclasses.replace(sound, outcome=Outcome("failed", message), rows=[])
+def failed(finished, message):
+    return dataclasses.replace(finished, outcome=Outcome("failed", message), rows=[])
 
 
 def write(folder, *pieces, **run):
     with claim(folder):
         add_pieces(folder, pieces, f"run {run}", RUN | run)
     return folder
+
+
+def frame(*pieces):
+    return pd.DataFrame([piece.columns | row for piece in pieces for row in piece.rows])
+
+
+def study_of(folder):
+    (chapter,) = read_chapters(folder)
+    (study,) = chapter.studies
+    return study
+
+
+def notes_of(folder):
+    (chapter,) = read_chapters(folder)
+    return [note.text for note in chapter.notes]
 
 
 class Page(HTMLParser):

@@ -1,0 +1,1 @@
+"""The papers' claims, checked against a folder's scores."""

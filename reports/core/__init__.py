@@ -1,0 +1,1 @@
+"""The interfaces of sections and chapters, and what they all use."""

@@ -1,0 +1,115 @@
+"""The interface of a section: one experiment's part of the report."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fsdbench.reports import ReportError
+from fsdbench.reports.core.chapter import Chapter, StudyChapter
+from fsdbench.reports.core.notes import Note, with_places
+from fsdbench.reports.core.verdicts import Change, Verdict
+from fsdbench.reports.discovery import find_subclasses
+from fsdbench.reports.folder.schema import HasRawTables
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render.tables import Printed
+
+
+class Output(NamedTuple):
+    """A table or a figure of a section.
+
+    Args:
+        name: Of its files, and its key in the section's template.
+        make: From the section's subject to a `TextTable` or a `Figure`, or to None for nothing.
+        caption: With no full stop. A table that has one goes to `exports/`.
+    """
+
+    name: str
+    make: Callable[[Any], Any]
+    caption: str = ""
+
+
+class Section(HasRawTables):
+    """A subclass anywhere in `reports/sections` joins the report.
+
+    The page shows its title, figures and tables. For another layout, put `NAME.jinja` beside
+    its module: that gets `section`, `chapter`, `subject`, `tables` and `figures`.
+
+    Attributes:
+        name: The key of its scores in a study, and usually the name of its raw table.
+        title: Its heading, if it has no template.
+        raw_tables: The tables that it declares.
+        tables: The tables that it shows.
+        figures: The figures that it shows.
+        chapter: The kind of chapter that it is in.
+        across_datasets: Whether its subject is the whole chapter, and not each study in it.
+        position: Sections are shown in this order. Those before 0 come above the notes.
+    """
+
+    name: str
+    title = ""
+    tables: Sequence[Output] = ()
+    figures: Sequence[Output] = ()
+    chapter: type[Chapter] = StudyChapter
+    across_datasets = False
+    position = 1000
+
+    @property
+    def source(self) -> str:
+        """The raw table that it is made from."""
+        return self.name
+
+    @property
+    def scores_name(self) -> str:
+        """Of the file in `tables/` that gets its scores."""
+        return f"{self.name}_scores"
+
+    def rows(self, study: Study) -> list[pd.DataFrame]:
+        """The raw tables of a study that it is made from. Without any, it is not scored."""
+        return [study.tables[self.source]] if self.source in study.tables else []
+
+    def score(self, study: Study) -> pd.DataFrame | None:
+        """Its scores in a study, with the `GROUP` columns. None if it has none."""
+        return None
+
+    def reductions(self, study: Study) -> list[str]:
+        """Phrases for where its scores show that a study falls short of the papers' settings."""
+        return []
+
+    def subjects(self, chapter: Chapter) -> Sequence[Study | Chapter]:
+        """It is shown once for each of these."""
+        return [chapter] if self.across_datasets else chapter.having(self.source)
+
+    def flags(self, study: Study) -> dict[str, pd.Series]:
+        """Cautions, each with a mask of the rows of its scores that the caution is about."""
+        return {}
+
+    def notes(self, chapter: Chapter) -> Iterator[Note]:
+        """By default, a note for each flag that is raised, on all data sets together."""
+        flagged: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for study in (study for study in chapter.studies if self.name in study.scores):
+            for remark, rows in self.flags(study).items():
+                flagged[remark][study.dataset] = list(study.scores[self.name]["label"][rows])
+        for remark, labels in flagged.items():
+            if about := frozenset((data, label) for data in labels for label in labels[data]):
+                yield Note("caution", f"{remark}: {with_places(labels)}.", about)
+
+    def brief(self, subject: Any) -> Iterable[Printed]:
+        """What the terminal shows of a subject. If no section has any, it shows all tables."""
+        return ()
+
+    def compare(self, change: Change) -> Iterable[Verdict]:
+        """For `fsdbench compare`: verdicts on a change in one method's rows of its raw table."""
+        return ()
+
+
+def all_sections() -> list[Section]:
+    sections = [kind() for kind in find_subclasses(Section)]
+    for what, names in {
+        "section": [section.name for section in sections],
+        "raw table": [table.name for section in sections for table in section.raw_tables],
+    }.items():
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ReportError(f"More than one {what} is named {repeated[0]!r}.")
+    return sorted(sections, key=lambda section: (section.position, section.name))

@@ -1,0 +1,148 @@
+"""A result folder split into studies, each with its raw tables."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fsdbench.reports import ReportError
+from fsdbench.reports.folder.reading import read_rows, table_path
+from fsdbench.reports.folder.schema import STUDY, RawTable
+
+_PROFILES = ["paper", "standard", "quick"]
+
+
+@dataclass(frozen=True)
+class Study:
+    """All results for one profile, data set and distance.
+
+    Each table and each table of scores has a column `name`, which tells the methods apart.
+    """
+
+    profile: str
+    dataset: str
+    distance: str
+    tables: dict[str, pd.DataFrame]
+    """The raw tables, by name."""
+    scores: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """By the section's name."""
+    pieces: list[dict[str, Any]] = field(default_factory=list)
+    """Their records in `run.json`."""
+    runs: dict[str, Any] = field(default_factory=dict)
+    """The records of the runs that made them."""
+    reductions: list[str] = field(default_factory=list)
+    """Phrases that say where its settings fall short of the papers'."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.dataset}, {self.profile} profile, {self.distance} distance"
+
+    @property
+    def slug(self) -> str:
+        """What tells it from others, in a file name."""
+        return f"{self.dataset}-{self.profile}-{self.distance}"
+
+    @property
+    def score(self) -> str:
+        """What the tables' `accuracy` columns hold."""
+        runs = (self.runs[piece["run"]] for piece in self.pieces)
+        return next((run["score"] for run in runs if "score" in run), "accuracy")
+
+    @property
+    def data_notes(self) -> list[str]:
+        """What the runs recorded about reading the data."""
+        return list(dict.fromkeys(n for run in self.runs.values() for n in run.get("notes", ())))
+
+    @property
+    def anchors(self) -> list[dict[str, Any]]:
+        found = {a["seed"]: a for run in self.runs.values() for a in run.get("anchors", ())}
+        return [found[seed] for seed in sorted(found)]
+
+    def pieces_of(self, table: str) -> list[dict[str, Any]]:
+        return [piece for piece in self.pieces if piece["experiment"] == table]
+
+    def samples(self, table: str) -> str:
+        """The rows per call that an experiment gave to estimators that set no number."""
+        rows = self.tables[table]
+        counts = {
+            read_options(o).get("samples", "") for o in set(rows["options"][rows["headline"]])
+        }
+        return " or ".join(f"{int(count):,}" for count in sorted(counts) if count.isdecimal())
+
+
+def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTable]) -> list[Study]:
+    """The studies that have any of these tables, unscored. The fullest profile comes first."""
+    frames: dict[tuple[str, ...], dict[str, pd.DataFrame]] = defaultdict(dict)
+    pieces = defaultdict(list)
+    for table in tables:
+        rows = defaultdict(list)
+        for row in read_rows(folder, table.name):
+            rows[_study_key(row)].append(row)
+        numbers = {name: float for name, kind in table.columns.items() if kind in (int, float)}
+        for key, records in rows.items():
+            frames[key][table.name] = pd.DataFrame(records).astype(numbers)
+            if fault := table.fault(frames[key][table.name]):
+                raise ReportError(f"{table_path(folder, table.name)} {fault}.")
+    for piece in manifest["pieces"]:
+        if any(piece["experiment"] == table.name for table in tables):
+            pieces[_study_key(piece)].append(piece)
+    studies = []
+    for key in frames.keys() | pieces.keys():
+        runs = {name: manifest["runs"][name] for name in sorted({p["run"] for p in pieces[key]})}
+        studies.append(Study(key[0], key[1], key[2], frames[key], pieces=pieces[key], runs=runs))
+    return sorted(studies, key=_precedence)
+
+
+def read_options(text: str) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in text.split(",") if item)
+
+
+def _study_key(record: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(record[column] for column in STUDY)
+
+
+def _precedence(study: Study) -> tuple[object, ...]:
+    rank = _PROFILES.index(study.profile) if study.profile in _PROFILES else len(_PROFILES)
+    return not study.tables, rank, study.distance, study.dataset, study.profile
+
+
+def add_names(tables: Sequence[pd.DataFrame], columns: Sequence[str] = ()) -> None:
+    """Give tables the column `name`: the label, with whatever differs between its runs.
+
+    That is any of `columns`, or an option, as when a plugin's defaults are edited between runs.
+    `samples` may differ from table to table, since each experiment sets it.
+    """
+    keys = [
+        list(zip(t["label"], t["options"], *(map(_written, t[c]) for c in columns), strict=True))
+        for t in tables
+    ]
+    by_label = defaultdict(list)
+    for index, rows in enumerate(keys):
+        for key in set(rows):
+            setting = read_options(key[1]) | dict(zip(columns, key[2:], strict=True))
+            by_label[key[0]].append((index, key, setting))
+    names = {}
+    for label, runs in by_label.items():
+        differing = {
+            option
+            for (i, _, one), (j, _, other) in product(runs, runs)
+            for option in one
+            if one[option] != other.get(option) and (option != "samples" or i == j)
+        }
+        for _, key, setting in runs:
+            shown = ", ".join(f"{k}={v or 'none'}" for k, v in setting.items() if k in differing)
+            # Options that a column of the same name hides must still keep their rows apart.
+            hidden = key[1] and any(other == setting and k != key for _, k, other in runs)
+            names[key] = label + f" ({shown})" * bool(shown) + f" ({key[1]})" * bool(hidden)
+    for table, rows in zip(tables, keys, strict=True):
+        table["name"] = [names[key] for key in rows]
+
+
+def _written(value: str | float) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if pd.isna(value) else repr(float(value)).removesuffix(".0")

@@ -1,0 +1,54 @@
+"""The self-contained HTML page."""
+
+import base64
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from fsdbench.reports.render import text
+
+_FOLDER = Path(__file__).parent
+_ENVIRONMENT = Environment(
+    loader=FileSystemLoader(_FOLDER),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.filters |= {
+    "embedded": lambda png: f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}",
+    "json": json.dumps,
+    **{show.__name__: show for show in (text.nbytes, text.seconds, text.percent)},
+}
+_ENVIRONMENT.globals["not_run"] = text.NOT_RUN
+
+
+def render_beside(code: Any, stem: str, **values: Any) -> str:
+    """HTML from `STEM.jinja` beside the module of a class or function, or else a plain section.
+
+    The template can use the macros of `macros.jinja`.
+    """
+    path = Path(inspect.getfile(code)).with_name(f"{stem}.jinja")
+    source = (path if path.exists() else _FOLDER / "section.jinja").read_text(encoding="utf-8")
+    macros = vars(_ENVIRONMENT.get_template("macros.jinja").module)
+    return _ENVIRONMENT.from_string(source).render(macros | values)
+
+
+def write_page(path: Path, manifest: dict[str, Any], **values: Any) -> None:
+    html = render_beside(write_page, "page", runs=_provenance(manifest), **values)
+    path.write_text(html, encoding="utf-8", errors="backslashreplace")
+
+
+def _provenance(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each run with what it contributed, in an order in which a reader can find one."""
+    runs = []
+    for key, run in manifest["runs"].items():
+        pieces = [piece for piece in manifest["pieces"] if piece["run"] == key]
+        fields = ("dataset", "experiment", "label")
+        runs.append(
+            run | {f"{name}s": list(dict.fromkeys(p[name] for p in pieces)) for name in fields}
+        )
+    return sorted(runs, key=lambda r: (r["profile"], r["datasets"], r["experiments"], r["labels"]))

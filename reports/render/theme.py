@@ -1,0 +1,88 @@
+"""One look for all figures. An estimator keeps its colour and marker everywhere."""
+
+import zlib
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render.captions import reduced, seeds_in
+
+WIDTH = 7.0
+"""Inches: the text width of a two-column paper."""
+
+
+class Look(NamedTuple):
+    color: str
+    marker: str
+
+
+# Colour-blind safe (Okabe and Ito's, and Tol's): a colour to a family, a marker to a member.
+_FAMILIES = {
+    "#000000": {"exact": "*", "pbrf": "*", "joint": "P"},
+    "#777777": {"none": "X", "finetune": "X"},
+    "#999999": {"weights": "s", "random": "."},
+    "#E69F00": {"ewc": "s", "kfac": "D", "online-ewc": "o", "si": "v", "osla": "^"},
+    "#CC79A7": {"ntk": "^"},
+    "#009E73": {"coreset": "o", "cg": "s"},
+    "#332288": {"mixture": "o"},
+    "#56B4E9": {"laftr": "v"},
+    "#0072B2": {"bgln-s": "o", "bgln-s-var": "v", "bgln-s-cw": "D", "bgln-s-coreset": "P"},
+    "#D55E00": {"bgln-d": "o", "bgln-d-var": "v", "bgln-d-cw": "D"},
+    "#882255": {"loss": "P"},
+    "#661100": {"vcl": "s", "vcl-coreset": "P"},
+    "#EE3377": {"frcl": "v", "fromp": "s", "var-gp": "D", "s-fsvi": "o"},
+}
+_LOOKS = {
+    name: Look(c, marker) for c, family in _FAMILIES.items() for name, marker in family.items()
+}
+_PLUGIN_COLORS = ("#44AA99", "#882255", "#117733", "#999933", "#AA4499")
+_PLUGIN_MARKERS = "hp<>d"
+
+
+def look(estimator: str) -> Look:
+    color, marker = divmod(zlib.crc32(estimator.encode()) % 25, 5)
+    return _LOOKS.get(estimator, Look(_PLUGIN_COLORS[color], _PLUGIN_MARKERS[marker]))
+
+
+def literal(name: str, width: int = 48) -> str:
+    """A name for matplotlib, which would read `$…$` as a formula. A long one loses its middle."""
+    if len(name) > width:
+        name = f"{name[: width // 2]}…{name[1 - width // 2 :]}"
+    return name.replace("$", r"\$")
+
+
+def themed() -> AbstractContextManager[None]:
+    """Our settings over matplotlib's defaults, so that a user's matplotlibrc changes nothing."""
+    import seaborn as sns  # It is slow to import, and workers import sections only to score.
+
+    settings: dict[Any, Any] = {k: v for k, v in mpl.rcParamsDefault.items() if k != "backend"}
+    settings |= sns.axes_style("ticks") | sns.plotting_context("paper", font_scale=0.8)
+    settings |= {
+        "font.sans-serif": ["DejaVu Sans"],
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.linewidth": 0.6,
+        "grid.color": "0.92",
+        "figure.constrained_layout.use": True,
+        "savefig.dpi": 200,
+        "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    }
+    for axis in ("xtick", "ytick"):
+        settings |= {f"{axis}.major.size": 2.5, f"{axis}.major.width": 0.6}
+        settings |= {f"{axis}.minor.size": 1.5, f"{axis}.minor.width": 0.4}
+    return mpl.rc_context(settings)
+
+
+def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
+    """Say on the figure which data, profile and seeds it shows, and with what reductions."""
+    stamp_as(figure, study.title, table, [study])
+
+
+def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
+    lines = [literal(line, 130) for line in (f"{title}, {seeds_in([table])}", reduced(studies))]
+    figure.suptitle("\n".join(lines).strip(), x=0.995, ha="right", fontsize=6.5, color="0.35")

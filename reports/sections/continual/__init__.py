@@ -1,0 +1,1 @@
+"""Learning task after task. Its methods are compared across data sets."""

@@ -1,0 +1,81 @@
+"""The searches for each method's strength."""
+
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+
+from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.grid import columns_of, grid_table
+from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.folder.schema import GROUP, RawTable
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render.tables import Printed, Row, TextTable
+from fsdbench.reports.sections.continual.chapter import (
+    CHOICE,
+    ContinualChapter,
+    choice_lines,
+    unlike_settings,
+)
+
+_COLUMNS = {"trial": int, **CHOICE, "screening": bool, "diverged": bool, "accuracy": float}
+
+
+def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """A row per search, with its best trial: the earliest of the most accurate."""
+    keys, rows = [*GROUP, "seed", "name"], []
+    for key, trials in table.groupby(keys):
+        finished = trials[~trials["diverged"]].sort_values("trial")
+        shown = ["trial", *CHOICE, "accuracy"]
+        row = dict(zip(keys, key, strict=True))
+        row |= {"trials": len(trials), "trials_diverged": len(trials) - len(finished)}
+        if finished.empty:
+            row |= dict.fromkeys(shown, math.nan) | {"penalty_distance": "", "at_edge": False}
+        else:
+            if not finished["screening"].all():  # Those trials are too short to compare.
+                finished = finished[~finished["screening"]]
+            best = finished.loc[finished["accuracy"].idxmax()]
+            row |= best[shown].to_dict() | {"at_edge": _at_edge(best, trials)}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _at_edge(best: pd.Series, trials: pd.DataFrame) -> bool:
+    """A trial that diverged counts: it shows that the search went far enough."""
+    alike = trials.groupby(["penalty_distance", "temperature"], dropna=False).ngroup()
+    strengths = trials["strength"][alike == alike[best.name]]
+    return best["strength"] in (strengths.min(), strengths.max()) and pd.notna(best["strength"])
+
+
+def tuning_table(chapter: Chapter) -> TextTable | None:
+    def cell(row: Row) -> list[str]:
+        diverged = f", {row['trials_diverged']} diverged" * (row["trials_diverged"] > 0)
+        best = "diverged" if math.isnan(row["accuracy"]) else f"{row['accuracy']:.2f}"
+        return [best, *choice_lines(row), f"{row['trials']} tried{diverged}"]
+
+    return grid_table(columns_of(chapter, "tuning"), cell)
+
+
+class Tuning(Section):
+    name, chapter, position = "tuning", ContinualChapter, 140
+    across_datasets = True
+    raw_tables = (
+        RawTable(name, _COLUMNS, ["trial"], list(CHOICE), blank_if_diverged=["accuracy"]),
+    )
+    tables = (Output(name, tuning_table),)
+
+    def score(self, study: Study) -> pd.DataFrame:
+        return tuning_scores(study.tables[self.name])
+
+    def flags(self, study: Study) -> dict[str, pd.Series]:
+        """A search at its edge goes unmentioned where the method's run says the same."""
+        scores, runs = study.scores["tuning"], study.scores.get("continual")
+        mentioned = scores["label"].isin([] if runs is None else runs["label"][runs["at_edge"]])
+        return unlike_settings(study, self.name) | {
+            "The search's best strength lies at its edge": scores["at_edge"] & ~mentioned,
+            "Every trial of the search diverged": scores["accuracy"].isna(),
+        }
+
+    def brief(self, subject: Chapter) -> Iterator[Printed]:
+        if not subject.having("continual") and (table := tuning_table(subject)):
+            yield from ("Each search's best trial, with its validation accuracy (%):", table)

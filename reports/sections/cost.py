@@ -1,0 +1,164 @@
+"""What an estimator costs in memory and time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fsdbench.reports.core import verdicts
+from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.notes import Note
+from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.folder.schema import GROUP, RawTable
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.papers.display_order import ranked_by
+from fsdbench.reports.render import text
+from fsdbench.reports.render.panels import log_ticks
+from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain
+from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+
+COST = RawTable(
+    "cost",
+    {
+        "nbytes": int,
+        "anchor_nbytes": int,
+        "paper_formula": str,
+        "paper_nbytes": int,
+        "cache_nbytes": int,
+        "working_nbytes": int,
+        "fit_peak_nbytes": int,
+        "value_flops": int,
+        "gradient_flops": int,
+        "fit_seconds": float,
+        "value_seconds": float,
+        "gradient_seconds": float,
+        "reference_seconds": float,
+        "threads": int,
+        "processor": str,
+    },
+    keys=(),
+    optional=("paper_formula", "paper_nbytes"),
+)
+_ROUND = {"work": str, "round": int, "seconds": float, "reference_seconds": float}
+# The most that the reference pass's time may vary between estimators without a note.
+_MAX_SPEED_RATIO = 1.3
+
+
+def cost_table(study: Study) -> TextTable:
+    columns: dict[str, Cell] = {
+        "Stored": plain("nbytes", text.nbytes),
+        "Paper's formula": lambda row: (
+            f"{text.nbytes(row['paper_nbytes'])}\n{row['paper_formula']}".strip()
+        ),
+        "Working memory": plain("working_nbytes", text.nbytes),
+        "Peak in fit": plain("fit_peak_nbytes", text.nbytes),
+        "FLOPs, value": plain("value_flops", text.flops),
+        "FLOPs, gradient": plain("gradient_flops", text.flops),
+        "Fit": plain("fit_seconds", text.seconds),
+        "Value": plain("value_seconds", text.seconds),
+        "Value and gradient": plain("gradient_seconds", text.seconds),
+    }
+    return method_table(study.scores["cost"], columns, by="nbytes")
+
+
+def cost_figure(study: Study) -> Figure:
+    """Stored bytes beside the paper's formula, working memory, and times."""
+    scores = ranked_by(study.scores["cost"], "nbytes").reset_index(drop=True)
+    figure = Figure((WIDTH, 1.1 + 0.17 * len(scores)))
+    panels = figure.subplots(1, 4, sharey=True, width_ratios=[1.4, 1, 1, 1])
+    shown = {
+        "nbytes": ("Stored with the anchor (MB)", 1e-6),
+        "working_nbytes": ("Working memory (MB)", 1e-6),
+        "fit_seconds": ("Fit (s)", 1),
+        "gradient_seconds": ("Value and gradient (ms)", 1e3),
+    }
+    for axes, (column, (title, scale)) in zip(panels, shown.items(), strict=True):
+        for row, method in scores.iterrows():
+            axes.scatter(scale * method[column], row, 18, **look(method["estimator"])._asdict())
+        axes.set(xscale="log", xlabel=title, axisbelow=True)
+        axes.grid(axis="y")
+    paper = 1e-6 * scores["paper_nbytes"]
+    panels[0].scatter(
+        paper, scores.index, 70, "0.2", marker="|", lw=0.8, label="the paper's formula"
+    )
+    floor = 1e3 * scores["reference_seconds"].median()
+    panels[3].axvline(floor, color="0.4", lw=0.7, ls="--", label="a forward and backward pass")
+    for axes in panels:
+        low, high = axes.get_xlim()
+        axes.set_xlim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
+        log_ticks(axes.xaxis, 5)
+    panels[0].set_yticks(scores.index, [literal(name, 32) for name in scores["name"]])
+    panels[0].set_ylim(len(scores) - 0.4, -0.6)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    stamp(figure, study, study.tables["cost"])
+    return figure
+
+
+def _timing_cautions(study: Study) -> Iterator[str]:
+    timed = [name for name in ("cost", "frontier") if name in study.tables]
+    if any(study.tables[name]["processor"].nunique() > 1 for name in timed):
+        yield "The timings come from different processors, and cannot be compared."
+        return
+    by_processor = defaultdict(list)
+    for name in timed:
+        by_processor[study.tables[name]["processor"].iloc[0]].append(name)
+    if len(by_processor) > 1:
+        yield (
+            "Cost and the frontier were timed on different processors: "
+            "compare times only within one of the two."
+        )
+    for names in by_processor.values():
+        reference = pd.concat([study.scores[name]["reference_seconds"] for name in names])
+        if reference.max() > _MAX_SPEED_RATIO * reference.min():
+            yield (
+                f"The machine's speed varied during the {' and '.join(names)} timings: the same "
+                f"reference pass took from {text.seconds(reference.min())} to "
+                f"{text.seconds(reference.max())}."
+            )
+
+
+class Cost(Section):
+    name, position = "cost", 40
+    raw_tables = (COST,)
+    tables = (Output(name, cost_table, "Memory and time"),)
+    figures = (Output(name, cost_figure),)
+
+    def score(self, study: Study) -> pd.DataFrame:
+        """A row per method, with the median of each measurement. Seeds serve as repeats."""
+        table = study.tables[self.name]
+        rules = {
+            column: (
+                column,
+                (lambda texts: "; ".join(sorted(set(texts)))) if kind is str else "median",
+            )
+            for column, kind in COST.columns.items()
+        }
+        return table.groupby(GROUP).agg(seeds=("seed", "nunique"), **rules).reset_index()
+
+    def notes(self, chapter: Chapter) -> Iterator[Note]:
+        """These are about the frontier's timings too, with or without a table of costs."""
+        for study in chapter.studies:
+            yield from (chapter.caution(study, line) for line in _timing_cautions(study))
+
+    def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
+        for column in ("nbytes", "working_nbytes", "value_flops", "gradient_flops"):
+            yield verdicts.of_counts(
+                f"{change.title}: {column}", *change.matched([], column).mean(1)
+            )
+
+
+class Timings(Section):
+    """Single rounds of the cost experiment, which only `fsdbench compare` reads."""
+
+    name, position = "timings", 41
+    raw_tables = (RawTable(name, _ROUND, reported=False),)
+
+    def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
+        for work in sorted(set(change.old["work"]) & set(change.new["work"])):
+            old, new = (
+                (rows["seconds"] / rows["reference_seconds"])[rows["work"] == work].to_numpy()
+                for rows in (change.old, change.new)
+            )
+            yield verdicts.of_times(f"{change.title}: the {work}", old, new, change.slowdown)

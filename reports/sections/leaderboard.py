@@ -1,0 +1,175 @@
+"""Fidelity, minimization and cost side by side, and the advice that follows by fixed rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.folder.schema import STUDY
+from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.papers.display_order import REFERENCES
+from fsdbench.reports.papers.published import FIGURE_4
+from fsdbench.reports.render import text
+from fsdbench.reports.render.tables import Cell, Printed, Styled, TextTable, method_table, plain
+
+_TAKEN = {
+    "fidelity": {
+        **{name: name for name in ("factor", "factor_low", "factor_high")},
+        **{name: name for name in ("spearman", "kendall", "band_spearman")},
+        "seeds": "fidelity_seeds",
+    },
+    "minimization": {
+        "true_fsd": "penalty_fsd",
+        "true_fsd_min": "penalty_fsd_min",
+        "true_fsd_max": "penalty_fsd_max",
+        "seeds_reached": "seeds_reached",
+    },
+    "cost": {name: name for name in ("nbytes", "anchor_nbytes", "fit_seconds", "gradient_seconds")},
+}
+_ONE_SEED = " With one seed, a small lead may be luck."
+
+
+def leaderboard(study: Study) -> pd.DataFrame:
+    """Ranked by calibration factor, then by score as a penalty, then by bytes. References last."""
+    ranked = [scores for experiment, scores in study.scores.items() if experiment in _TAKEN]
+    named = pd.concat([scores[["name", "estimator", "label"]] for scores in ranked])
+    board = named.drop_duplicates("name").set_index("name")
+    for experiment, columns in _TAKEN.items():
+        scores = study.scores.get(experiment)
+        for column, renamed in columns.items():
+            board[renamed] = np.nan if scores is None else scores.set_index("name")[column]
+    keeps = {piece["label"]: piece["keeps_examples"] for piece in study.pieces}
+    board["keeps_examples"] = pd.Series(map(keeps.get, board["label"]), board.index, dtype=object)
+    board["reference"] = board["estimator"].isin(REFERENCES)
+    order = ["reference", "factor", "penalty_fsd", "nbytes", "name"]
+    return board.reset_index().sort_values(order, ignore_index=True)
+
+
+def leaderboard_table(study: Study) -> TextTable:
+    columns: dict[str, Cell] = {}
+    if "fidelity" in study.scores:
+        columns["Factor"] = plain("factor", text.factor)
+        columns["Spearman"] = plain("spearman", text.correlation)
+        columns["Band"] = plain("band_spearman", text.correlation)
+    if "minimization" in study.scores:
+        columns["Penalty FSD"] = lambda row: (
+            "missed"
+            if math.isnan(row["penalty_fsd"]) and not math.isnan(row["seeds_reached"])
+            else text.significant(row["penalty_fsd"])
+        )
+    if "cost" in study.scores:
+        columns["Beside anchor"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
+        columns["Gradient"] = plain("gradient_seconds", text.seconds)
+    return method_table(study.scores["leaderboard"], columns)
+
+
+class Leaderboard(Section):
+    name, position = "leaderboard", 10
+    scores_name = name
+    tables = (
+        Output(
+            name,
+            leaderboard_table,
+            "Estimators against the true FSD. Factor: the typical ratio to the truth",
+        ),
+    )
+
+    def rows(self, study: Study) -> list[pd.DataFrame]:
+        return list(study.tables.values())
+
+    def score(self, study: Study) -> pd.DataFrame | None:
+        """None where the only contest is that of Figure 4, whose winner would be poor advice."""
+        ranked = study.scores.keys() & _TAKEN.keys()
+        is_figure_4 = ranked == {"fidelity"} and "linearization" in study.scores
+        if not ranked or (is_figure_4 and set(study.scores["fidelity"]["name"]) <= FIGURE_4.keys()):
+            return None
+        board = leaderboard(study)
+        return board.assign(**{name: getattr(study, name) for name in STUDY})[[*STUDY, *board]]
+
+    def subjects(self, chapter: Chapter) -> list[Study]:
+        return [study for study in chapter.studies if self.name in study.scores]
+
+    def brief(self, subject: Study) -> Iterator[Printed]:
+        table = leaderboard_table(subject)
+        yield replace(table, headings=[heading.replace(" ", "\n") for heading in table.headings])
+
+
+@dataclass(frozen=True)
+class Advice:
+    question: str
+    name: str
+    reason: str
+    price: str
+    close: list[str]
+    """Rivals that the measurements do not clearly separate from the winner."""
+
+
+def advise(board: pd.DataFrame) -> list[Advice]:
+    """The best measure and the best penalty: of all, and of those that keep no examples."""
+    rivals = board[~board["reference"]]
+    parametric = rivals[rivals["keeps_examples"].isin([False])]
+    answers: list[Advice] = []
+    for choose, purpose in ((_best_measure, "To measure FSD"), (_best_penalty, "As a penalty")):
+        overall = choose(purpose, rivals)
+        without = choose(f"{purpose}, keeping no examples", parametric)
+        if overall is not None:
+            answers.append(overall)
+            if without is not None and without.name != overall.name:
+                answers.append(without)
+    return answers
+
+
+def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:
+    ranked = board[board["factor"] < math.inf].sort_values("factor", kind="stable")
+    if ranked.empty:
+        return None
+    best, rest = ranked.iloc[0], ranked.iloc[1:]
+    reason = f"Typically within a factor of {text.factor(best['factor'])} of the true FSD."
+    if best["fidelity_seeds"] == 1:
+        reason += _ONE_SEED
+    close = rest[rest["factor_low"] <= best["factor_high"]]
+    return Advice(question, best["name"], reason, _price(best), list(close["name"]))
+
+
+def _best_penalty(question: str, board: pd.DataFrame) -> Advice | None:
+    ranked = board.dropna(subset="penalty_fsd").sort_values("penalty_fsd", kind="stable")
+    if ranked.empty:
+        return None
+    best, rest = ranked.iloc[0], ranked.iloc[1:]
+    reason = (
+        f"Holds the true FSD to {text.significant(best['penalty_fsd'])} while task 2 is learned."
+    )
+    if best["seeds_reached"] == 1:
+        reason += _ONE_SEED
+    close = rest[rest["penalty_fsd_min"] <= best["penalty_fsd_max"]]
+    return Advice(question, best["name"], reason, _price(best), list(close["name"]))
+
+
+def _price(row: pd.Series) -> str:
+    if math.isnan(row["nbytes"]):
+        return "Run the cost experiment for its memory and time."
+    return (
+        f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beside the anchor, "
+        f"{text.seconds(row['gradient_seconds'])} a gradient as a penalty, "
+        f"{text.seconds(row['fit_seconds'])} to fit."
+    )
+
+
+class Recommendation(Section):
+    name, position = "advice", -10
+
+    def subjects(self, chapter: Chapter) -> list[Study]:
+        return chapter.studies
+
+    def answers(self, study: Study) -> list[Advice]:
+        return advise(study.scores["leaderboard"]) if "leaderboard" in study.scores else []
+
+    def brief(self, subject: Study) -> Iterator[Printed]:
+        for advice in self.answers(subject):
+            close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
+            yield Styled(f"{advice.question}: {advice.name}", "bold")
+            yield f"  {advice.reason}{close}\n  {advice.price}"

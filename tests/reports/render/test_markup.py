@@ -1,0 +1,82 @@
+"""Tables as Markdown and LaTeX, read back by a Markdown parser and by pdflatex."""
+
+import shutil
+import subprocess
+
+import pytest
+from digits import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from fsdbench.reports.render import markup
+from fsdbench.reports.render.tables import Line, TextTable
+
+HOSTILE = [r"\input{secret}", "50% & $5_a^b #1 ~x", "[2em]*", "<b>a|b</b>", "--flag", "`x` **y**"]
+
+needs_tex = pytest.mark.skipif(
+    not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs TeX and Poppler"
+)
+
+
+def table_of(texts, prose=False):
+    lines = [Line(text, [text], False) for text in texts]
+    return TextTable(["Value"], lines, "Name", [], prose=prose)
+
+
+def texts_of(markdown):
+    """Of each paragraph and cell. Any markup fails."""
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown)
+    parts = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for part in parts for child in part} <= {"text"}
+    return ["".join(child.content for child in part) for part in parts]
+
+
+def typeset(folder, body):
+    preamble = r"\documentclass{article}\usepackage{booktabs, graphicx, longtable}"
+    source = "\n".join([preamble, r"\begin{document}", body, r"\end{document}"])
+    (folder / "paper.tex").write_text(source, encoding="utf-8")
+    command = ["pdflatex", "-no-shell-escape", "-halt-on-error", "-interaction=nonstopmode"]
+    done = subprocess.run([*command, "paper.tex"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert "Float too large" not in done.stdout
+    return subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], cwd=folder).decode()
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.sampled_from(HOSTILE) | st.text("\\`*_[]()<>|&$~#!@:;-+=. a1", min_size=1).map(str.strip))
+def test_a_markdown_cell_reads_back_as_its_text(text):
+    read = texts_of(markup.markdown(table_of([text]), f"On {text}."))
+    assert read == [f"On {text}.", "Name", "Value", text, text]
+
+
+def test_latex_signs_are_escaped_within_booktabs_rules():
+    source = markup.latex(table_of([r"\x{a}_1 5% & $", "-0.5 ± 0.1"]), "On #1.")
+    cell = r"\textbackslash{}x\{a\}\_1 5\% \& \$"
+    assert f"\\midrule\n{cell} & {cell} \\tabularnewline\n$-$0.5 $\\pm$ 0.1 & " in source
+    assert r"\caption[]{On \#1.}" in source
+
+
+@needs_tex
+@pytest.mark.parametrize("prose", [False, True])
+def test_hostile_text_is_typeset_and_not_run(tmp_path, prose):
+    text = typeset(tmp_path, markup.latex(table_of([*HOSTILE, "naïve 日本語"], prose), HOSTILE[0]))
+    for part in (r"\input{secret}", "50% & $5", "[2em]*", "<b>a|b</b>", "--flag", "<U+65E5>"):
+        assert part in text
+
+
+@needs_tex
+def test_the_published_tables_compile(tmp_path):
+    sources = [path.read_text("utf-8") for path in ROOT.glob("docs/results/exports/*.tex")]
+    text = typeset(tmp_path, "\\clearpage\n".join(sources))
+    assert f"Table {len(sources)}:" in text
+
+
+def test_a_wide_tables_long_names_are_broken_and_lose_nothing():
+    name = "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]"
+    table = TextTable(["split-mnist-single-head"] * 5, [Line(name, ["1"] * 5, False)], "Name", [])
+    source = markup.latex(table, "On x.", "table-1--a b")
+    assert r"\label{tab:table-1-a-b}" in source
+    assert r"split-mnist-\\ \scriptsize single-head" in source
+    whole = source.replace(r"\\ \scriptsize ", "")
+    assert r"s-fsvi{[}batch\_size=128,decay=none,lr=0.0005,strength=1.0{]}" in whole

@@ -1,0 +1,49 @@
+"""The leaderboard, and the advice that follows from it."""
+
+import folders
+from folders import CURVE, cost, fidelity, minimization, study_of
+
+from fsdbench.reports.sections.leaderboard import advise, leaderboard
+
+
+def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
+    folders.write(
+        tmp_path,
+        fidelity("exact", 1, keeps=True),
+        fidelity("stored", 1.1, keeps=True),
+        fidelity("silent", 1.2, keeps=None),
+        fidelity("moments", 1 / 2),
+        fidelity("crude", 3),
+        minimization("none", [(0, 92, 0.01)]),
+        minimization("crude", CURVE),
+        cost("stored", 251_000, keeps=True),
+    )
+    advice = advise(leaderboard(study_of(tmp_path)))
+    assert [(one.question, one.name) for one in advice] == [
+        ("To measure FSD", "stored"),
+        ("To measure FSD, keeping no examples", "moments"),
+        ("As a penalty", "crude"),
+    ]
+    assert "1.100" in advice[0].reason
+    assert advice[0].price.startswith("250 kB beside the anchor, 2.0 ms a gradient")
+
+
+def test_a_lead_within_the_intervals_is_called_unclear(tmp_path):
+    factors = {"a": (1.1, 1.5), "b": (1.3, 1.4), "c": (2, 3)}
+    folders.write(
+        tmp_path, *(fidelity(n, f[s], seed=s) for n, f in factors.items() for s in (0, 1))
+    )
+    assert [(one.name, one.close) for one in advise(leaderboard(study_of(tmp_path)))] == [
+        ("a", ["b"])
+    ]
+
+
+def test_one_label_with_two_sets_of_options_gets_two_names(tmp_path):
+    folders.write(
+        tmp_path,
+        fidelity("a", 2, options="rows=1,samples=4000"),
+        cost("a", 2000, options="rows=1,samples=128"),
+        fidelity("a", 3, options="rows=2,samples=4000"),
+    )
+    board = leaderboard(study_of(tmp_path)).fillna({"nbytes": 0})
+    assert board[["name", "nbytes"]].values.tolist() == [["a (rows=1)", 2000], ["a (rows=2)", 0]]

@@ -1,0 +1,65 @@
+import folders
+import pandas as pd
+import pytest
+from folders import ANCHOR, CURVE, Page, continual, cost, fidelity, minimization
+
+from fsdbench.reports.build import build_report
+from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.render.terminal import print_report
+
+
+def test_users_text_stays_text_and_the_page_stands_alone(tmp_path, capsys):
+    name, message = r"_<script>$\bad{$ 'x' &amp; :smile:", "</li><iframe> [/bold] {{ 1 }} \x1b[2J"
+    pieces = [fidelity(name, 2), minimization(name, CURVE), cost(name, 5000, processor="<i>CPU")]
+    folders.write(tmp_path, *pieces, fidelity("NA", 3), folders.failed(fidelity("1e3", 1), message))
+    print_report(build_report(tmp_path))
+    page, printed = Page(tmp_path / "index.html"), capsys.readouterr().out
+    assert page.tags.isdisjoint({"script", "iframe", "i", "link"})
+    assert [link[:21] for link in page.links] == ["data:image/png;base64"] * 3
+    assert name in page.text
+    assert message in page.text
+    assert name in printed
+    assert message.replace("\x1b", r"\x1b") in printed
+    scores = pd.read_csv(tmp_path / "tables/fidelity_scores.csv", keep_default_na=False)
+    assert set(scores["estimator"]) == {name, "NA"}
+
+
+def test_the_page_says_how_the_data_was_read_and_how_good_the_anchor_is(tmp_path):
+    folders.write(tmp_path, fidelity("a", 2), anchors=[ANCHOR], score="R²", notes=["<b>x.csv"])
+    page = Page(build_report(tmp_path).page)
+    assert "<b>x.csv The anchor's R² on task 1 is 62.5% (test set)." in page.text
+
+
+def test_the_fullest_profile_leads_and_a_redraw_changes_nothing(tmp_path):
+    folders.write(tmp_path, fidelity("a", 2), fidelity("a", 3, profile="standard"))
+    assert [c.studies[0].profile for c in read_chapters(tmp_path)] == ["standard", "quick"]
+    build_report(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    assert tmp_path / "figures/figure-3a--digits-quick-euclidean.pdf" in before
+    (tmp_path / "figures/figure-3b.png").write_text("stale")
+    (tmp_path / "figures/mine.png").write_text("mine")
+    build_report(tmp_path)
+    after = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    assert after == before | {tmp_path / "figures/mine.png": b"mine"}
+
+
+def test_a_folder_of_failures_still_gets_its_page(tmp_path):
+    folders.write(tmp_path, folders.failed(fidelity("a", 1), "It broke."))
+    assert "a (fidelity, seed 1): It broke." in Page(build_report(tmp_path).page).text
+
+
+@pytest.mark.parametrize("distance", ["probability", "bernoulli-kl", "My_L1.v2"])
+def test_any_distance_and_any_learner_get_a_report(tmp_path, distance):
+    """The learner takes all tasks at once, so it has no accuracy before the last."""
+    learned = continual(
+        "my-joint", [[None], [97, 99]], distance=distance, run={"penalty_distance": distance}
+    )
+    pieces = [fidelity("a", 2), fidelity("a", 3, distance=distance), *learned]
+    page = Page(build_report(folders.write(tmp_path, *pieces)).page)
+    assert f"digits, quick profile, {distance} distance" in page.text
+    assert f"Continual learning, quick profile, {distance} distance" in page.text
+    assert "my-joint" in page.text
+    assert "98.00 (1)" in page.text
+    assert len(list(tmp_path.glob("figures/figure-3a*.png"))) == 2
+    scores = pd.read_csv(tmp_path / "tables/fidelity_scores.csv").set_index("distance")
+    assert scores["factor"].to_dict() == pytest.approx({"euclidean": 2, distance: 3})
