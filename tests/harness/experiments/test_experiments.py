@@ -12,7 +12,6 @@ from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training
-from fsdbench.reports.folder.schema import MEASURED
 from fsdbench.reports.sections.minimization import best_points
 
 
@@ -32,7 +31,7 @@ def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
         names = ["fidelity", "minimization", "cost", "frontier", "linearization"]
         entries = entries_of(names, profile.on(dataset), anchor.data, [Method.from_spec("ewc")])
         tables = {table for table, _, _ in entries} - {"timings"}
-        assert tables == set(MEASURED)
+        assert tables == {*names, "ablation"}
 
 
 @pytest.mark.parametrize("profile", profiles().values(), ids=list(profiles()))

@@ -4,10 +4,9 @@ from matplotlib.text import Text
 from plugins import write_plugin
 
 from fsdbench.reports.build import build_report
-from fsdbench.reports.figures import cost_figure, figure_3a, figure_3b
-from fsdbench.reports.frontier_figures import frontier_figure
-from fsdbench.reports.frontier_scores import pareto_front
-from fsdbench.reports.theme import themed
+from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.render.theme import themed
+from fsdbench.reports.sections.frontier import pareto_front
 
 
 def test_points_and_ablation_agree_with_the_experiments(run, tiny, tmp_path):
@@ -54,10 +53,10 @@ def test_a_plugin_joins_every_comparison_from_worker_processes(run, tiny, tmp_pa
     plugin = write_plugin(tmp_path / "plugin.py", name="_mine $x$")
     experiments = ["fidelity", "minimization", "cost", "frontier"]
     assert run(*experiments, "--plugin", plugin, "--estimators", "_mine $x$", jobs=2).status == 0
-    (chapter,) = build_report(tmp_path / "out").chapters
-    draws = [figure_3a, figure_3b, cost_figure, frontier_figure]
-    for experiment, draw in zip(experiments, draws, strict=True):
-        assert "_mine $x$" in [line.name for line in chapter.sections[experiment].table.lines]
+    (chapter,) = read_chapters(tmp_path / "out")
+    (study,), sections = chapter.studies, {section.name: section for section in chapter.sections}
+    for section in (sections[name] for name in experiments):
+        assert "_mine $x$" in [line.name for line in section.tables[0].make(study).lines]
         with themed():
-            words = [text.get_text() for text in draw(chapter.study).findobj(Text)]
+            words = [text.get_text() for text in section.figures[0].make(study).findobj(Text)]
         assert r"_mine \$x\$" in words

@@ -16,7 +16,7 @@ from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import load_profile
 from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, parts_of
 from fsdbench.harness.runs.requests import plan_requests
-from fsdbench.reports.evidence import AUTHORS_SETTINGS
+from fsdbench.reports.claims.evidence import AUTHORS_SETTINGS
 
 
 @pytest.fixture

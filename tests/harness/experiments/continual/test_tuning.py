@@ -11,8 +11,8 @@ from fsdbench.harness.engine.jobs import Checkpoint, Result
 from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
 from fsdbench.harness.experiments.continual.search import Budget, Point, Search, best_of
 from fsdbench.harness.planning.specs import read_method
-from fsdbench.reports.continual_scores import tuning_scores
 from fsdbench.reports.folder.schema import GROUP
+from fsdbench.reports.sections.continual.tuning import tuning_scores
 
 
 @pytest.fixture
