@@ -1,4 +1,4 @@
-"""The chapters of the page: the studies that are shown together, and the notes on them."""
+"""The page's chapters: the studies that are shown together, and the notes on them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

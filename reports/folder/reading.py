@@ -38,7 +38,11 @@ def table_path(folder: Path, name: str) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """`run.json` as it was written, with any keys that the schema does not have."""
+    """`run.json`, checked, and with any keys that the schema does not have.
+
+    Args:
+        folder: A result folder.
+    """
     path = folder / "run.json"
     if not path.is_file():
         raise ReportError(f"{folder} is not a result folder: it has no run.json.")
@@ -76,7 +80,12 @@ def table_names(folder: Path) -> list[str]:
 
 
 def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
-    """A raw table's rows, typed; none if there is no table. Undeclared columns stay text."""
+    """A raw table's rows, typed; none if there is no table. Undeclared columns stay text.
+
+    Args:
+        folder: A result folder.
+        experiment: The table's name.
+    """
     path = table_path(folder, experiment)
     if not path.exists():
         return []

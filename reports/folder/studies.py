@@ -68,9 +68,8 @@ class Study:
     def samples(self, table: str) -> str:
         """The rows per call that an experiment gave to estimators that set no number."""
         rows = self.tables[table]
-        counts = {
-            read_options(o).get("samples", "") for o in set(rows["options"][rows["headline"]])
-        }
+        options = set(rows["options"][rows["headline"]])
+        counts = {read_options(text).get("samples", "") for text in options}
         return " or ".join(f"{int(count):,}" for count in sorted(counts) if count.isdecimal())
 
 

@@ -21,7 +21,7 @@ _ENVIRONMENT = Environment(
 _ENVIRONMENT.filters |= {
     "embedded": lambda png: f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}",
     "json": json.dumps,
-    **{show.__name__: show for show in (text.nbytes, text.seconds, text.percent)},
+    **{show.__name__: show for show in (text.nbytes, text.seconds)},
 }
 _ENVIRONMENT.globals["not_run"] = text.NOT_RUN
 

@@ -19,7 +19,7 @@ from fsdbench.reports.render.panels import log_ticks
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain
 from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
 
-COST = RawTable(
+_COST = RawTable(
     "cost",
     {
         "nbytes": int,
@@ -119,23 +119,22 @@ def _timing_cautions(study: Study) -> Iterator[str]:
             )
 
 
+def _distinct(values: pd.Series) -> str:
+    return "; ".join(sorted(set(values)))
+
+
 class Cost(Section):
     name, position = "cost", 40
-    raw_tables = (COST,)
+    raw_tables = (_COST,)
     tables = (Output(name, cost_table, "Memory and time"),)
     figures = (Output(name, cost_figure),)
 
     def score(self, study: Study) -> pd.DataFrame:
         """A row per method, with the median of each measurement. Seeds serve as repeats."""
-        table = study.tables[self.name]
-        rules = {
-            column: (
-                column,
-                (lambda texts: "; ".join(sorted(set(texts)))) if kind is str else "median",
-            )
-            for column, kind in COST.columns.items()
-        }
-        return table.groupby(GROUP).agg(seeds=("seed", "nunique"), **rules).reset_index()
+        groups = study.tables[self.name].groupby(GROUP)
+        columns = _COST.columns.items()
+        rules = {name: (name, _distinct if kind is str else "median") for name, kind in columns}
+        return groups.agg(seeds=("seed", "nunique"), **rules).reset_index()
 
     def notes(self, chapter: Chapter) -> Iterator[Note]:
         """These are about the frontier's timings too, with or without a table of costs."""
@@ -144,9 +143,8 @@ class Cost(Section):
 
     def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
         for column in ("nbytes", "working_nbytes", "value_flops", "gradient_flops"):
-            yield verdicts.of_counts(
-                f"{change.title}: {column}", *change.matched([], column).mean(1)
-            )
+            old, new = change.matched([], column).mean(1)
+            yield verdicts.of_counts(f"{change.title}: {column}", old, new)
 
 
 class Timings(Section):

@@ -35,16 +35,16 @@ def mislabel_scores(table: pd.DataFrame, checks: pd.DataFrame | None) -> pd.Data
     keys, rows = [*GROUP, "method", "name"], []
     for key, group in table.groupby(keys):
         row = dict(zip(keys, key, strict=True))
-        seeds = pd.DataFrame([_found(part) for _, part in group.groupby("seed")])
+        seeds = pd.DataFrame([_found(ranks) for _, ranks in group.groupby("seed")])
         row |= {"seeds": len(seeds), "diverged": bool(group["diverged"].any())}
         row |= seeds.mean(skipna=False).to_dict() | {"area_std": seeds["area"].std(skipna=False)}
         row |= {name: group[name].max() for name in ("examples", "chains", "steps")}
-        part = None if checks is None else checks[checks["name"] == row["name"]]
-        pairs = np.empty((2, 0)) if part is None else pairs_of(part, "full", "first_order")
+        sampled = None if checks is None else checks[checks["name"] == row["name"]]
+        pairs = np.empty((2, 0)) if sampled is None else pairs_of(sampled, "full", "first_order")
         checked = dict(zip(SCORES, agreement(*pairs[:, None])[0], strict=True))
         row |= {
             "checks": pairs.shape[1],
-            "checks_diverged": 0 if part is None else len(part) - pairs.shape[1],
+            "checks_diverged": 0 if sampled is None else len(sampled) - pairs.shape[1],
         }
         rows.append(row | {f"check_{name}": checked[name] for name in ("spearman", "factor")})
     return pd.DataFrame(rows)
@@ -103,10 +103,8 @@ def figure_6(study: Study) -> Figure:
         area = "diverged" if method["diverged"] else f"{method['area']:.3f}"
         rows = table[table["name"] == method["name"]]
         found = inspected * np.nan if method["diverged"] else found_curve(rows, inspected)
-        line = {
-            "color": look(method["estimator"]).color,
-            "ls": DASHES.get(method["estimator"], "-"),
-        }
+        estimator = method["estimator"]
+        line = {"color": look(estimator).color, "ls": DASHES.get(estimator, "-")}
         whole.plot(inspected, found, lw=1, label=f"{literal(method['name'], 32)}: {area}", **line)
         start.plot(inspected, found, lw=1, **line)
     whole.set(xlim=(0, 1), ylim=(0, 1.01), ylabel="Share of the corrupted labels found")
