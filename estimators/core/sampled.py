@@ -50,18 +50,25 @@ class Probe:
             forward(model, self.inputs) if gates is None else run_gated(model, self.inputs, gates)
         )
 
-    def run_bounded(self, model: nn.Module, size: int, at_once: bool = True) -> Tensor:
-        """`run` in bounded memory.
+    def run_in_passes(self, model: nn.Module, size: int) -> Tensor:
+        """`run` on a few rows at a time, so that its memory is bounded.
 
         Args:
             model: The network to run on the inputs.
             size: How many numbers it computes for each row.
-            at_once: Whether to take one plain pass if that fits.
         """
-        if at_once and fits_at_once(len(self.inputs), size):
-            return self.run(model)
         network = pinned(model, self.inputs.device)
         return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
+
+    def run_bounded(self, model: nn.Module, size: int) -> Tensor:
+        """`run` where one pass fits in memory, and otherwise `run_in_passes`.
+
+        Args:
+            model: The network to run on the inputs.
+            size: How many numbers it computes for each row.
+        """
+        fits = fits_at_once(len(self.inputs), size)
+        return self.run(model) if fits else self.run_in_passes(model, size)
 
     def select(self, rows: Tensor | slice) -> "Probe":
         """A part of the probe.

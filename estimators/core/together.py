@@ -47,7 +47,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
             if fits_at_once(sum(rows), size):
                 outputs = list(join_probes(members).run(view).split(rows))
             else:
-                outputs = [probe.run_bounded(view, size, at_once=False) for probe in members]
+                outputs = [probe.run_in_passes(view, size) for probe in members]
             for (index, probe), found in zip(group.items(), outputs, strict=True):
                 values[index] = summaries[index].distance(probe.outputs, found)
     return torch.stack([values[index] for index in range(len(summaries))])
