@@ -23,9 +23,19 @@ class Examples(NamedTuple):
     labels: Tensor
 
     def to(self, device: torch.device | str) -> "Examples":
+        """The same examples elsewhere.
+
+        Args:
+            device: Where they go.
+        """
         return Examples(self.inputs.to(device), self.labels.to(device))
 
     def select(self, rows: Tensor) -> "Examples":
+        """Some of the examples.
+
+        Args:
+            rows: Their indices, or a mask.
+        """
         return Examples(self.inputs[rows], self.labels[rows])
 
 
@@ -70,7 +80,12 @@ class TaskSequence(ABC):
         """
 
     def divided(self, task: int, split: Split) -> Examples:
-        """`examples` for continual learning, which needs a test split of task 1 too."""
+        """`examples` for continual learning, which needs a test split of task 1 too.
+
+        Args:
+            task: Counted from 1.
+            split: `"train"` or `"test"`.
+        """
         return self.examples(task, split)
 
     @property
@@ -83,6 +98,12 @@ class TaskSequence(ABC):
         return self.classes * (self.tasks if self.multi_head else 1)
 
     def require(self, task: int, split: Split) -> None:
+        """Raise an error unless there is such a task and split.
+
+        Args:
+            task: Counted from 1.
+            split: `"train"` or `"test"`.
+        """
         if not 1 <= task <= self.tasks:
             raise FsdError(f"{self.name} has tasks 1 to {self.tasks}, not {task}.")
         if split not in ("train", "test"):

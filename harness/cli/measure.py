@@ -37,14 +37,14 @@ def measure(
     ] = None,
     plugin: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="A file that registers estimators. Repeatable."),
+        typer.Option(metavar="FILE", help="Registers estimators or distances. Repeatable."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
     ] = None,
-    distance: Annotated[str, typer.Option(help="euclidean or kl.")] = "euclidean",
-    temperature: Annotated[float, typer.Option(help="For kl.")] = 1.0,
+    distance: Annotated[str, typer.Option(help="Such as euclidean or kl.")] = "euclidean",
+    temperature: Annotated[float, typer.Option(help="For a distance of logits.")] = 1.0,
     output_key: Annotated[
         str | None,
         typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
