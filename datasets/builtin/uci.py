@@ -100,11 +100,14 @@ def _download(name: str, path: Path) -> None:
     number, what = TABLES[name].openml_id, "this table there, with the target last"
     with downloading(name, path.parent, what, [path.name]) as scratch:
         try:
-            found = fetch_openml(data_id=number, cache=False, n_retries=1, as_frame=True)
+            # The default parser fails on categories with pandas 3.1 and scikit-learn 1.9.
+            found = fetch_openml(
+                data_id=number, cache=False, n_retries=1, as_frame=True, parser="liac-arff"
+            )
             # Some columns arrive as categories, whose names are the numbers.
             table = found.data.drop(columns="cooling_load", errors="ignore").join(found.target)
             values = table.astype(str).to_numpy(np.float64)
-        except ValueError as error:
+        except (ValueError, TypeError, KeyError) as error:
             raise RuntimeError(f"OpenML's data set {number} is not as expected: {error}") from error
         _require_facts(name, values, f"OpenML's data set {number}")
         np.savetxt(scratch / path.name, values, "%.17g")
