@@ -2,4 +2,4 @@
 
 
 class ReportError(Exception):
-    """A result folder that cannot be read. The message names the file and the cause."""
+    """A folder that cannot be read or written. The message names the file and the cause."""

@@ -3,18 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
 from fsdbench.reports.claims.checks import HOW_JUDGED, check_claims, claims_table, tally
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.notes import Note
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.core.section import Section, all_sections
-from fsdbench.reports.folder.reading import read_manifest, table_path
+from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
+from fsdbench.reports.folder.reading import read_manifest
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.captions import origin
 from fsdbench.reports.render.files import OutputFiles
-from fsdbench.reports.render.page import render_beside, write_page
+from fsdbench.reports.render.page import render_beside, render_page
 from fsdbench.reports.render.tables import Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import Report
 from fsdbench.reports.render.theme import themed
@@ -23,14 +22,16 @@ from fsdbench.reports.render.theme import themed
 def build_report(folder: Path) -> Report:
     """Write everything that follows from the raw tables. Those and `run.json` are only read.
 
+    No file of the user's is replaced or removed, and a full disk leaves the earlier report whole.
+
     Args:
         folder: A result folder.
     """
-    chapters, sections, files = read_chapters(folder), all_sections(), OutputFiles(folder)
+    chapters, sections, files = read_chapters(folder), all_sections(), OutputFiles()
     studies = [study for chapter in chapters for study in chapter.studies]
     for section in sections:
         scores = [study.scores[section.name] for study in studies if section.name in study.scores]
-        _write_csv(table_path(folder, section.scores_name), scores)
+        files.add_scores(section.scores_name, scores)
 
     shown, summary = {}, list[Printed]([""])
     for index, chapter in enumerate(chapters):
@@ -41,25 +42,23 @@ def build_report(folder: Path) -> Report:
 
     claims = check_claims(studies)
     table = claims_table(claims)
-    _write_csv(table_path(folder, "claims"), [claims])
+    files.add_scores("claims", [claims])
     files.add_table(
         "claims", "", table, f"The papers' claims beside our measurements. {HOW_JUDGED}"
     )
     if claims["measured"].any():
         summary.append(f"Checks of the papers' claims: {tally(claims)}.")
 
-    files.remove_stale(
-        figures=[output.name for section in sections for output in section.figures],
-        tables=[output.name for section in sections for output in section.tables if output.caption],
-    )
-    page = folder / "index.html"
     values = {"claims_table": table, "tally": tally(claims), "how_judged": HOW_JUDGED}
-    write_page(page, read_manifest(folder), chapters=shown, claims=claims, **values)
-    return Report(page, summary)
+    page = render_page(read_manifest(folder), chapters=shown, claims=claims, **values)
+    contents = files.contents | {"index.html": page}
+    written = OwnedFiles(folder, REPORT_RECORD, unrecorded=contents).replace_all(contents)
+    summary += [Styled(note, "yellow") for note in written.notes]
+    return Report(written.paths["index.html"], summary)
 
 
 def _show_chapter(chapter: Chapter, files: OutputFiles) -> tuple[str, list[Printed]]:
-    """Write its files. Returns its HTML, and what the terminal shows of it."""
+    """Add its files. Returns its HTML, and what the terminal shows of it."""
     above, below = list[str](), list[str]()
     briefs, all_tables = list[Printed](), list[Printed]()
     for section in chapter.sections:
@@ -115,11 +114,3 @@ def _with_notes(table: TextTable, notes: list[Note], studies: list[Study]) -> Te
         if note.kind in ("failed", "caution") and note.concerns(datasets, labels)
     ]
     return replace(table, footnotes=[*table.footnotes, *footnotes])
-
-
-def _write_csv(path: Path, parts: list[pd.DataFrame]) -> None:
-    if parts:
-        path.parent.mkdir(exist_ok=True)
-        pd.concat(parts).to_csv(path, index=False, lineterminator="\n", float_format="%.10g")
-    else:
-        path.unlink(missing_ok=True)

@@ -4,17 +4,20 @@ import dataclasses
 import json
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fsdbench.reports import ReportError
+from fsdbench.reports.folder.ownership import MEASURE_RECORD, OwnedFiles, Written
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
-from fsdbench.reports.render.files import save_figure
+from fsdbench.reports.render.files import png_and_pdf
 from fsdbench.reports.render.tables import Line, Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import print_all
 from fsdbench.reports.render.theme import literal, stamp_as, themed
@@ -25,7 +28,9 @@ MIN_SCORED = 5
 """Checkpoints at a positive true FSD. Fewer say next to nothing about an estimator's ranking."""
 
 _MIN_PER_BAND = 3
-_FILES = ("measure.json", "measure.csv", "measure_scores.csv", "figure-3a.png", "figure-3a.pdf")
+_MANIFEST, _TABLE = "measure.json", "measure.csv"
+_IF_SCORED = ("measure_scores.csv", "figure-3a.png", "figure-3a.pdf")
+FILES = (_MANIFEST, _TABLE, *_IF_SCORED)
 
 
 @dataclass(frozen=True)
@@ -126,20 +131,52 @@ def _summary(result: Measurement) -> Iterator[Printed]:
         yield Styled(line, "red" if status == "failed" else None)
 
 
-def write_folder(result: Measurement, folder: Path) -> list[str]:
-    """Replaces an earlier measurement's files, all of them, and gives the new ones' names."""
-    folder.mkdir(parents=True, exist_ok=True)
-    manifest, table, scores, *figures = paths = [folder / name for name in _FILES]
-    for path in paths:
-        path.unlink(missing_ok=True)
-    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)}
-    content["rows"] = json.loads(as_json(result))
-    manifest.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    _write_csv(table, _records(result))
+def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
+    """Refuse a folder in which a measurement's file would take the place of one of the user's.
+
+    Args:
+        folder: It need not exist.
+        inputs: What the measurement reads.
+    """
+    files, inputs = _files_in(folder), [path for path in inputs if path.exists()]
+    for name in FILES:
+        if (path := folder / name).exists() and any(map(path.samefile, inputs)):
+            raise ReportError(f"{path} is an input, and would be replaced. Choose another --out.")
+    if taken := [name for name in FILES if not files.is_free(name)]:
+        raise ReportError(
+            f"The results would replace {', '.join(taken)} in {folder}, which you have edited or "
+            "fsdbench did not write. Move what is yours away, or choose another --out."
+        )
+
+
+def write_folder(result: Measurement, folder: Path) -> Written:
+    """Replace an earlier measurement's files, all of them or none.
+
+    Args:
+        result: If an estimator failed that the earlier files have values of, they are kept too.
+        folder: It need not exist.
+    """
+    manifest = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)}
+    manifest["rows"] = json.loads(as_json(result))
+    contents = {
+        _MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode(),
+        _TABLE: _as_csv(_records(result)),
+    }
     if result.is_scored:
-        _write_csv(scores, list(result.scores.values()))
-        _draw(result, *figures)
-    return [path.name for path in paths if path.exists()]
+        scores = _as_csv(list(result.scores.values()))
+        contents.update(zip(_IF_SCORED, (scores, *_draw(result)), strict=True))
+    files = _files_in(folder)
+    has_earlier = _MANIFEST in files.recorded()
+    earlier = json.loads((folder / _MANIFEST).read_bytes())["rows"] if has_earlier else []
+    done = {(row["label"], row["other"]) for row in earlier if row["status"] == "done"}
+    failed = {(row.label, row.other) for row in result.rows if row.status == "failed"}
+    return files.replace_all(contents, keep_copies=bool(done & failed))
+
+
+def _files_in(folder: Path) -> OwnedFiles:
+    """A release without a record wrote no table without the manifest, no figure without scores."""
+    unrecorded = takewhile(lambda name: (folder / name).exists(), FILES)
+    return OwnedFiles(folder, MEASURE_RECORD, unrecorded)
 
 
 def _records(result: Measurement) -> list[dict[str, Any]]:
@@ -158,7 +195,7 @@ def _one_line(words: str) -> str:
     return text.printable(words).replace("\n", r"\n")
 
 
-def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
+def _as_csv(records: list[dict[str, Any]]) -> bytes:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
@@ -166,10 +203,10 @@ def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
 
     cells = [{name: cell(value) for name, value in record.items()} for record in records]
-    pd.DataFrame(cells, dtype=object).to_csv(path, index=False, lineterminator="\n")
+    return pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n").encode()
 
 
-def _draw(result: Measurement, png: Path, pdf: Path) -> None:
+def _draw(result: Measurement) -> tuple[bytes, bytes]:
     rows = [row for row in result.rows if row.label in result.scores and row.true_fsd > 0]
     table, scores = (
         frame.assign(name=frame["label"], seed=result.seed, dataset=result.data)
@@ -185,4 +222,4 @@ def _draw(result: Measurement, png: Path, pdf: Path) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = figure_3a(study)
         stamp_as(figure, f"{model} on {data}, {result.distance_title}", table, [])
-        save_figure(figure, png, pdf)
+        return png_and_pdf(figure)

@@ -8,11 +8,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from digits import ROOT
+from disks import files_in
 from problems import mlp
 
 from fsdbench.estimators import load
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
+from fsdbench.reports.folder.reading import table_names
 
 SUMMARIES = Path(__file__).parent / "fixtures" / "summaries-v1"
 VALUES = json.loads((SUMMARIES / "values.json").read_text())
@@ -40,6 +43,32 @@ def test_a_version_1_result_folder_opens_whole(tmp_path):
     for name, table in study.tables.items():
         assert len(table) == len(pd.read_csv(folder / f"tables/{name}.csv")) > 0
     assert not [note for note in chapter.notes if "run.json" in note.text]
+
+
+def test_a_report_without_a_record_is_redrawn_and_nothing_in_it_is_lost(tmp_path):
+    for name in ("results-v1", "report-v1"):
+        shutil.copytree(SUMMARIES.parent / name, tmp_path, dirs_exist_ok=True)
+    mine = ["figures/figure-3a--edited.pdf", "exports/table-1.tex"]
+    shutil.copy(tmp_path / "figures/figure-3a.pdf", tmp_path / mine[0])
+    shutil.copy(tmp_path / "exports/cost.tex", tmp_path / mine[1])
+    with (tmp_path / "exports/fidelity.tex").open("a") as file:
+        file.write("% An edit.")
+    before = files_in(tmp_path)
+    assert build_report(tmp_path).page == tmp_path / "index.html"
+    after = files_in(tmp_path)
+    assert all(after[name] == before[name] for name in mine)
+    assert all(
+        old in (after[name], after.get(f"replaced-1/{name}")) for name, old in before.items()
+    )
+    assert b"An edit" not in after["exports/fidelity.tex"]
+    assert not [name for name in after if ".new" in name]
+
+
+def test_the_published_report_is_as_its_record_says():
+    published = ROOT / "docs" / "results"
+    raw = {"run.json", REPORT_RECORD, *(f"tables/{name}.csv" for name in table_names(published))}
+    drawn = {name for name in files_in(published) if not name.startswith(".cache/")} - raw
+    assert set(OwnedFiles(published, REPORT_RECORD).recorded()) == drawn
 
 
 def test_the_published_scores_follow_from_the_published_measurements(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,17 @@ def write_archive(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
         for name, tensor in tensors.items()
     }
     content = save(separate, {"fsdbench": text, "sha256": checksum(separate, text)})
-    try:
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-    except OSError as error:
-        raise FsdError(f"Cannot write {path}: {error.strerror}.") from error
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is a file with other content than an archive's, whole or damaged."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return bool(start) and not re.search(rb'"__metadata__":\{("sha256":"\w+",)?"fsdbench":', start)
 
 
 def read_archive(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

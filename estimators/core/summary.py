@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.archive import read_archive, write_archive
+from fsdbench.estimators.basics.archive import is_foreign, read_archive, write_archive
 from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.footprint import nbytes_beyond
 from fsdbench.estimators.basics.options import Option, options_of
@@ -164,12 +164,15 @@ class Summary:
         require_finite(anchor, "anchor")
         return replace(self, anchor=frozen_copy(anchor))
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write one safetensors file.
 
         Args:
-            path: An existing file is replaced only by a whole new one.
+            path: A summary that is there is replaced, but only by a whole new one.
+            overwrite: Whether to replace any other file too, such as a model's weights.
         """
+        if not overwrite and is_foreign(Path(path)):
+            raise FsdError(f"{path} is not a summary. Choose another name, or pass overwrite=True.")
         tensors = {f"state/{name}": tensor for name, tensor in self.state.items()}
         tensors |= {f"anchor/{name}": tensor for name, tensor in tensors_of(self.anchor).items()}
         header = _Header(

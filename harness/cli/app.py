@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli import scale_flags
 from fsdbench.harness.cli.data_flags import with_reading_flags
 from fsdbench.harness.cli.measure import measure
@@ -188,6 +189,8 @@ def run(
             print(printable(line))
         _warn(*plugins.failures)
         raise typer.Exit(1 if plugins.failures else 0)
+    if tuning:
+        require_writable(values)
     processes = jobs or min(cpu_count(), _MAX_DEFAULT_PROCESSES)
     with claim(out) as store:
         try:

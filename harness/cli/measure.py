@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli.data_flags import with_reading_flags
 from fsdbench.reports.render.text import printable
 
@@ -73,7 +74,9 @@ def measure(
     if split not in ("train", "test"):
         raise FsdError.unknown("split", split, ["train", "test"])
     if out is not None:
-        _require_writable(out)
+        require_writable(out / measurements.FILES[0])
+        inputs = [Path(name).expanduser() for name in (data, reading.labels) if name]
+        measurements.check_folder(out, inputs)
     with _printing_to_stderr():
         plugins = selection.load_plugins(plugin or ())
         for message in (*plugins.warnings, *plugins.failures):
@@ -101,7 +104,10 @@ def measure(
     else:
         measurements.print_tables(result)
     if out is not None:
-        _say(f"Wrote {', '.join(measurements.write_folder(result, out))} to {out}.")
+        written = measurements.write_folder(result, out)
+        _say(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
+        for note in written.notes:
+            _say(note)
     elif result.is_scored:
         _say("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
@@ -124,12 +130,6 @@ def _expand(names: list[str]) -> list[str]:
         matches = [] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
         expanded += matches or [name]
     return list(dict.fromkeys(expanded))
-
-
-def _require_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise FsdError(f"Cannot write to {folder}: {nearest} is no folder, or is read-only.")
 
 
 @contextmanager

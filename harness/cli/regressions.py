@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.files import require_writable
 from fsdbench.reports.render.text import printable
 
 
@@ -27,6 +28,8 @@ def baseline(
     from fsdbench.harness.measure.baseline import Baseline
     from fsdbench.harness.measure.fixed_problems import measure
 
+    if accept:
+        require_writable(file)
     stored = Baseline.new() if accept and not file.exists() else Baseline.read(file)
     plugins = load_plugins(plugin or ())
     if broken := [*plugins.failures, *plugins.warnings]:

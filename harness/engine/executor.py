@@ -80,6 +80,8 @@ def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Out
         finished = []
         for key in sorter.get_ready():
             if lacking := [need for need in needs[key] if need.key in faults]:
+                # A failure comes first, since a skip would take the place of earlier rows.
+                lacking.sort(key=lambda need: faults[need.key].status != "failed")
                 cause = faults[lacking[0].key]
                 message = f"It needs {lacking[0].title}: {cause.message}"
                 finished.append((key, Outcome(cause.status, message)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import read_archive, write_archive
+from fsdbench.estimators.basics.files import SCRATCH_PATTERN, replacing
 from fsdbench.harness.engine.jobs import Checkpoint, Job, Result
 
 SECONDS_PER_BYTE = 1e-7
@@ -18,9 +19,10 @@ class JobStore:
 
     def open(self) -> None:
         """Create the folder, hidden from git, and clear what a killed run left half written."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / ".gitignore").write_text("*\n")
-        for scratch in self.folder.glob(".*.partial"):
+        if not (ignore := self.folder / ".gitignore").exists():
+            with replacing(ignore) as scratch:
+                scratch.write_text("*\n")
+        for scratch in self.folder.glob(SCRATCH_PATTERN):
             scratch.unlink(missing_ok=True)
 
     def has(self, job: Job) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from fsdbench.estimators import FsdError
 from fsdbench.harness.planning.experiment import listed_experiments
 from fsdbench.harness.planning.methods import Method
+from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
 from fsdbench.reports.papers import published
 from fsdbench.reports.papers.display_order import CIFAR, benchmark_of
 
@@ -114,11 +115,13 @@ def parts_of(names: Sequence[str]) -> list[Part]:
 
 def output_files(names: Sequence[str], folder: Path) -> Iterator[str]:
     """A line for each figure or table among the names."""
+    written = OwnedFiles(folder, REPORT_RECORD).recorded()
     for name in (name for name in dict.fromkeys(names) if name in PAPER_OUTPUTS):
         files = [
-            str(path)
+            str(folder / file)
             for stem in PAPER_OUTPUTS[name].files
-            for pattern in (f"figures/{stem}", f"exports/{stem}")
-            for path in sorted([*folder.glob(f"{pattern}.*"), *folder.glob(f"{pattern}--*")])
+            for kind in ("figures", "exports")
+            for file in written
+            if file.startswith((f"{kind}/{stem}.", f"{kind}/{stem}--"))
         ]
         yield f"{name}: {', '.join(files) or 'not drawn, as its methods gave no rows'}"

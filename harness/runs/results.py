@@ -4,6 +4,7 @@ A piece is one experiment's rows for one profile, data set, distance, method and
 """
 
 import csv
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,6 @@ from typing import Any, TypeAlias
 from filelock import FileLock, Timeout
 
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.files import replacing
 from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
@@ -24,12 +24,15 @@ from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.folder.reading import (
     FORMAT_VERSION,
     PIECE,
+    has_results,
     piece_key,
     read_manifest,
     read_rows,
     table_names,
     table_path,
 )
+from fsdbench.reports.folder.schema import declared_tables
+from fsdbench.reports.folder.writing import replace_together
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
 """The experiment, and the `piece_key`."""
@@ -74,15 +77,10 @@ def names_in_use(folder: Path, tuned: Path | None) -> Names:
 @contextmanager
 def claim(folder: Path) -> Iterator[JobStore]:
     """Hold the folder for one run. What would stop the results from being added stops it now."""
-    store = store_of(folder)
+    store, manifest = store_of(folder), folder / "run.json"
     try:
-        if not (folder / "run.json").exists():
-            for name in ("index.html", "tables", "figures", "exports"):
-                if (folder / name).exists():
-                    raise FsdError(
-                        f"{folder} has {name} but no run.json, so it is not a result folder. "
-                        "Choose another --out."
-                    )
+        if not manifest.exists() and not has_results(folder):
+            _require_unused(folder)
         store.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(store.folder / "lock", timeout=0).acquire()
     except Timeout:
@@ -90,12 +88,25 @@ def claim(folder: Path) -> Iterator[JobStore]:
     except OSError as error:
         raise FsdError(f"Cannot write results to {folder}: {error.strerror}.") from error
     with lock:
-        store.open()
-        if not (folder / "run.json").exists():
-            _write_manifest(folder, {"format_version": FORMAT_VERSION, "pieces": [], "runs": {}})
-        for experiment in table_names(folder):
+        for experiment in table_names(folder) if manifest.exists() else declared_tables():
             read_rows(folder, experiment)
+        store.open()
+        if not manifest.exists():
+            empty = {"format_version": FORMAT_VERSION, "pieces": [], "runs": {}}
+            replace_together([(manifest, _as_json(empty))])
         yield store
+
+
+def _require_unused(folder: Path) -> None:
+    names = ["index.html", "tables", "figures", "exports"]
+    if (lock := folder / ".cache/lock").exists() and lock.stat().st_size:  # Locking empties it.
+        names.append(".cache/lock")
+    for name in names:
+        if (folder / name).exists():
+            raise FsdError(
+                f"{folder} has {name} but no run.json, so it is not a result folder. "
+                "Choose another --out."
+            )
 
 
 def add_pieces(
@@ -108,6 +119,7 @@ def add_pieces(
     """Replace these pieces' rows. One that failed keeps its earlier rows, and is marked."""
     manifest = read_manifest(folder)
     records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
+    tables = []
     for experiment in sorted({piece.experiment for piece in pieces}):
         rows = read_rows(folder, experiment)
         for piece in (piece for piece in pieces if piece.experiment == experiment):
@@ -125,13 +137,13 @@ def add_pieces(
                 rows += [{**piece.columns, **row} for row in piece.rows]
             outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
             records[experiment, key] = record | outcome
-        _write_rows(table_path(folder, experiment), sorted(rows, key=piece_key))
+        tables.append((table_path(folder, experiment), _as_csv(sorted(rows, key=piece_key))))
     runs = manifest["runs"] | {run_id: run}
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
     if former_names:
         manifest["former_names"] = manifest.get("former_names", {}) | dict(former_names)
-    _write_manifest(folder, manifest)
+    replace_together([*tables, (folder / "run.json", _as_json(manifest))])
 
 
 def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:
@@ -141,17 +153,15 @@ def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool
     return same_code and len(rows) == len(piece.rows) and same_rows
 
 
-def _write_rows(path: Path, rows: list[Row]) -> None:
+def _as_csv(rows: list[Row]) -> bytes | None:
     if not rows:
-        path.unlink(missing_ok=True)
-        return
+        return None
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()
 
 
-def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    with replacing(folder / "run.json") as scratch:
-        scratch.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+def _as_json(manifest: dict[str, Any]) -> bytes:
+    return (json.dumps(manifest, indent=1) + "\n").encode()

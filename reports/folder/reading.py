@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fsdbench.reports import ReportError
+from fsdbench.reports.folder.ownership import REPORT_RECORD
 from fsdbench.reports.folder.schema import (
     COMMON,
     STUDY,
@@ -25,6 +26,10 @@ FORMAT_VERSION = 1
 
 PIECE = [*STUDY, "estimator", "label", "options", "seed"]
 
+_REBUILD = (
+    "repeat the `fsdbench run` commands that filled the folder, with the same --out. The tables "
+    "keep their rows, and jobs that are in its .cache are not run again."
+)
 _KINDS = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -45,17 +50,29 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """
     path = folder / "run.json"
     if not path.is_file():
+        if has_results(folder):
+            raise ReportError(f"{folder} has results but no run.json. To rebuild it, {_REBUILD}")
         raise ReportError(f"{folder} is not a result folder: it has no run.json.")
     damaged = f"{path} is damaged"
-    if (version := read_json(path, Version, damaged).format_version) > FORMAT_VERSION:
-        raise ReportError(
-            f"{path} has format version {version}, and this fsdbench reads up to version "
-            f"{FORMAT_VERSION}. Upgrade fsdbench."
-        )
-    manifest = read_json(path, Manifest, damaged)
-    if lacking := {piece.run for piece in manifest.pieces} - manifest.runs.keys():
-        raise ReportError(f"{damaged}: it lacks the run {min(lacking)!r}.")
-    return dict(json.loads(path.read_bytes()))
+    try:
+        if (version := read_json(path, Version, damaged).format_version) <= FORMAT_VERSION:
+            manifest = read_json(path, Manifest, damaged)
+            if lacking := {piece.run for piece in manifest.pieces} - manifest.runs.keys():
+                raise ReportError(f"{damaged}: it lacks the run {min(lacking)!r}.")
+            return dict(json.loads(path.read_bytes()))
+    except ReportError as error:
+        advice = f"To rebuild it, rename or delete it, and {_REBUILD}"
+        raise ReportError(f"{str(error).removesuffix('.')}. {advice}") from error
+    raise ReportError(
+        f"{path} has format version {version}, and this fsdbench reads up to version "
+        f"{FORMAT_VERSION}. Upgrade fsdbench."
+    )
+
+
+def has_results(folder: Path) -> bool:
+    """Whether it has a raw table or a report of ours, with or without `run.json`."""
+    paths = [folder / REPORT_RECORD, *(table_path(folder, name) for name in declared_tables())]
+    return any(path.exists() for path in paths)
 
 
 def read_json(path: Path, model: type[_Model], complaint: str) -> _Model:

@@ -19,7 +19,7 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
 )
 _ENVIRONMENT.filters |= {
-    "embedded": lambda png: f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}",
+    "embedded": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
     "json": json.dumps,
     **{show.__name__: show for show in (text.nbytes, text.seconds)},
 }
@@ -37,9 +37,9 @@ def render_beside(code: Any, stem: str, **values: Any) -> str:
     return _ENVIRONMENT.from_string(source).render(macros | values)
 
 
-def write_page(path: Path, manifest: dict[str, Any], **values: Any) -> None:
-    html = render_beside(write_page, "page", runs=_provenance(manifest), **values)
-    path.write_text(html, encoding="utf-8", errors="backslashreplace")
+def render_page(manifest: dict[str, Any], **values: Any) -> bytes:
+    html = render_beside(render_page, "page", runs=_provenance(manifest), **values)
+    return html.encode(errors="backslashreplace")
 
 
 def _provenance(manifest: dict[str, Any]) -> list[dict[str, Any]]:

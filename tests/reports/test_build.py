@@ -1,8 +1,10 @@
 import folders
 import pandas as pd
 import pytest
+from disks import files_in, size_limit
 from folders import ANCHOR, CURVE, Page, continual, cost, fidelity, minimization
 
+from fsdbench.reports import ReportError
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.render.terminal import print_report
@@ -36,11 +38,27 @@ def test_the_fullest_profile_leads_and_a_redraw_changes_nothing(tmp_path):
     build_report(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
     assert tmp_path / "figures/figure-3a--digits-quick-euclidean.pdf" in before
-    (tmp_path / "figures/figure-3b.png").write_text("stale")
-    (tmp_path / "figures/mine.png").write_text("mine")
     build_report(tmp_path)
-    after = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
-    assert after == before | {tmp_path / "figures/mine.png": b"mine"}
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()} == before
+
+
+def test_a_users_files_stay_and_a_full_disk_keeps_the_earlier_report(tmp_path):
+    build_report(folders.write(tmp_path, fidelity("a", 2)))
+    names = ["figures/figure-3a--edited.pdf", "figures/figure-3b.png", "exports/table-1.tex"]
+    names += ["index.html", "tables/fidelity_scores.csv", "tables/cost_scores.csv"]
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    report = build_report(folders.write(tmp_path, fidelity("a", 3)))
+    assert {(tmp_path / name).read_text() for name in names} == {"mine"}
+    assert report.page == tmp_path / "index.new.html"
+    assert "fidelity_scores.new.csv" in str(report.summary)
+    scores = pd.read_csv(tmp_path / "tables/fidelity_scores.new.csv")
+    assert list(scores["factor"]) == pytest.approx([3])
+
+    before = files_in(folders.write(tmp_path, fidelity("a", 4)))
+    with pytest.raises(ReportError, match=r"figure-3a\.p..: File too large"), size_limit(15000):
+        build_report(tmp_path)
+    assert files_in(tmp_path) == before
 
 
 def test_a_folder_of_failures_still_gets_its_page(tmp_path):

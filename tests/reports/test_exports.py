@@ -26,14 +26,13 @@ def test_the_papers_schedule_is_no_reduction(tmp_path):
 
 def test_table_8_has_the_ablations_and_stale_tables_go(tmp_path):
     pieces = [*continual("bgln-s-var", [[90], [83, 100]]), *continual("ewc", [[90], [50, 100]])]
-    (exports := folders.write(tmp_path, *pieces) / "exports").mkdir()
-    for name in ("table-4.tex", "mine.tex"):
-        (exports / name).write_text("earlier")
-    build_report(tmp_path)
+    exports = tmp_path / "exports"
+    build_report(folders.write(tmp_path, *pieces))
     table = (exports / "table-8.md").read_text("utf-8")
     assert "| bgln-s-var | -7.00" in table
     assert "ewc" not in table
-    assert [(exports / name).exists() for name in ("table-4.tex", "mine.tex")] == [False, True]
+    build_report(folders.write(tmp_path, *(folders.skipped(piece, "No.") for piece in pieces)))
+    assert [(exports / name).exists() for name in ("table-8.tex", "claims.tex")] == [False, True]
 
 
 def test_a_table_keeps_the_pages_cautions(tmp_path):

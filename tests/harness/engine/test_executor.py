@@ -42,7 +42,8 @@ class Recorder:
         self.moments.append("+".join(job.name for job in self.running))
         ended = min(self.running, key=lambda job: job.name == "slow")
         self.running.remove(ended)
-        return [(ended.key, Outcome("failed" if ended.name == "bad" else "done"))]
+        status = {"bad": "failed", "refused": "skipped"}.get(ended.name, "done")
+        return [(ended.key, Outcome(status))]
 
 
 def test_a_job_waits_for_its_needs_only_and_timings_come_last_and_singly():
@@ -57,3 +58,10 @@ def test_a_job_waits_for_its_needs_only_and_timings_come_last_and_singly():
     assert backend.moments == [*together, "slow", "t1", "sum", "t2"]
     failed = [job.name for job in jobs if outcomes[job.key].status == "failed"]
     assert failed == ["bad", "orphan", "heir"]
+
+
+def test_a_skip_does_not_hide_a_failure_from_a_job_that_needs_both():
+    needs = Step("refused"), Step("bad")
+    both = Step("both", needs)
+    outcomes = dict(_in_order({job.key: job for job in (*needs, both)}, Recorder()))
+    assert outcomes[both.key].status == "failed"

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from digits import idx
+from digits import ROOT, idx
+from disks import files_in, size_limit
 from PIL import Image
 from plugins import write_plugin
 from scipy import stats
@@ -143,7 +144,7 @@ def test_enough_checkpoints_give_correlations_and_figure_3a(measure, tmp_path):
     assert f"{expected['spearman']:.4f}" in measure(others=STEPS, estimators="weights").out
 
     assert measure("--out", "out", others=STEPS[:4]).status == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"measure.json", "measure.csv"}
+    assert set(files_in(tmp_path / "out")) == {"measure.json", "measure.csv", ".fsdbench-measure"}
 
 
 def test_a_number_depends_on_the_seed_but_not_on_what_else_is_measured(measure):
@@ -310,3 +311,51 @@ def test_the_users_text_stays_text(measure, tmp_path):
     rows = json.loads((tmp_path / "out/measure.json").read_text())["rows"]
     assert [row["other"] for row in rows] == names
     assert (tmp_path / "out/figure-3a.pdf").read_bytes().startswith(b"%PDF")
+
+
+class TestOut:
+    EARLIER = ROOT / "tests/fixtures/measure-v1"
+
+    @pytest.mark.parametrize("after_a_measurement", [False, True])
+    @pytest.mark.parametrize("name", ["measure.csv", "measure.json", "figure-3a.pdf"])
+    def test_a_users_file_stops_it_before_any_work(
+        self, measure, tmp_path, name, after_a_measurement
+    ):
+        if after_a_measurement:
+            assert measure("--out", ".").status == 0
+        mine = (self.EARLIER / name).read_bytes() if name != "measure.json" else b"{}"
+        (tmp_path / name).write_bytes(mine)
+        before = files_in(tmp_path)
+        done = measure("--out", ".")
+        assert (done.status, files_in(tmp_path)) == (2, before)
+        assert f"would replace {name}" in done.err
+        assert "Measuring" not in done.err
+
+    def test_its_own_input_is_refused_under_any_name(self, measure, tmp_path):
+        measure("--out", "out")
+        (tmp_path / "link.csv").symlink_to("out/measure.csv")
+        done = measure("--out", "out", "--data", "link.csv")
+        assert done.status == 2
+        assert "measure.csv is an input" in done.err
+
+    def test_files_without_a_record_are_replaced_and_kept(self, measure, tmp_path):
+        out = shutil.copytree(self.EARLIER, tmp_path / "out")
+        assert "kept in out/replaced-1" in measure("--out", "out").err
+        assert files_in(out / "replaced-1") == files_in(self.EARLIER)
+        assert sorted(path.name for path in out.glob("[mf]*")) == ["measure.csv", "measure.json"]
+
+    def test_a_full_disk_keeps_the_earlier_results(self, measure, tmp_path):
+        measure("--out", "out")
+        before = files_in(tmp_path / "out")
+        with size_limit(3000):
+            done = measure("--out", "out", others=STEPS[:4], estimators="exact,weights")
+        assert (done.status, files_in(tmp_path / "out")) == (2, before)
+        assert "Cannot write out/measure.json" in done.err
+
+    def test_a_failure_keeps_the_earlier_values(self, measure, tmp_path):
+        for code, status in (("", 0), ("raise MemoryError", 1), ("raise MemoryError", 1)):
+            plugin = write_plugin(tmp_path / "p.py", summarize=code)
+            done = measure("--out", "out", "--plugin", plugin, estimators="first-rows")
+            assert done.status == status
+        assert list(pd.read_csv("out/replaced-1/measure.csv")["status"]) == ["done"]
+        assert not (tmp_path / "out/replaced-2").exists()

@@ -3,12 +3,16 @@
 import json
 import shutil
 
+import folders
 import pandas as pd
 import pytest
 from digits import write_digits
+from disks import files_in, size_limit
 from plugins import write_plugin
 
+from fsdbench.estimators import FsdError
 from fsdbench.harness.runs.results import claim
+from fsdbench.reports import ReportError
 
 
 @pytest.fixture
@@ -118,12 +122,18 @@ def test_a_failure_costs_the_others_nothing_and_is_never_stored(
     assert "1 jobs to run" in again.err
 
 
-def test_a_failed_rerun_keeps_earlier_rows_and_a_repair_clears_it(run, table, statuses, tmp_path):
+@pytest.mark.parametrize("fault", ["1 / 0", "raise MemoryError", "raise torch.OutOfMemoryError"])
+def test_a_failed_rerun_keeps_earlier_rows_and_a_repair_clears_it(
+    run, table, statuses, tmp_path, fault
+):
     arguments = ["fidelity", "--estimators", "first-rows", "--plugin", tmp_path / "p.py"]
-    for code, status in (("", "done"), ("1 / 0", "failed"), ("1 / 1", "done")):
+    tables = []
+    for code, status in (("", "done"), (fault, "failed"), ("1 / 1", "done")):
         write_plugin(tmp_path / "p.py", summarize=code)
-        run(*arguments)
+        assert run(*arguments).status == (status == "failed")
         assert (statuses()["first-rows"][0], len(table())) == (status, 4)
+        tables.append(table())
+    assert tables[1].equals(tables[0])
 
 
 def test_a_failed_anchor_fails_what_needs_it(run, statuses, monkeypatch):
@@ -168,3 +178,54 @@ def test_a_damaged_table_stops_the_run_before_any_work(run, tmp_path):
     assert done.status == 2
     assert "cut short" in done.err
     assert "jobs to run" not in done.err
+
+
+@pytest.mark.parametrize("kept", [0, 300])
+def test_the_advice_on_a_damaged_run_json_works(run, command, tmp_path, kept):
+    commands = [("fidelity", "--estimators", name) for name in ("ewc", "ntk")]
+    for arguments in commands:
+        run(*arguments)
+    out = tmp_path / "out"
+    before = files_in(out)
+    (out / "run.json").write_bytes(before["run.json"][:kept])
+    for done in (run(*commands[0]), command("report", out)):
+        assert done.status == 2
+        assert "rename or delete it, and repeat the `fsdbench run` commands" in done.err
+    (out / "run.json").unlink()
+    assert "repeat the `fsdbench run` commands" in command("report", out).err
+    assert "0 jobs to run" in run(*commands[0]).err
+    assert "does not have the rows that run.json lists for ntk" in str(folders.notes_of(out))
+    assert "0 jobs to run" in run(*commands[1]).err
+    assert files_in(out) == before
+
+
+def test_a_full_disk_leaves_the_tables_and_run_json_in_step(tmp_path):
+    before = files_in(folders.write(tmp_path, folders.cost("a", 9)))
+    with pytest.raises(ReportError, match=r"run\.json: File too large"), size_limit(3000):
+        folders.write(tmp_path, folders.cost("a", 7), notes=["long" * 1000])
+    assert files_in(tmp_path) == before
+
+
+def test_a_users_own_cache_folder_loses_nothing(tmp_path):
+    (cache := tmp_path / ".cache").mkdir()
+    for name in (".gitignore", ".download.partial", f".{'a' * 32}.partial", "lock"):
+        (cache / name).write_text("mine")
+    with pytest.raises(FsdError, match=r"has \.cache/lock"), claim(tmp_path):
+        pass
+    (cache / "lock").rename(cache / "moved")
+    with claim(tmp_path):
+        kept = {name for name, content in files_in(cache).items() if content == b"mine"}
+    assert kept == {".gitignore", ".download.partial", "moved"}
+
+
+@pytest.mark.parametrize("content", ["[project]\nname = 'mine'\n", '{"mine": 1}'])
+@pytest.mark.parametrize("name", ["file", "file/below"])
+def test_tune_and_baseline_refuse_a_users_file_before_any_work(command, tmp_path, content, name):
+    (tmp_path / "file").write_text(content)
+    path, out = tmp_path / name, tmp_path / "out"
+    where = ["--dataset", "split-mnist-5k", "--out", out]
+    for arguments in (["tune", *where, "--tuned", path], ["baseline", path, "--accept"]):
+        done = command(*arguments, "--estimators", "si")
+        assert (done.status, done.out) == (2, "")
+        assert str(path) in done.err
+    assert files_in(tmp_path) == {"file": content.encode()}
