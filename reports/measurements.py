@@ -203,7 +203,8 @@ def _as_csv(records: list[dict[str, Any]]) -> bytes:
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
 
     cells = [{name: cell(value) for name, value in record.items()} for record in records]
-    return pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n").encode()
+    table: str = pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
+    return table.encode()
 
 
 def _draw(result: Measurement) -> tuple[bytes, bytes]:

@@ -13,7 +13,7 @@ from fsdbench.reports.folder.writing import replace_together
 REPORT_RECORD, MEASURE_RECORD = ".fsdbench-report", ".fsdbench-measure"
 
 _HEADING = "# fsdbench wrote these files. It replaces or removes one only if its checksum fits.\n"
-_ENTRY = re.compile(r"^([0-9a-f]{16}) ((?:\w+/)?\w[\w .+-]*)$", re.MULTILINE)
+_ENTRY = re.compile(r"^([0-9a-f]{16}) ((?:\w+/)?[^/\\:\n]+)$", re.MULTILINE)
 
 # What the files of releases without a record have in them. An edited copy has it too.
 _MARKS = {
