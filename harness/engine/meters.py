@@ -6,17 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from fsdbench.estimators.basics.footprint import tensors_in
-
-_aten = torch.ops.aten
-# torch's table has matrix products, convolutions and attention, but not these.
-_VECTOR_PRODUCTS = {_aten.mv: 0, _aten.dot: 0, _aten.addmv: 1}
-_REDUCTIONS = {_aten.sum, _aten.mean, _aten.linalg_vector_norm, _aten._softmax, _aten._log_softmax}
-_COPIES = {_aten.clone, _aten.copy_, _aten._to_copy}
+from fsdbench.harness.engine.flops import count_flops
 
 
 class Meter(TorchDispatchMode):
@@ -42,8 +35,12 @@ class Meter(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # There, `linear` and the like arrive in one piece.
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         result = func(*args, **kwargs)
-        self.flops += _flops(func, args, kwargs, result)
+        self.flops += count_flops(func, args, kwargs, result)
         if self._gpu:
             self.peak_nbytes = torch.cuda.max_memory_allocated(self._gpu) - self._allocated_before
             return result
@@ -66,19 +63,6 @@ def _storages(value: object) -> list[torch.UntypedStorage]:
         for tensor in tensors_in(value)
         if tensor.layout == torch.strided and not tensor.is_meta and not tensor._is_zerotensor()
     ]
-
-
-def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    packet = func.overloadpacket
-    if packet in flop_registry:
-        return int(flop_registry[packet](*args, **kwargs, out_val=result))
-    if packet in _VECTOR_PRODUCTS:
-        return 2 * int(args[_VECTOR_PRODUCTS[packet]].numel())
-    if not isinstance(result, Tensor) or not result.is_floating_point() or result.is_meta:
-        return 0
-    if packet in _REDUCTIONS:
-        return int(args[0].numel())
-    return result.numel() if torch.Tag.pointwise in func.tags and packet not in _COPIES else 0
 
 
 def work_clock(device: torch.device) -> float:
