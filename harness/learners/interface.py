@@ -26,6 +26,7 @@ from fsdbench.estimators.core.interface import State, under
 from fsdbench.harness.models.heads import Head
 from fsdbench.harness.training.loop import (
     Decay,
+    adam,
     descend,
     hold_buffers,
     outputs_of,
@@ -192,7 +193,7 @@ class Learner(Schedule, ABC):
         if isinstance(parameters, torch.optim.Optimizer):
             optimizer = parameters
         else:
-            optimizer = torch.optim.Adam(list(parameters), self.lr, fused=True)
+            optimizer = adam(parameters, self.lr)
         per_epoch = math.ceil(len(examples.inputs) / self.batch_size)
         steps = max(self.epochs * per_epoch, self.least_steps)
         seed = derive_seed(scenario.seed, "batches", task)

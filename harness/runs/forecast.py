@@ -13,6 +13,7 @@ from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import STEP_ROWS
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.meters import best_seconds
+from fsdbench.harness.training.loop import adam
 
 _OVERHEAD = 1.5
 """Of gathering batches, checking and testing."""
@@ -37,7 +38,7 @@ class Forecast:
         inputs = first.inputs[torch.arange(STEP_ROWS) % len(first.inputs)].to(self._device)
         if inputs.is_floating_point():
             inputs = inputs.to(placement(network)[0])
-        optimizer = torch.optim.Adam(network.parameters(), 0, fused=True)
+        optimizer = adam(network.parameters(), 0)
 
         def step() -> None:
             optimizer.zero_grad()

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -70,9 +70,24 @@ def train(
             value = loss_of(loss, model(batch.inputs), batch.labels)
         return value if penalty is None else value + penalty(model)
 
-    optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
+    optimizer = adam(model.parameters(), lr)
     batches = shuffled_batches(examples, batch_size, seed, model)
     return (step for step in descend(optimizer, objective, batches, max(stops)) if step in stops)
+
+
+def adam(parameters: Iterable[Tensor] | Iterable[dict[str, Any]], lr: float) -> torch.optim.Adam:
+    """Fused where that is right: the kernel takes the values to lie in memory without gaps.
+
+    For a parameter that is a slice, such as `weight[:, :3]`, it would update other values.
+    """
+    given: list[Any] = list(parameters)
+    tensors = [p for item in given for p in (item["params"] if isinstance(item, dict) else [item])]
+    can_fuse = all(
+        p.is_floating_point() and p.stride() == torch.empty_like(p).stride()
+        for p in tensors
+        if p.requires_grad
+    )
+    return torch.optim.Adam(given, lr, fused=can_fuse or None)
 
 
 def descend(

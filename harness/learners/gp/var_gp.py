@@ -14,7 +14,6 @@ several heads, each has GPs of its own, and they share just h.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -39,6 +38,7 @@ from fsdbench.harness.learners.interface import (
     finish,
     register_learner,
 )
+from fsdbench.harness.training.loop import adam
 
 
 class Variables(NamedTuple):
@@ -99,7 +99,7 @@ class VarGp(Learner):
             {"params": [variables.inputs, variables.means, variables.raw_factors]},
             {"params": [variables.hyper_mean, variables.hyper_log_variance], "lr": self.kernel_lr},
         ]
-        new_optimizer = Yogi if self.optimizer == "yogi" else partial(torch.optim.Adam, fused=True)
+        new_optimizer = Yogi if self.optimizer == "yogi" else adam
         finish(self.descend(new_optimizer(groups, self.lr), objective, examples, task, scenario))
         inputs, means, factors = variables.inducing()
         learned = {
