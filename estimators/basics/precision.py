@@ -1,7 +1,16 @@
-"""Half precision suits a network's weights, but not sums and statistics."""
+"""Half precision suits a network's weights, but not sums, statistics or small differences."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+# torch's `fp32_precision` switches. One that is "none" follows the "all" above it.
+_SWITCHES = [
+    ("generic", "all"),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -11,3 +20,32 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Within it, float32 products keep all their bits. Afterwards torch's switches are as before.
+
+    By default a GPU convolves with 10 bits, which swamps a small distance. torch has an older and
+    a newer set of switches for this, and raises on reading the older while the two disagree.
+    """
+    cudnn, newer = torch.backends.cudnn, {}
+    algorithms = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+    for switch in _SWITCHES:
+        newer[switch] = torch._C._get_fp32_precision_getter(*switch)
+        torch._C._set_fp32_precision_setter(*switch, "none")
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        convolutions = cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with the newer switches, which are now off.
+        convolutions = True
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = algorithms
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = convolutions
+        for switch, value in newer.items():
+            torch._C._set_fp32_precision_setter(*switch, value)

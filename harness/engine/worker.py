@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.plugins import Snapshot, restore
@@ -69,10 +70,16 @@ def fixed_conditions() -> Iterator[None]:
     torch.set_default_dtype(torch.float32)
     # Adam's averages for dead units decay to subnormal numbers, which slow a CPU severalfold.
     torch.set_flush_denormal(True)
-    # By default, a GPU's convolutions round to 10 bits and vary from run to run.
-    cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     try:
-        with threadpool_limits(THREADS), private_randomness(0), torch.enable_grad(), cudnn:
+        with (
+            threadpool_limits(THREADS),
+            private_randomness(0),
+            torch.enable_grad(),
+            full_precision(),
+        ):
+            # By default, a GPU's convolutions vary from run to run.
+            cudnn = torch.backends.cudnn
+            cudnn.enabled, cudnn.benchmark, cudnn.deterministic = True, False, True
             yield
     finally:
         torch.set_flush_denormal(False)

@@ -3,8 +3,7 @@
 import dataclasses
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +17,7 @@ from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
+from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
@@ -83,7 +83,7 @@ def run_measurement(request: Request, say: Say) -> Measurement:
     )
     note(*data.notes)
     inputs, labels = _split(request, data)
-    with _full_precision():
+    with full_precision():
         inputs, remarks = shape_for(
             pairs.anchor,
             inputs,
@@ -225,14 +225,3 @@ def _estimates(
             rows[index] = stopped(row, error)
     pairs.forget()
     return rows
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """By default a GPU convolves with 10 bits of mantissa, which swamps a small distance."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before

@@ -17,6 +17,7 @@ from torch import nn
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.harness.identity.code import Code
 
@@ -180,7 +181,8 @@ def _root(path: Path) -> Path:
 def _as_script(path: Path, working_folder: Path) -> Iterator[None]:
     """The user's code finds its neighbours first, sees no flags of ours, and prints to stderr.
 
-    Afterwards its folders stay last on the path, for imports inside `forward`.
+    Afterwards its folders stay last on the path, for imports inside `forward`. What it did to
+    torch's global settings is undone.
     """
     folders = [str(folder) for folder in (_root(path), path.parent, working_folder)]
     sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
@@ -188,7 +190,7 @@ def _as_script(path: Path, working_folder: Path) -> Iterator[None]:
     sys.argv = [str(path)]
     sys.path.insert(0, folders[0])
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), full_precision():
             yield
     finally:
         sys.path.remove(folders[0])
