@@ -9,13 +9,15 @@ Names load on first use, so that importing `FsdError` does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.errors import FarOffWarning, FsdError, Unsupported
 
 if TYPE_CHECKING:
     from fsdbench.estimators.basics.plugins import load_plugin
     from fsdbench.estimators.core.catalog import available, create, register
     from fsdbench.estimators.core.fitting import fit
     from fsdbench.estimators.core.interface import Context, Estimator, State
+    from fsdbench.estimators.core.reference import Reliability
+    from fsdbench.estimators.core.reliability import reliability
     from fsdbench.estimators.core.sampled import Probe, SampledEstimator
     from fsdbench.estimators.core.summary import Summary, load
     from fsdbench.estimators.core.together import estimate_together, total_nbytes
@@ -32,6 +34,7 @@ else:
         "Influence": "influence.response",
         "OutputDistance": "distances",
         "Probe": "core.sampled",
+        "Reliability": "core.reference",
         "SampledEstimator": "core.sampled",
         "State": "core.interface",
         "Summary": "core.summary",
@@ -43,6 +46,7 @@ else:
         "load_plugin": "basics.plugins",
         "register": "core.catalog",
         "register_distance": "distances",
+        "reliability": "core.reliability",
         "self_influence": "influence.scores",
         "total_nbytes": "core.together",
         "true_fsd": "core.truth",
@@ -61,10 +65,12 @@ __all__ = [
     "Batches",
     "Context",
     "Estimator",
+    "FarOffWarning",
     "FsdError",
     "Influence",
     "OutputDistance",
     "Probe",
+    "Reliability",
     "SampledEstimator",
     "State",
     "Summary",
@@ -77,6 +83,7 @@ __all__ = [
     "load_plugin",
     "register",
     "register_distance",
+    "reliability",
     "self_influence",
     "total_nbytes",
     "true_fsd",

@@ -29,6 +29,10 @@ class Unsupported(FsdError):
     """This estimator cannot handle this network, data or distance. The harness records a skip."""
 
 
+class FarOffWarning(UserWarning):
+    """A fit has checked its estimates against the true FSD, and found them far off."""
+
+
 def describe(error: BaseException) -> str:
     """An exception as one message: ours speak for themselves, others need their type."""
     if isinstance(error, ValidationError):

@@ -67,6 +67,11 @@ class Distance:
         precise = self._mean(z0.detach().double(), z1.detach().double())
         return value + (precise - value.detach()).nan_to_num(0, 0, 0).to(dtype)
 
+    def per_example(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """The terms of the mean that a call gives, in float64 on the CPU."""
+        z0, z1 = (self._arranged(z.cpu().double()) for z in (anchor_outputs, outputs))
+        return self.definition.pointwise(z0, z1).reshape(len(z0), -1).sum(1)
+
     def _mean(self, z0: Tensor, z1: Tensor) -> Tensor:
         z0, z1 = self._arranged(z0), self._arranged(z1)
         if self.provides("_total"):

@@ -12,7 +12,9 @@ input values. The state, in which the first three take a byte a value:
     residual      (d,)                τ: the standard deviations that B leaves
     roughness     (K,)                ρ
     share         (K,)
-    origin, exponent                  see `subspace.Frame`; and for CNNs, the state of `texture`
+    origin, exponent                  see `subspace.Frame`
+
+The modules `texture` and `quantiles` may add to the state, and then transform each draw.
 """
 
 from dataclasses import dataclass
@@ -22,19 +24,13 @@ from torch import nn
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.mixture.draws import draw_inputs, expand
-from fsdbench.estimators.mixture.fit import fit_mixture
-from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
-from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Shape, choose_sizes
-from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
-from fsdbench.estimators.mixture.tuning import tune
-from fsdbench.estimators.networks.handling import forward
-from fsdbench.estimators.statistics.strata import Classes
+from fsdbench.estimators.mixture.candidates import Candidates
+from fsdbench.estimators.mixture.draws import draw_probe, expand
+from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Wishes
 
 
 @register("mixture")
@@ -42,7 +38,7 @@ from fsdbench.estimators.statistics.strata import Classes
 class Mixture(SampledEstimator):
     """Low-rank Gaussian mixture inputs, through both real networks."""
 
-    version = 1
+    version = 2
     fit_cost = 8
     keeps_examples = False
     inputs_only = True
@@ -65,24 +61,11 @@ class Mixture(SampledEstimator):
             raise Unsupported(
                 f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use coreset."
             )
-        d, itemsize = sample[0].numel(), wide(context.dtype).itemsize
-        textured, classes = wants_texture(anchor, sample), Classes.of(data, context.device)
-        fixed = (itemsize + 2) * d + UNIT_NBYTES
-        fixed += texture_nbytes(sample.shape[1], itemsize) if textured else 0
-        shape = Shape(d, data.count(), len(classes.counts), fixed)
-        sizes = choose_sizes(shape, self.budget, self.basis, self.components, self.rank)
-        state = fit_mixture(data, classes, sizes, context)
-        return tune(state, anchor, data, context) if textured else state
+        wishes = Wishes(self.budget, self.basis, self.components, self.rank)
+        return Candidates(wishes, anchor, data, context).best()
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"expanded": expand(state, context)}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        inputs = draw_inputs(context.cache["expanded"], self.samples, context).to(context.dtype)
-        outputs = forward(anchor, inputs)
-        if outputs.isnan().any():
-            raise Unsupported(
-                "The anchor gives NaN on drawn inputs, which can leave the data's range. Does it "
-                "take a root or a logarithm of them? Use coreset."
-            )
-        return Probe(inputs, outputs)
+        return draw_probe(context.cache["expanded"], anchor, self.samples, context)

@@ -36,7 +36,9 @@ def identities(points: Tensor) -> Tensor:
 
 def _apportion(sizes: Tensor, count: int) -> list[int]:
     """One group for each class, and the rest in proportion."""
-    edges = (sizes.cumsum(0).double() / sizes.sum() * (count - len(sizes))).round().long()
+    edges = (
+        (sizes.cumsum(0).cpu().double() / int(sizes.sum()) * (count - len(sizes))).round().long()
+    )
     quotas: list[int] = (1 + edges.diff(prepend=edges.new_zeros(1))).tolist()
     return quotas
 
@@ -61,7 +63,7 @@ def _merge_small(points: Tensor, groups: Tensor) -> Tensor:
     sums = points.new_zeros(len(rows), points.shape[1]).index_add_(0, groups, points)
     ids = identities(points)
     pairs = torch.stack([groups, ids], 1).unique(dim=0)
-    sizes = pairs[:, 0].bincount().double()
+    sizes = pairs[:, 0].bincount().float()
     for _ in range(len(rows) - 1):
         small = int(sizes.argmin())
         if sizes[small] >= MIN_MEMBERS:

@@ -1,13 +1,17 @@
 """Drawing inputs from a mixture. `__init__.py` describes the model and its state."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.core.sampled import Probe
+from fsdbench.estimators.mixture.quantiles import apply_quantiles
 from fsdbench.estimators.mixture.quantized import dequantize
 from fsdbench.estimators.mixture.subspace import Frame
 from fsdbench.estimators.mixture.texture import apply_texture
+from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.statistics.strata import stratified
 
 # Numbers to hold at a time: of gathered factors, and of images whose texture is worked on.
@@ -23,6 +27,17 @@ def expand(state: State, context: Context) -> State:
         "residual": dequantize(state, "residual", dtype).mul_(unit),
         "components": dequantize(state, "components", dtype),
     }
+
+
+def draw_probe(expanded: State, anchor: nn.Module, samples: int, context: Context) -> Probe:
+    inputs = draw_inputs(expanded, samples, context).to(context.dtype)
+    outputs = forward(anchor, inputs)
+    if outputs.isnan().any():
+        raise Unsupported(
+            "The anchor gives NaN on drawn inputs, which can leave the data's range. Does it "
+            "take a root or a logarithm of them? Use coreset."
+        )
+    return Probe(inputs, outputs)
 
 
 def draw_inputs(
@@ -52,6 +67,8 @@ def draw_inputs(
         order = torch.randperm(len(inputs), generator=context.generator, device=context.device)
         inputs = inputs[order[1:]]
     inputs = inputs.reshape(samples, *expanded["origin"].shape)
+    if "quantiles/values" in expanded:
+        return apply_quantiles(expanded, inputs, context)
     if "texture/field" not in expanded:
         return inputs
     pieces = inputs.split(max(1, _PIECE // inputs[0].numel()))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
@@ -47,10 +48,11 @@ def fit_mixture(data: Batches, classes: Classes, sizes: Sizes, context: Context)
     rank = min(sizes.rank, len(basis))
     rows = torch.stack([_component(points[group], rank) for group in members]) / lengths
     missed = torch.stack([projected.missed[group].mean() for group in members])
+    residual = quantize("residual", projected.variance.sqrt())
     return (
         state
         | quantize("components", rows)
-        | quantize("residual", projected.variance.sqrt())
+        | {name: value.to(basis.device) for name, value in residual.items()}
         | {
             "origin": frame.origin,
             "exponent": frame.exponent,
@@ -64,11 +66,10 @@ def _project(
     data: Batches, classes: Classes, frame: Frame, basis: Tensor, context: Context
 ) -> _Projection:
     """Least-squares coordinates, sorted, so that the order of the rows changes no component."""
-    solver = torch.linalg.pinv((basis @ basis.T).double(), hermitian=True, rtol=1e-9).to(
-        basis.dtype
-    )
+    solver = torch.linalg.pinv(double(basis @ basis.T), hermitian=True, rtol=1e-9)
+    solver = solver.to(basis.dtype).to(basis.device)
     chance = _MAX_COORDINATES / (len(basis) * data.count())
-    squares, held = torch.zeros_like(basis[0], dtype=torch.float64), []
+    squares, held = double_zeros(basis, basis.shape[1]), []
     for inputs, labels in data:
         rows = piece_rows(inputs)
         class_pieces = classes.index(inputs, labels).split(rows)
@@ -76,7 +77,7 @@ def _project(
             x = frame.measure(piece)
             coordinates = x @ basis.T @ solver
             missed = x.addmm_(coordinates, basis, alpha=-1).square_()
-            squares += missed.sum(0)
+            add_to(squares, missed.sum(0))
             kept = torch.rand(len(x), generator=context.generator, device=x.device) < chance
             held.append((coordinates[kept], indices[kept], missed.sum(1)[kept]))
     coordinates, indices, missed = (torch.cat(column) for column in zip(*held, strict=True))
@@ -90,7 +91,7 @@ def _component(points: Tensor, rank: int) -> Tensor:
     Factors beyond half the number of points stay zero: with more, they would span the points.
     """
     mean = points.mean(0)
-    centred = (points - mean).double() / len(points) ** 0.5
+    centred = double(points - mean) / len(points) ** 0.5
     used = min(rank, len(points) // 2)
     factors = centred.new_zeros(rank, centred.shape[1])
     if used and len(points) < centred.shape[1]:
@@ -99,4 +100,5 @@ def _component(points: Tensor, rank: int) -> Tensor:
         variances, axes = torch.linalg.eigh(centred.T @ centred)
         factors[:used] = (axes * variances.clamp_min(0).sqrt())[:, -used:].T.flip(0)
     left = (centred.square().sum(0) - factors.square().sum(0)).clamp_min(0).sqrt()
-    return torch.cat([mean[None], left[None], with_fixed_signs(factors)]).to(points.dtype)
+    spreads = torch.cat([left[None], with_fixed_signs(factors)]).to(points.dtype)
+    return torch.cat([mean[None], spreads.to(points.device)])

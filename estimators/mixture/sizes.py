@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
@@ -17,6 +18,19 @@ _EXAMPLES_PER_COMPONENT = 25
 _MAX_BASIS_VALUES = 2**26
 # A share and a roughness.
 _COMPONENT_NBYTES = 8
+
+
+class Wishes(NamedTuple):
+    """The estimator's options. Those that are None are chosen here."""
+
+    budget: int | None
+    basis: int | None
+    components: int | None
+    rank: int | None
+
+    def limit(self, values: int) -> int:
+        """The budget for inputs of so many values."""
+        return DEFAULT_EXAMPLES * 4 * values if self.budget is None else self.budget
 
 
 @dataclass(frozen=True)
@@ -43,11 +57,9 @@ class Shape:
         return self.fixed_nbytes + basis + sizes.components * component
 
 
-def choose_sizes(
-    shape: Shape, budget: int | None, basis: int | None, components: int | None, rank: int | None
-) -> Sizes:
-    """Fill in the sizes that are None. Given ones override the default budget, but no other."""
-    limit = DEFAULT_EXAMPLES * 4 * shape.values if budget is None else budget
+def choose_sizes(shape: Shape, wishes: Wishes) -> Sizes:
+    """Explicit sizes override the default budget. They must fit an explicit one."""
+    (budget, basis, components, rank), limit = wishes, wishes.limit(shape.values)
     # With as many directions as examples, the basis would span them.
     max_basis = min(shape.values, max(1, shape.examples // 2))
     if basis is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batches
@@ -33,15 +34,15 @@ class Frame:
     def of(cls, data: Batches, context: Context) -> "Frame":
         """Takes one pass."""
         first = data.sample()[0]
-        low, high, total = first, first, torch.zeros_like(first, dtype=torch.float64)
+        low, high, total = first, first, double_zeros(first, *first.shape)
         for inputs in _pieces(data):
             low, high = low.minimum(inputs.amin(0)), high.maximum(inputs.amax(0))
-            total += inputs.sum(0, dtype=torch.float64)
-        low, high = low.double(), high.double()
+            total += inputs.to(total.device).sum(0, dtype=torch.float64)
+        low, high = double(low), double(high)
         exponent = (high - low).log2().nan_to_num(0, 0, 0).round().clamp(-126, 126)
         # The clamp gives a constant input its very value, and so a variance of exactly zero.
-        origin = (total / data.count()).clamp(low, high)
-        return cls(origin.to(wide(context.dtype)), exponent.flatten().to(torch.int8))
+        origin = (total / data.count()).clamp(low, high).to(wide(context.dtype))
+        return cls(origin.to(first.device), exponent.flatten().to(torch.int8).to(first.device))
 
     @property
     def unit(self) -> Tensor:
@@ -68,13 +69,13 @@ def principal_axes(data: Batches, frame: Frame, count: int, context: Context) ->
             span = torch.linalg.qr(image).Q
             del image
             image = _covariance_times(data, frame, span)
-        variances, rotation = torch.linalg.eigh((span.T @ image).double())
-        axes = span @ rotation.to(dtype)
+        variances, rotation = torch.linalg.eigh(double(span.T @ image))
+        axes = span @ rotation.to(dtype).to(span.device)
     variances, axes = variances[-count:].flip(0), axes[:, -count:].T.flip(0)
     # The rest is rounding error.
     kept = max(1, int((variances > 1e-6 * variances[0]).sum()))
-    axes = axes[:kept].mul_(variances[:kept, None].clamp_min(0).sqrt().to(axes.dtype))
-    return with_fixed_signs(axes).to(dtype)
+    spreads = variances[:kept, None].clamp_min(0).sqrt().to(axes.dtype).to(axes.device)
+    return with_fixed_signs(axes[:kept].mul_(spreads)).to(dtype).to(context.device)
 
 
 def with_fixed_signs(vectors: Tensor) -> Tensor:
@@ -84,10 +85,10 @@ def with_fixed_signs(vectors: Tensor) -> Tensor:
 
 def _covariance_times(data: Batches, frame: Frame, span: Tensor | None) -> Tensor:
     d = frame.origin.numel()
-    total = frame.origin.new_zeros(d, d).double() if span is None else torch.zeros_like(span)
+    total = double_zeros(frame.origin, d, d) if span is None else torch.zeros_like(span)
     for x in map(frame.measure, _pieces(data)):
         if span is None:
-            total += x.T @ x
+            add_to(total, x.T @ x)
         else:
             total.addmm_(x.T, x @ span)
     return total.div_(data.count())

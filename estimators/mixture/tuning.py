@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.progress import track
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import draw_inputs, expand
@@ -54,7 +55,7 @@ def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> St
         }
 
     optimizer = torch.optim.Adam(tuned)
-    for step in range(_STEPS):
+    for step in track(range(_STEPS), "tuning"):
         drawn = draw_inputs(expanded | changes(), rows, context, logarithms.exp())
         loss = _mismatch(_response(anchor, drawn.to(context.dtype)), target)
         if not (loss.requires_grad and loss.isfinite()):

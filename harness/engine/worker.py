@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch
 from joblib.externals.loky.backend.reduction import dumps
 from threadpoolctl import threadpool_limits
 
-from fsdbench.estimators import FsdError, Unsupported
+from fsdbench.estimators import FarOffWarning, FsdError, Unsupported
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
@@ -37,7 +38,8 @@ class Outcome:
 def run_job(job: Job, store: JobStore) -> Outcome:
     """Only a finished job is stored."""
     try:
-        with fixed_conditions():
+        # Experiments try small budgets on purpose, and report each estimator's error themselves.
+        with fixed_conditions(), warnings.catch_warnings(action="ignore", category=FarOffWarning):
             store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
         return Outcome("skipped", str(refusal))

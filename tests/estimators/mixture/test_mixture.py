@@ -164,7 +164,7 @@ def test_what_gaussians_cannot_stand_for_is_refused():
             return super().forward(x.log())
 
     with pytest.raises(Unsupported, match="NaN on drawn inputs"):
-        fit("mixture", Logarithm(3, 2), torch.rand(99, 3) ** 4 + 1e-6)(Logarithm(3, 2))
+        fit("mixture", Logarithm(3, 2), torch.rand(30, 3) ** 4 + 1e-6)
     with pytest.raises(Unsupported, match=r"torch\.int64"):
         fit("mixture", nn.Embedding(9, 2), torch.randint(9, (50, 3)))
 

@@ -6,9 +6,12 @@ from problems import moved
 from torch import nn
 from torch.nn import functional
 
-from fsdbench.estimators import Context, fit, load, mixture, true_fsd
+from fsdbench.estimators import Context, fit, load, true_fsd
 from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.mixture import candidates
 from fsdbench.estimators.mixture.texture import apply_texture
+
+pytestmark = pytest.mark.filterwarnings("ignore::fsdbench.estimators.FarOffWarning")
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +50,7 @@ def test_the_field_has_the_stated_spread_and_mean_square():
 
 def test_tuning_brings_the_response_and_the_estimate_nearer(problem, monkeypatch):
     anchor, images, tuned = problem
-    monkeypatch.setattr(mixture, "wants_texture", lambda *_: False)
+    monkeypatch.setattr(candidates, "tune", lambda state, *_: state)
     plain = fit("mixture", anchor, images, samples=2000)
     models = [moved(anchor, 0.01, only=["3.weight"]) for _ in range(5)]
     truths = torch.tensor([true_fsd(anchor, model, images) for model in models])
