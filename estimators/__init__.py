@@ -9,17 +9,18 @@ Names load on first use, so that importing `FsdError` does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fsdbench.estimators.basics.errors import FarOffWarning, FsdError, Unsupported
+from fsdbench.estimators.basics.errors import FarOffWarning, FsdError, NotFiniteWarning, Unsupported
 
 if TYPE_CHECKING:
     from fsdbench.estimators.basics.plugins import load_plugin
     from fsdbench.estimators.core.catalog import available, create, register
     from fsdbench.estimators.core.fitting import fit
     from fsdbench.estimators.core.interface import Context, Estimator, State
+    from fsdbench.estimators.core.loading import load
     from fsdbench.estimators.core.reference import Reliability
     from fsdbench.estimators.core.reliability import reliability
     from fsdbench.estimators.core.sampled import Probe, SampledEstimator
-    from fsdbench.estimators.core.summary import Summary, load
+    from fsdbench.estimators.core.summary import Summary
     from fsdbench.estimators.core.together import estimate_together, total_nbytes
     from fsdbench.estimators.core.truth import true_fsd
     from fsdbench.estimators.distances import OutputDistance, register_distance
@@ -42,7 +43,7 @@ else:
         "create": "core.catalog",
         "estimate_together": "core.together",
         "fit": "core.fitting",
-        "load": "core.summary",
+        "load": "core.loading",
         "load_plugin": "basics.plugins",
         "register": "core.catalog",
         "register_distance": "distances",
@@ -68,6 +69,7 @@ __all__ = [
     "FarOffWarning",
     "FsdError",
     "Influence",
+    "NotFiniteWarning",
     "OutputDistance",
     "Probe",
     "Reliability",

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.float64 import double, like
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
@@ -62,17 +63,19 @@ class BglnD(Estimator):
         groups = len(state["share"])
         rates = [rate.reshape(groups, -1) for rate in gate_rates(state)]
         mean, spread = state["mean"].reshape(groups, -1), state[self.spread]
-        layers, dtype = [], wide(context.dtype)
+        layers, wanted = [], state["share"].to(wide(context.dtype))
         for link in read_chain(anchor, state["mean"][[0, 0, 0]].to(context.dtype)):
             rate = None if link.relu is None else rates[link.relu]
-            layers.append(_Layer(link, mean.to(dtype), spread.to(dtype), rate))
-            weight = anchor.get_parameter(link.weight).double()
-            mean = mean.double() @ weight.T
+            layers.append(_Layer(link, like(mean, wanted), like(spread, wanted), rate))
+            weight = double(anchor.get_parameter(link.weight))
+            mean, spread = double(mean), double(spread)
+            mean = mean @ weight.T
             if link.bias is not None:
-                mean = mean + anchor.get_parameter(link.bias)
-            half = weight @ spread.double() if spread.ndim == 3 else weight * spread[:, None]
+                mean = mean + double(anchor.get_parameter(link.bias))
+            half = weight @ spread if spread.ndim == 3 else weight * spread[:, None]
             spread = half @ weight.T
             if rate is not None:
+                rate = double(rate)
                 mean, spread = mean * rate, spread * rate[:, None] * rate[:, :, None]
         return {"layers": layers}
 

@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from fsdbench.estimators.basics.float64 import double, like
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
@@ -120,8 +121,8 @@ def _root(covariance: Tensor) -> tuple[Tensor, Tensor]:
     symmetric root is unique: a seed gives the same inputs with any linear algebra library.
     """
     varying = (covariance.diagonal() > 0).nonzero().flatten()
-    values, vectors = torch.linalg.eigh(covariance[varying][:, varying].double())
-    return varying, ((vectors * values.clamp_min(0).sqrt()) @ vectors.T).to(covariance.dtype)
+    values, vectors = torch.linalg.eigh(double(covariance[varying][:, varying]))
+    return varying, like((vectors * values.clamp_min(0).sqrt()) @ vectors.T, covariance)
 
 
 def _draw_masks(rate: Tensor, groups: Tensor, context: Context) -> Tensor:

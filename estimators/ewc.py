@@ -12,7 +12,8 @@ from fsdbench.estimators.curvature.detached import mark, require_unmoved
 from fsdbench.estimators.curvature.diagonal import Diagonal
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement, plain_attention
+from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.modes import plain_attention
 
 
 @register("ewc")

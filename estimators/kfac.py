@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Context, State
@@ -28,7 +29,8 @@ from fsdbench.estimators.curvature.layers import Layer
 from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement, plain_attention
+from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.modes import plain_attention
 from fsdbench.estimators.statistics.moments import require_matrix_fits
 
 _BAND = 160
@@ -123,11 +125,11 @@ class _Factors:
         def zeros(width: int) -> Tensor:
             what = f"A Kronecker factor of {layer.weight!r}"
             require_matrix_fits(layer.groups * width**2, what, "Use ewc.")
-            return weight.new_zeros(layer.groups, width, width, dtype=torch.float64).squeeze(0)
+            return double_zeros(weight, layer.groups, width, width).squeeze(0)
 
         self._a = zeros(weight[0].numel() + (layer.bias is not None))
         if self._from_outputs and identity:
-            self._s = weight.new_zeros(len(weight), dtype=torch.float64)
+            self._s = double_zeros(weight, len(weight))
         else:
             self._s = zeros(len(weight) // layer.groups)
 
@@ -140,7 +142,7 @@ class _Factors:
         if self._from_outputs and self._s.ndim == 1:
             self._s += a.shape[-2]
         elif self._from_outputs:
-            self._distance.add_hessians(self._s, outputs.double())
+            self._distance.add_hessians(self._s, double(outputs))
 
     def add_backward(self, g: Tensor) -> None:
         if not self._from_outputs:
@@ -157,7 +159,7 @@ def _add_upper(total: Tensor, x: Tensor) -> None:
     """Add xᵀx, in bands that start at the diagonal. That saves up to half of the products."""
     for start in range(0, x.shape[-1], _BAND):
         band = slice(start, start + _BAND)
-        total[..., band, start:] += x[..., band].mT @ x[..., start:]
+        add_to(total[..., band, start:], x[..., band].mT @ x[..., start:])
 
 
 def _mirror(total: Tensor) -> Tensor:

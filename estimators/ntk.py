@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.errors import Unsupported, is_interruption, lacks_transform
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.catalog import register
@@ -15,13 +15,8 @@ from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.curvature.detached import detached, require_unmoved
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import (
-    displacement,
-    evaluating,
-    forward_mode_setup,
-    plain_attention,
-    two_or_more,
-)
+from fsdbench.estimators.networks.handling import displacement, two_or_more
+from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.tracing.calls import entered_layers, trace
 
@@ -54,7 +49,9 @@ class Ntk(Estimator):
         with forward_mode_setup(), entered_layers(anchor) as layers, torch.enable_grad():
             try:
                 total = _linearize(anchor, inputs[:3], steps)[1].sum()
-            except (NotImplementedError, RuntimeError) as error:
+            except RuntimeError as error:
+                if not lacks_transform(error):
+                    raise
                 part = f"layer {layers[-1]!r}" if layers[-1] else "the network"
                 raise Unsupported(f"ntk cannot linearize {part}: {error}") from error
         linearize = _linearize if _has_gradient(total) else _linearize_with_vjp
@@ -104,7 +101,9 @@ def _linearize(anchor: nn.Module, inputs: Tensor, step: dict[str, Tensor]) -> tu
 def _has_gradient(value: Tensor) -> bool:
     try:
         value.backward()
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
         return False
     return True
 

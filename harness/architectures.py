@@ -13,7 +13,8 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.basics.registry import Registry, description_of, module_of, origin_of
-from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
+from fsdbench.estimators.networks.handling import checked_forward, placement
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.identity.code import Code
 
 HIDDEN_WIDTHS = {

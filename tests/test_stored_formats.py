@@ -10,6 +10,8 @@ import pytest
 from digits import ROOT
 from disks import files_in
 from problems import mlp
+from torch import nn
+from zoo import Packed
 
 from fsdbench.estimators import load
 from fsdbench.reports.build import build_report
@@ -31,6 +33,20 @@ def test_a_version_1_summary_gives_its_value(name):
     # Sampled values are from 20,000 draws, which another torch may make differently.
     tolerance = 0.05 if name.startswith(("bgln-s", "mixture")) else 1e-9
     assert summary(model).item() == pytest.approx(VALUES[name], rel=tolerance)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["ewc", "mixture", "coreset"])
+def test_a_version_2_summary_gives_its_value(name):
+    """The mixture has quantiles, and the coreset has ids and lengths."""
+    folder = SUMMARIES.with_name("summaries-v2")
+    network = Packed(True, True).double() if name == "coreset" else mlp(4, 5, 3, activation=nn.Tanh)
+    summary = load(folder / f"{name}.safetensors", network)
+    model = copy.deepcopy(summary.anchor)
+    for parameter in model.parameters():
+        parameter.data += 0.1
+    expected = json.loads((folder / "values.json").read_text())[name]
+    assert summary(model).item() == pytest.approx(expected, rel=0.05 if name == "mixture" else 1e-9)
 
 
 def test_a_version_1_result_folder_opens_whole(tmp_path):

@@ -20,13 +20,22 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
-        if tensor.numel():
+        if tensor.layout != torch.strided:
+            entries = tensor.to_sparse_coo().coalesce()
+            digest.update(checksum({"at": entries.indices(), "": entries.values()}).encode())
+        elif tensor.numel():
             flat = tensor.detach().cpu().contiguous().reshape(-1)
             digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def write_archive(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            raise FsdError(
+                f"Cannot save {path}: {name!r} is sparse, which safetensors cannot hold. Make it "
+                "dense, or keep it as a plain attribute, which the model then supplies."
+            )
     text = json.dumps(header)
     separate = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

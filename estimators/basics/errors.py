@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+import inspect
+import re
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -31,6 +34,38 @@ class Unsupported(FsdError):
 
 class FarOffWarning(UserWarning):
     """A fit has checked its estimates against the true FSD, and found them far off."""
+
+
+class NotFiniteWarning(RuntimeWarning):
+    """An estimate is NaN or infinite."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """A warning that points at the nearest line outside fsdbench."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("fsdbench.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether memory or time ran out, or the device failed. That says nothing about the network.
+
+    These come as subclasses of `RuntimeError`, but for the CPU's allocator and CUDA's libraries.
+    """
+    if isinstance(error, NotImplementedError | RecursionError):
+        return False
+    if type(error) is RuntimeError:
+        return bool(re.search("t allocate memory|out of memory|bad_alloc|ALLOC_FAILED", str(error)))
+    from_compiler = type(error).__module__.startswith(("torch._", "torch.jit"))
+    return isinstance(error, MemoryError | TimeoutError | RuntimeError) and not from_compiler
+
+
+def lacks_transform(error: RuntimeError) -> bool:
+    """Whether torch says that it cannot differentiate or batch something in the network."""
+    phrases = "not implemented|not support|not yet|must implement|vmap|functorch|derivative"
+    named = type(error) is RuntimeError and re.search(phrases, str(error), re.IGNORECASE)
+    return isinstance(error, NotImplementedError) or bool(named)
 
 
 def describe(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -19,6 +20,14 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
+def nbytes_of(tensor: Tensor) -> int:
+    """A sparse tensor counts as its values and their coordinates."""
+    if tensor.layout == torch.strided:
+        return tensor.nbytes
+    entries = tensor.to_sparse_coo().coalesce()
+    return nbytes_of(entries.values()) + nbytes_of(entries.indices())
+
+
 def nbytes_beyond(value: object, shared: object) -> int:
     """Bytes of the memory behind `value`'s tensors that `shared` does not hold too."""
     known = _storages(shared)
@@ -26,5 +35,7 @@ def nbytes_beyond(value: object, shared: object) -> int:
 
 
 def _storages(value: object) -> dict[int, int]:
-    storages = (tensor.untyped_storage() for tensor in tensors_in(value))
+    storages = (
+        tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided
+    )
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

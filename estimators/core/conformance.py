@@ -19,7 +19,8 @@ from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.fitting import fit, fit_batches
 from fsdbench.estimators.core.interface import Estimator
-from fsdbench.estimators.core.summary import Summary, load
+from fsdbench.estimators.core.loading import load
+from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.distances import DISTANCES, Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.networks.handling import placement, tensors_of

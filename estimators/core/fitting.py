@@ -8,23 +8,25 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import build, options_of
+from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.catalog import create, name_of
 from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.signature import choose_spans
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
-from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.inputs.calling import choose_selection
+from fsdbench.estimators.inputs.selection import Key, Keys, require_key
 from fsdbench.estimators.networks.checks import require_deterministic
+from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent
 from fsdbench.estimators.networks.handling import (
     checked_forward,
-    evaluating,
-    freeze,
-    frozen_copy,
     placement,
     require_finite,
     require_module,
 )
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
 
 
@@ -40,6 +42,7 @@ def fit(
     input_key: Keys | None = None,
     label_key: Key | None = None,
     output_key: Key | None = None,
+    progress: bool = True,
     **options: object,
 ) -> Summary:
     """Summarize `data`, so that the FSD from `anchor` can be estimated without it.
@@ -55,6 +58,7 @@ def fit(
         input_key: The name or position of the inputs in a batch; a list, for several inputs.
         label_key: The name or position of the labels in a batch.
         output_key: The name or position of the tensor to compare, in what the network returns.
+        progress: Whether to show a bar on standard error once the fit has taken a few seconds.
         **options: The estimator's options.
     """
     if isinstance(estimator, str):
@@ -69,7 +73,8 @@ def fit(
     require_key(output_key, "output_key")
     batches = Batches(data, *placement(anchor), input_key=input_key, label_key=label_key)
     rho = Distance(distance, temperature)
-    return fit_batches(chosen, anchor, batches, rho, int(seed), output_key)
+    with showing(f"Fitting {name_of(chosen)}" if progress else None):
+        return fit_batches(chosen, anchor, batches, rho, int(seed), output_key)
 
 
 def fit_batches(
@@ -81,19 +86,21 @@ def fit_batches(
     output_key: Key | None = None,
 ) -> Summary:
     """`fit`, once its arguments are checked."""
-    anchor = frozen_copy(anchor)
+    original, anchor = anchor, frozen_copy(anchor)
     require_finite(anchor, "anchor")
     dtype, device = placement(anchor)
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        private_randomness(derive_seed(seed, "data"), device),
         evaluating(anchor, device),
+        private_randomness(derive_seed(seed, "data"), device),
     ):
         sample = batches.sample()
-        selection = Selection(batches.parts, output_key)
+        selection = choose_selection(anchor, batches, sample, output_key)
         view = selection.view(anchor)
-        distance.require_logits(checked_forward(view, sample, "anchor"), warn_at=3)
+        outputs = checked_forward(view, sample, "anchor")
+        distance.require_logits(outputs, strict=False)
+        require_independent(view, original, sample)
         require_deterministic(view, sample, "anchor")
         require_no_checkpoints(view, sample)
         context = Context(distance, dtype, device, seed, "summarize")
@@ -101,9 +108,13 @@ def fit_batches(
             estimator.summarize(view, batches, context), name_of(estimator), device
         )
         count = batches.count()
-        batches.sample()  # Fails for a loader around a one-shot stream, which has lost rows by now.
+        # This fails for a loader around a one-shot stream, which has lost rows by now.
+        inputs, labels = next(iter(batches))
+        distance.check_labels(outputs, labels)
+        spans = choose_spans(view, inputs, selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
-    return Summary(estimator, state, freeze(anchor), distance, seed, count, shape, 0, selection)
+    freeze(anchor)
+    return Summary(estimator, state, anchor, distance, seed, count, shape, 0, selection, spans)
 
 
 def _checked_copy(state: object, name: str, device: torch.device) -> State:

@@ -13,7 +13,9 @@ from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import evaluating, forward, freeze, frozen_copy
+from fsdbench.estimators.networks.copies import freeze, frozen_copy
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.modes import evaluating
 
 # The sample holds about this many input or output values, within these numbers of rows.
 _VALUES, _MIN_ROWS, _MAX_ROWS = 2**21, 64, 8192
@@ -88,7 +90,7 @@ class Reference:
         weights = 1 / chances / (1 / chances).sum()
         if models is None:
             typical = weights.argsort(descending=True, stable=True)[: _CHANGES * _GRADIENT_ROWS]
-            models = _SmallChanges(anchor, view, inputs[typical], context)
+            models = _SmallChanges(anchor, view, inputs[typical.to(inputs.device)], context)
         with torch.no_grad():
             outputs = forward(view(anchor), inputs)
         truths = []

@@ -12,7 +12,8 @@ from fsdbench.estimators.core.reference import Reference, Reliability
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.selection import Key, Keys
-from fsdbench.estimators.networks.handling import checked_forward, evaluating
+from fsdbench.estimators.networks.handling import checked_forward
+from fsdbench.estimators.networks.modes import evaluating
 
 _CALLS = 16
 
@@ -46,8 +47,8 @@ def reliability(
     batches = Batches(data, context.dtype, context.device, input_key=input_key, label_key=label_key)
     with (
         torch.inference_mode(False),
-        private_randomness(0, context.device),
         evaluating(anchor, context.device),
+        private_randomness(0, context.device),
     ):
         checked_forward(selection.view(anchor), batches.sample(), "anchor")
         found = Reference.of(anchor, batches, context, models, rows, selection).compare(

@@ -14,7 +14,8 @@ from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.core.pool import Pool
-from fsdbench.estimators.networks.handling import Network, evaluating, forward, pinned
+from fsdbench.estimators.networks.handling import Network, forward, pinned
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.tracing.gating import Gate, join_gates, record_gates, run_gated
 
 _MAX_POOLED_PROBES = 16

@@ -1,44 +1,42 @@
 """A fitted estimator: calling it, sizing it, moving it, saving it and loading it."""
 
 import numbers
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.archive import is_foreign, read_archive, write_archive
-from fsdbench.estimators.basics.errors import FsdError, Unsupported
-from fsdbench.estimators.basics.footprint import nbytes_beyond
+from fsdbench.estimators.basics.archive import is_foreign, write_archive
+from fsdbench.estimators.basics.errors import FsdError, Unsupported, is_interruption
+from fsdbench.estimators.basics.footprint import nbytes_beyond, nbytes_of
 from fsdbench.estimators.basics.options import Option, options_of
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
-from fsdbench.estimators.core.catalog import create, name_of
-from fsdbench.estimators.core.interface import Context, Estimator, State, under
+from fsdbench.estimators.core.catalog import name_of
+from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.signature import Span, Spans, made_up_inputs
+from fsdbench.estimators.core.watch import ModelWatch, ValueWatch
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.checks import require_comparable, require_same_shapes
-from fsdbench.estimators.networks.handling import (
+from fsdbench.estimators.networks.checks import require_comparable
+from fsdbench.estimators.networks.copies import LeftOutOfAnchors, frozen_copy, require_independent
+from fsdbench.estimators.networks.handling import placement, require_finite, tensors_of
+from fsdbench.estimators.networks.modes import (
+    LOCK,
+    WithoutAutocast,
     evaluating,
-    frozen_copy,
-    placement,
-    require_finite,
-    tensors_of,
-)
-from fsdbench.estimators.networks.signature import (
-    activations_of,
-    require_signature,
-    signature,
-    warn_of_other_activations,
+    has_wrapped_forward,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-class _Header(BaseModel):
+class Header(BaseModel):
     """The JSON in a saved summary."""
 
     kind: Literal["summary"] = "summary"
@@ -52,11 +50,13 @@ class _Header(BaseModel):
     calls: NonNegativeInt
     input_shape: tuple[int, ...] | None
     signature: list[float] | None
+    """In version 1, `first_outputs`."""
     selection: Selection = Selection()
+    spans: Spans | None = None
 
 
 @dataclass(eq=False, repr=False)
-class Summary:
+class Summary(LeftOutOfAnchors):
     """An anchor and what an estimator kept of its data. `fit` and `load` make one.
 
     Args:
@@ -66,9 +66,10 @@ class Summary:
         distance: The distance between outputs.
         seed: For the random numbers of calls.
         count: The examples summarized, or 0 if that is not known.
-        input_shape: Of one floating-point example. With it, `load` can check the architecture.
+        input_shape: Of one floating-point example. It serves where there are no `spans`.
         calls: The number that the next call will have.
         selection: `selection.view(network)` is what the estimator sees of a network.
+        spans: The ranges of the inputs. With them, calls and `load` can check the model.
     """
 
     estimator: Estimator
@@ -80,9 +81,12 @@ class Summary:
     input_shape: tuple[int, ...] | None = None
     calls: int = 0
     selection: Selection = field(default_factory=Selection)
+    spans: Spans | None = None
 
     def __post_init__(self) -> None:
         self.name = name_of(self.estimator)
+        if self.spans is None and self.input_shape is not None and self.selection.parts is None:
+            self.spans = (Span(self.input_shape, "float64"),)
         self._adopt(self.state, self.anchor)
 
     def __call__(self, model: nn.Module, *, draw: int | None = None) -> Tensor:
@@ -93,15 +97,17 @@ class Summary:
             draw: Repeat the call of this number, and do not advance `calls`. A call's random
                 numbers depend on the seed and its number alone.
         """
-        context = self.context_for(model, draw)
-        anchor, model = self.selection.view(self.anchor), self.selection.view(model)
-        with evaluating(model, context.device):
-            value: object = self.estimator.estimate(self.state, anchor, model, context)
-        if not isinstance(value, Tensor) or value.ndim != 0:
-            got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
-        if draw is None:
-            self.calls += 1
+        with LOCK:
+            context = self.context_for(model, draw)
+            anchor, view = self.selection.view(self.anchor), self.selection.view(model)
+            with evaluating(view, context.device), self._running_anchor():
+                value: object = self.estimator.estimate(self.state, anchor, view, context)
+            if not isinstance(value, Tensor) or value.ndim != 0:
+                got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+                raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
+            self._values.check(value, model, self.name)
+            if draw is None:
+                self.calls += 1
         return value
 
     def context_for(self, model: nn.Module, draw: int | None) -> Context:
@@ -114,8 +120,8 @@ class Summary:
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
         require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
-        if self.estimator.blind_to_activations:
-            warn_of_other_activations(self._activations, model, self.name)
+        with LOCK:
+            self._models.check(model, self.name, self.estimator.blind_to_activations)
         return replace(self._context, draw=self.calls if draw is None else int(draw))
 
     @property
@@ -125,7 +131,7 @@ class Summary:
     @property
     def anchor_nbytes(self) -> int:
         """The anchor's parameters and buffers."""
-        return sum(tensor.nbytes for tensor in tensors_of(self.anchor).values())
+        return sum(map(nbytes_of, tensors_of(self.anchor).values()))
 
     @property
     def nbytes(self) -> int:
@@ -148,8 +154,10 @@ class Summary:
             with torch.inference_mode(False):
                 anchor = frozen_copy(self.anchor).to(*args, **kwargs)
         except (AssertionError, RuntimeError, TypeError) as error:
+            if is_interruption(error):
+                raise
             raise FsdError(f"Cannot move the summary: {error}") from error
-        self._adopt(_follow(self.estimator, self.state, self._context.dtype, anchor), anchor)
+        self._adopt(follow(self.estimator, self.state, self._context.dtype, anchor), anchor)
         return self
 
     def with_anchor(self, anchor: nn.Module) -> "Summary":
@@ -162,7 +170,9 @@ class Summary:
             raise Unsupported(f"{self.name} describes its anchor too, so it must be fitted again.")
         require_comparable(self.anchor, anchor, "Move the summary with summary.to(...).")
         require_finite(anchor, "anchor")
-        return replace(self, anchor=frozen_copy(anchor))
+        summary = replace(self, anchor=frozen_copy(anchor))
+        summary._require_independent(anchor)
+        return summary
 
     def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write one safetensors file.
@@ -175,7 +185,7 @@ class Summary:
             raise FsdError(f"{path} is not a summary. Choose another name, or pass overwrite=True.")
         tensors = {f"state/{name}": tensor for name, tensor in self.state.items()}
         tensors |= {f"anchor/{name}": tensor for name, tensor in tensors_of(self.anchor).items()}
-        header = _Header(
+        header = Header(
             estimator=self.name,
             options=self.options,
             distance=self.distance,
@@ -184,7 +194,8 @@ class Summary:
             count=self.count,
             calls=self.calls,
             input_shape=self.input_shape,
-            signature=signature(self.selection.view(self.anchor), self.input_shape),
+            signature=self._models.signature,
+            spans=self.spans,
             selection=self.selection,
         )
         write_archive(Path(path), tensors, header.model_dump())
@@ -201,56 +212,30 @@ class Summary:
         context = Context(self.distance, dtype, device, self.seed, "prepare")
         with (
             torch.inference_mode(False),
-            private_randomness(derive_seed(self.seed, "prepare"), device),
             evaluating(anchor, device),
+            private_randomness(derive_seed(self.seed, "prepare"), device),
         ):
             cache = self.estimator.prepare(state, self.selection.view(anchor), context)
+            models = ModelWatch(anchor, self.selection, self.spans)
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
-        self.state, self.anchor, self._activations = state, anchor, activations_of(anchor)
+        self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
         self._context = replace(context, stream="call", cache=dict(cache))
+        self._wrapped = has_wrapped_forward(anchor.modules())
+
+    def _running_anchor(self) -> AbstractContextManager[object]:
+        """What `evaluating` would still do for the anchor, which is always in eval mode."""
+        return WithoutAutocast() if self._wrapped else nullcontext()
+
+    def _require_independent(self, original: nn.Module) -> None:
+        if self.spans is not None and self._models.signature is not None:
+            view = self.selection.view(self.anchor)
+            with evaluating(view, self._context.device):
+                inputs = made_up_inputs(view, self.spans, self.selection.parts)
+                require_independent(view, original, inputs)
 
 
-def load(path: str | PathLike[str], model: nn.Module) -> Summary:
-    """Open a saved summary.
-
-    Args:
-        path: A file that `Summary.save` wrote.
-        model: Gives the architecture, dtype and device. It is not changed.
-    """
-    tensors, saved = read_archive(Path(path))
-    if saved.get("kind") != "summary":
-        raise FsdError(f"{path} is not a summary.")
-    if (version := saved.get("format_version")) != FORMAT_VERSION:
-        raise FsdError(
-            f"{path} has format version {version}, and this fsdbench reads "
-            f"version {FORMAT_VERSION}. Upgrade fsdbench."
-        )
-    try:
-        header = _Header.model_validate(saved)
-        estimator = create(header.estimator, **header.options)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise FsdError(f"{path} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from error
-    except FsdError as error:
-        raise FsdError(f"Cannot load {path}: {error} Is a plugin not loaded yet?") from error
-    anchor, dtype = frozen_copy(model), getattr(torch, header.dtype)
-    try:
-        weights = under("anchor/", tensors)
-        require_same_shapes(weights, tensors_of(anchor))
-        with torch.no_grad():
-            for name, tensor in tensors_of(anchor).items():
-                tensor.copy_(weights[name])
-        view = header.selection.view(anchor)
-        require_signature(view, header.input_shape, header.signature, dtype)
-    except FsdError as error:
-        raise FsdError(f"Cannot load {path}: {error}") from error
-    state = _follow(estimator, under("state/", tensors), dtype, anchor)
-    kept = ("distance", "seed", "count", "input_shape", "calls", "selection")
-    return Summary(estimator, state, anchor, **{name: getattr(header, name) for name in kept})
-
-
-def _follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:
+def follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:
     """The state on the anchor's device. Tensors that had the anchor's dtype take its new one.
 
     Others keep theirs: an estimator chose those, to save bytes or to keep precision.

@@ -13,7 +13,8 @@ from fsdbench.estimators.core.passes import fits_at_once, row_size
 from fsdbench.estimators.core.sampled import Probe, join_probes, joinable_groups, shares_passes
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import evaluating, placement, tensors_of
+from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.modes import evaluating
 
 
 def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
@@ -34,7 +35,8 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
             if shares_passes(estimator):
                 context = summary.context_for(model, None)
                 anchor = summary.selection.view(summary.anchor)
-                probe = estimator.probe(summary.state, anchor, context)
+                with summary._running_anchor():
+                    probe = estimator.probe(summary.state, anchor, context)
                 sizes[index] = row_size(anchor, probe.inputs, context)
                 summary.calls += 1
                 probes[summary.selection][index] = probe
@@ -50,6 +52,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
                 outputs = [probe.run_in_passes(view, size) for probe in members]
             for (index, probe), found in zip(group.items(), outputs, strict=True):
                 values[index] = summaries[index].distance(probe.outputs, found)
+                summaries[index]._values.check(values[index], model, summaries[index].name)
     return torch.stack([values[index] for index in range(len(summaries))])
 
 

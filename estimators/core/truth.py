@@ -6,18 +6,20 @@ import torch
 from torch import nn
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
-from fsdbench.estimators.inputs.selection import Key, Keys, Selection, require_key
+from fsdbench.estimators.inputs.calling import choose_selection
+from fsdbench.estimators.inputs.selection import Key, Keys, require_key
 from fsdbench.estimators.networks.checks import require_comparable, require_deterministic
 from fsdbench.estimators.networks.handling import (
     checked_forward,
-    evaluating,
     placement,
     require_finite,
     require_module,
 )
+from fsdbench.estimators.networks.modes import evaluating
 
 
 def true_fsd(
@@ -56,18 +58,21 @@ def true_fsd(
     total, count = 0.0, 0
     with (
         torch.no_grad(),
-        private_randomness(0, device),
         evaluating(anchor, device),
         evaluating(model, device),
+        private_randomness(0, device),
     ):
-        for inputs, _ in batches:
-            old, new = map(Selection(batches.parts, output_key).view, (anchor, model))
+        for inputs, labels in batches:
+            if count == 0:
+                selection = choose_selection(anchor, batches, inputs, output_key)
+                old, new = selection.view(anchor), selection.view(model)
             z0 = checked_forward(old, inputs, "anchor")
-            z1 = checked_forward(new, inputs, "model").double()
+            z1 = double(checked_forward(new, inputs, "model"))
             if count == 0:
                 require_deterministic(old, inputs[:3], "anchor")
-                rho.require_logits(z0, warn_at=2)
-            total += float(rho(z0.double(), z1)) * len(inputs)
+                rho.require_logits(z0, strict=False)
+                rho.check_labels(z0, labels)
+            total += float(rho(double(z0), z1)) * len(inputs)
             if not math.isfinite(total):
                 raise FsdError(
                     "The networks' outputs give no finite distance on rows "

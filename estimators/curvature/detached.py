@@ -9,10 +9,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.errors import Unsupported, is_interruption
+from fsdbench.estimators.basics.float64 import float64_device
 from fsdbench.estimators.core.interface import State
 from fsdbench.estimators.networks.buffers import unequal
-from fsdbench.estimators.networks.handling import frozen_copy
+from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.tracing.calls import Call, Trace, name_set
 
 _PREFIX = "detached/"
@@ -63,7 +64,8 @@ def _with_correct_gradient(anchor: nn.Module, inputs: Tensor, names: list[str]) 
 
     A cut can be harmless, like that of the maximum which is subtracted before a softmax.
     """
-    network, generator = frozen_copy(anchor).double(), torch.Generator().manual_seed(0)
+    inputs, generator = inputs.to(float64_device(inputs.device)), torch.Generator().manual_seed(0)
+    network = frozen_copy(anchor).to(inputs.device).double()
     inputs = inputs.double() if inputs.is_floating_point() else inputs
 
     def noise(like: Tensor) -> Tensor:
@@ -77,16 +79,18 @@ def _with_correct_gradient(anchor: nn.Module, inputs: Tensor, names: list[str]) 
     try:
         with torch.enable_grad():
             outputs = run(watched)
-    except RuntimeError:  # The network does not run in float64, so nothing can be checked.
-        return []
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
+        return []  # The network does not run in float64, so nothing can be checked.
     v, right = noise(outputs), []
     gradients = torch.autograd.grad(outputs, list(watched.values()), v, materialize_grads=True)
     for (name, origin), gradient in zip(watched.items(), gradients, strict=True):
         with torch.no_grad():
             step = _STEP * noise(origin)
             change = (run({name: origin + step}) - run({name: origin - step})) / 2
-            error = (v * change).sum() - (gradient * step).sum()
-            if error.abs() <= _TOLERANCE * (change.norm() + _STEP * 1e-3 * outputs.norm()):
+            gap = (v * change).sum() - (gradient * step).sum()
+            if gap.abs() <= _TOLERANCE * (change.norm() + _STEP * 1e-3 * outputs.norm()):
                 right.append(name)
     return right
 

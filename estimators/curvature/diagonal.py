@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from fsdbench.estimators.basics.errors import is_interruption
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.curvature.layers import Layer
@@ -21,9 +23,9 @@ class Diagonal:
 
     def __init__(self, curvature: Curvature, names: Iterable[str]) -> None:
         self._curvature = curvature
+        parameters = curvature.parameters
         self.sums = {
-            name: torch.zeros_like(curvature.parameters[name], dtype=torch.float64)
-            for name in names
+            name: double_zeros(parameters[name], *parameters[name].shape) for name in names
         }
         self._can_vmap = True
 
@@ -43,7 +45,7 @@ class Diagonal:
             bias = g.sum(-2).square().sum((0, -2))
         for name, squares in ((layer.weight, weight), (layer.bias, bias)):
             if name is not None:
-                self.sums[name] += squares.reshape(self.sums[name].shape)
+                add_to(self.sums[name], squares.reshape(self.sums[name].shape))
 
     def add_others(self, inputs: Tensor, outputs: Tensor) -> None:
         """The general path, for parameters outside the layers: square whole gradients."""
@@ -59,7 +61,7 @@ class Diagonal:
                 inputs.split(rows), columns.split(rows, dim=1), strict=True
             ):
                 for name, squares in self._squares(parameters, examples, vectors).items():
-                    self.sums[name] += squares
+                    add_to(self.sums[name], squares)
 
     def _squares(
         self, parameters: dict[str, Tensor], examples: Tensor, columns: Tensor
@@ -78,7 +80,9 @@ class Diagonal:
             try:
                 each = torch.vmap(of_example, in_dims=(0, 1))(examples, columns)
                 return {name: values.sum(0) for name, values in each.items()}
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_interruption(error):
+                    raise
                 # Recurrent layers, and branches on a tensor's values. The loop repeats real faults.
                 self._can_vmap = False
         watched = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
@@ -91,5 +95,5 @@ class Diagonal:
                 )
                 for total, g in zip(totals.values(), gradients, strict=True):
                     if g is not None:
-                        total += g.to_dense().double().square()
+                        total += double(g.to_dense()).square()
         return totals

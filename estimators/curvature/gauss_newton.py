@@ -4,7 +4,6 @@ For a layer s = Wa + b, one example's Jacobian of vᵀz is Σ gaᵀ over the pos
 g = ∂(vᵀz)/∂s. So backward passes over the columns v of H's root give all that EWC and K-FAC need.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.errors import Unsupported, warn
 from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
@@ -32,6 +31,7 @@ MAX_VALUES = 2**25
 """The most numbers of activations and their gradients to hold at once."""
 
 _BATCHED_COLUMNS = 32
+_MANY_OUTPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -160,12 +160,17 @@ def _choose_probes(asked: int | None, outputs: int) -> int | None:
     if asked is not None:
         return asked if asked < outputs else None
     if outputs <= MAX_EXACT_OUTPUTS:
+        if outputs > _MANY_OUTPUTS:
+            warn(
+                f"The exact curvature takes a backward pass for each of {outputs:,} outputs. Set "
+                f"probes={DEFAULT_PROBES} for an estimate from that many, or probes={outputs} to "
+                "accept the cost."
+            )
         return None
-    warnings.warn(
+    warn(
         f"The network has {outputs:,} outputs, so its curvature is estimated from "
         f"{DEFAULT_PROBES} random probes per example. Set probes={outputs} for the exact one, or "
-        f"probes={DEFAULT_PROBES} to accept this.",
-        stacklevel=2,
+        f"probes={DEFAULT_PROBES} to accept this."
     )
     return DEFAULT_PROBES
 

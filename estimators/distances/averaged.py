@@ -1,7 +1,6 @@
 """What is applied around every distance: its temperature, the axes and the mean over examples."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,7 +8,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.errors import FsdError, Unsupported, warn
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.distances.interface import DISTANCES, OutputDistance
 
@@ -64,8 +64,9 @@ class Distance:
         if dtype == torch.float64 or not self.definition.float64_value:
             return value
         # The gradient is first-order near the anchor, and keeps the cheaper precision.
-        precise = self._mean(z0.detach().double(), z1.detach().double())
-        return value + (precise - value.detach()).nan_to_num(0, 0, 0).to(dtype)
+        precise = self._mean(double(z0.detach()), double(z1.detach()))
+        correction = (precise - value.detach().to(precise.device)).nan_to_num(0, 0, 0)
+        return value + correction.to(dtype).to(value.device)
 
     def per_example(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
         """The terms of the mean that a call gives, in float64 on the CPU."""
@@ -99,17 +100,28 @@ class Distance:
                 f"outputs have shape {tuple(outputs.shape)}. Use 'euclidean' or 'bernoulli-kl'."
             )
 
-    def require_logits(self, outputs: Tensor, warn_at: int | None = None) -> None:
-        """`require_outputs`, and an error for probabilities: or a warning, at this stack level."""
+    def require_logits(self, outputs: Tensor, strict: bool = True) -> None:
+        """`require_outputs`, and an error for probabilities; a warning, if not `strict`."""
         self.require_outputs(outputs)
         if self.definition.activation == "softmax" and are_probabilities(outputs):
             message = (
                 f"The network's outputs are probabilities, and {self.name!r} applies a second "
                 "softmax. Have it return logits or log-probabilities."
             )
-            if warn_at is None:
+            if strict:
                 raise FsdError(message)
-            warnings.warn(message, stacklevel=warn_at + 1)
+            warn(message)
+
+    def check_labels(self, outputs: Tensor, labels: Tensor | None) -> None:
+        """Warn where the labels show that the classes do not exclude one another."""
+        if self.definition.activation != "softmax" or labels is None:
+            return
+        binary = labels.shape[1:] == outputs.shape[1:] and ((labels == 0) | (labels == 1)).all()
+        if binary and (labels.sum(-1) > 1).any():
+            warn(
+                f"An example has several labels, but {self.name!r} takes a softmax over them, "
+                "and misses a change that all logits share. Use 'bernoulli-kl'."
+            )
 
     def require_trained_by(self, loss: str) -> None:
         if (activation := self.definition.activation) and loss not in _LOSSES[activation]:
@@ -165,6 +177,6 @@ class Distance:
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each example's loss, in float64: the one that has this distance as its divergence."""
-        z = self._arranged(outputs.double())
-        terms = self.definition.loss(z, labels.reshape(self.label_shape(z)))
+        z = self._arranged(double(outputs))
+        terms = self.definition.loss(z, labels.to(z.device).reshape(self.label_shape(z)))
         return terms.reshape(len(z), -1).sum(1)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.networks.handling import frozen_copy
+from fsdbench.estimators.basics.errors import is_interruption
+from fsdbench.estimators.networks.copies import frozen_copy
 
 
 class Copies:
@@ -36,7 +37,9 @@ class Copies:
         if self._can_vmap:
             try:
                 return tuple(torch.vmap(one, randomness="same")(self._parameters, *batched))
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_interruption(error):
+                    raise
                 # Recurrent layers, and branches on a tensor's values. The loop repeats real faults.
                 self._can_vmap = False
         apart = {name: _unbind(stack) for name, stack in self._parameters.items()}

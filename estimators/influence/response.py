@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.passes import measure_row_size
 from fsdbench.estimators.distances import Distance
@@ -69,10 +70,10 @@ class Response:
         and a last quarter step without noise takes that to M. So (gᵀv)²/N estimates the score, with
         a relative deviation of √(2/chains), and one forward pass gives gᵀv for all examples.
         """
-        before = self._outputs(self.anchor, inputs).double().requires_grad_()
+        before = double(self._outputs(self.anchor, inputs)).requires_grad_()
         (slopes,) = torch.autograd.grad(self._losses(before, labels).sum(), before)
         weights = torch.cat([parameter.flatten() for parameter in self.anchor.parameters()])
-        scale = _CHAIN_SCALE * (float(weights.double().square().mean().sqrt()) or 1)
+        scale = _CHAIN_SCALE * (float(double(weights).square().mean().sqrt()) or 1)
         scale /= math.sqrt(self.lr * self.steps)
         total = slopes.new_zeros(len(inputs))
         for numbers in torch.arange(chains).split(self._batch_size(inputs)):
@@ -86,7 +87,7 @@ class Response:
                     copies.evaluate(partial(self._as_tuple, piece))[0]
                     for piece in inputs.split(rows)
                 ]
-                changes = (torch.cat(after, 1) - before) * slopes / scale
+                changes = (double(torch.cat(after, 1)) - before) * slopes / scale
             total += changes.reshape(len(numbers), len(inputs), -1).sum(2).square().sum(0)
         scores = (total / (chains * self.count)).nan_to_num(math.nan, math.nan).cpu()
         return Influence(scores, scores.isnan())
@@ -105,11 +106,12 @@ class Response:
         for step in range(self.steps + 1):
             penalties, outputs = copies.evaluate(partial(terms, step), inputs)
             losses = self._losses(outputs, labels)
+            penalties = penalties.to(losses.device)
             if step == 0:
                 self._require_gradient(penalties)
                 start = losses.detach()
                 sizes = outputs.detach().reshape(len(inputs), -1).nan_to_num(0, 0, 0).square()
-                rounding = 10 * torch.finfo(outputs.dtype).eps * (1 + sizes.sum(1).double())
+                rounding = 10 * torch.finfo(outputs.dtype).eps * (1 + double(sizes.sum(1)))
             rise = losses.detach() - start
             if step >= 3 * self.steps // 4:
                 paid, gained = paid + penalties.detach(), gained + rise / self.count

@@ -8,14 +8,15 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.utils.data import RandomSampler, SubsetRandomSampler
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported
 from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.influence.response import Influence, Response
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.selection import Key, Keys
-from fsdbench.estimators.networks.handling import checked_forward, evaluating, placement
+from fsdbench.estimators.networks.handling import checked_forward, placement
+from fsdbench.estimators.networks.modes import evaluating
 
 # The paper's schedule.
 _EPOCHS, _BATCH_SIZE = 20, 128
@@ -83,8 +84,9 @@ def self_influence(
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        private_randomness(derive_seed(summary.seed, "examples"), device),
         evaluating(summary.anchor, device),
+        private_randomness(derive_seed(summary.seed, "examples"), device),
+        warnings.catch_warnings(action="ignore", category=NotFiniteWarning),
     ):
         batches = Batches(examples, dtype, device, input_key=input_key, label_key=label_key)
         inputs, labels = _read(batches, summary)

@@ -1,7 +1,7 @@
 """The user's data as a checked stream of fixed-size batches."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from operator import length_hint
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.errors import FsdError, warn
+from fsdbench.estimators.basics.progress import report
 from fsdbench.estimators.inputs.selection import Key, Keys, Part, join, pick, require_key
 
 BATCH_ROWS = 512
@@ -56,6 +57,7 @@ class Batches:
         self._input_key, self._label_key = input_key, label_key
         self._dtype, self._device, self._rows = dtype, device, rows
         self._count: int | None = None
+        self._length = _stated_length(data)
         self._had_rows = False
 
     def __iter__(self) -> Iterator[Batch]:
@@ -64,6 +66,7 @@ class Batches:
             dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
             inputs = inputs.to(self._device, dtype)
             _require_finite(inputs, seen)
+            report("rows", seen, self._count or self._length)
             seen += len(inputs)
             self._had_rows = True
             yield inputs, None if labels is None else labels.to(self._device)
@@ -133,10 +136,9 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
         if isinstance(data, list) and not has_keys and _look_alike(*data):
-            warnings.warn(
+            warn(
                 "This list is read as (inputs, labels). If it holds two batches, join them with "
-                "torch.cat; if it is a pair, pass a tuple.",
-                stacklevel=4,
+                "torch.cat; if it is a pair, pass a tuple."
             )
         return [data]
     if isinstance(data, tuple) and has_keys:
@@ -148,6 +150,14 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
         "The data must be a tensor, an (inputs, labels) pair, a dict of tensors, a Dataset or a "
         f"DataLoader, not this {type(data).__name__}."
     )
+
+
+def _stated_length(data: Any) -> int | None:
+    """Only for showing progress: a loader may give fewer rows than its data set has."""
+    while isinstance(data, tuple | list | Mapping) and data:
+        data = next(iter(data.values() if isinstance(data, Mapping) else data))
+    data = data.dataset if isinstance(data, DataLoader) else data
+    return length_hint(data) or None
 
 
 def _is_pair(inputs: object, labels: object) -> bool:

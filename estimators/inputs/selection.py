@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.inputs.packing import Packing
 from fsdbench.estimators.networks.handling import contents, placement
 
 Key: TypeAlias = str | int
@@ -63,7 +64,7 @@ def join(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(rows, 1)
 
 
-def _split(rows: Tensor, parts: Sequence[Part], real: torch.dtype) -> Iterator[Tensor]:
+def split(rows: Tensor, parts: Sequence[Part], real: torch.dtype) -> Iterator[Tensor]:
     """What `join` was given, with floating-point inputs as `real`."""
     as_bytes = len({part.dtype for part in parts}) > 1
     start = 0
@@ -88,10 +89,11 @@ class Selection:
     parts: tuple[Part, ...] | None = None
     """None: the network takes the inputs as they are."""
     output_key: Key | None = None
+    packing: Packing | None = None
 
     def view(self, network: nn.Module) -> nn.Module:
         """The network as a function from one tensor to one tensor."""
-        plain = self.parts is None and self.output_key is None
+        plain = self.parts is None and self.output_key is None and self.packing is None
         return (
             network if plain and not isinstance(network, nn.DataParallel) else View(network, self)
         )
@@ -120,13 +122,23 @@ class View(nn.Module):
         return self._network.named_modules(*args, **kwargs)
 
     def forward(self, inputs: Tensor) -> Any:
+        parts, packing = self._selection.parts, self._selection.packing
+        values = [inputs] if parts is None else [*split(inputs, parts, placement(self._network)[0])]
+        if packing is None:
+            return self._outputs(values)
+        values, positions = packing.arrange(values)
+        outputs = self._outputs(values)
+        if isinstance(outputs, Tensor) and outputs.shape[:1] == values[0].shape[:1]:
+            return outputs[positions]
+        return outputs  # The caller says what is wrong with them.
+
+    def _outputs(self, values: list[Tensor]) -> Any:
         parts, key = self._selection.parts, self._selection.output_key
-        outputs = self._runner(inputs) if parts is None else self._call(inputs, parts)
+        outputs = self._runner(*values) if parts is None else self._call(tuple(values), parts)
         return outputs if key is None else pick(outputs, key, "output_key", "the network's output")
 
-    def _call(self, rows: Tensor, parts: Sequence[Part]) -> Any:
+    def _call(self, values: tuple[Tensor, ...], parts: Sequence[Part]) -> Any:
         """By keyword or by position; as one dict or tuple if `forward` takes nothing else."""
-        values = tuple(_split(rows, parts, placement(self._network)[0]))
         named = {p.name: v for p, v in zip(parts, values, strict=True) if p.name is not None}
         args = () if named else values
         try:

@@ -1,7 +1,6 @@
 """Three ways to fit a mixture, and choosing among them by a check against the true FSD."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -9,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import FarOffWarning, Unsupported
+from fsdbench.estimators.basics.errors import FarOffWarning, Unsupported, warn
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.core.reference import Reference, Reliability
@@ -70,7 +69,7 @@ class Candidates:
                 "examples may make up most of the FSD, or the budget may be too small. "
                 "`reliability` shows whether another estimator does better on this data."
             )
-            warnings.warn(message, FarOffWarning, stacklevel=5)
+            warn(message, FarOffWarning)
         return chosen[0]
 
     def _suits_the_data(self, state: State) -> bool:

@@ -36,9 +36,8 @@ def identities(points: Tensor) -> Tensor:
 
 def _apportion(sizes: Tensor, count: int) -> list[int]:
     """One group for each class, and the rest in proportion."""
-    edges = (
-        (sizes.cumsum(0).cpu().double() / int(sizes.sum()) * (count - len(sizes))).round().long()
-    )
+    shares = sizes.cumsum(0).cpu().double() / int(sizes.sum())
+    edges = (shares * (count - len(sizes))).round().long()
     quotas: list[int] = (1 + edges.diff(prepend=edges.new_zeros(1))).tolist()
     return quotas
 

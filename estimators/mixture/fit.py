@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros, like
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
@@ -67,7 +67,7 @@ def _project(
 ) -> _Projection:
     """Least-squares coordinates, sorted, so that the order of the rows changes no component."""
     solver = torch.linalg.pinv(double(basis @ basis.T), hermitian=True, rtol=1e-9)
-    solver = solver.to(basis.dtype).to(basis.device)
+    solver = like(solver, basis)
     chance = _MAX_COORDINATES / (len(basis) * data.count())
     squares, held = double_zeros(basis, basis.shape[1]), []
     for inputs, labels in data:
@@ -100,5 +100,4 @@ def _component(points: Tensor, rank: int) -> Tensor:
         variances, axes = torch.linalg.eigh(centred.T @ centred)
         factors[:used] = (axes * variances.clamp_min(0).sqrt())[:, -used:].T.flip(0)
     left = (centred.square().sum(0) - factors.square().sum(0)).clamp_min(0).sqrt()
-    spreads = torch.cat([left[None], with_fixed_signs(factors)]).to(points.dtype)
-    return torch.cat([mean[None], spreads.to(points.device)])
+    return torch.cat([mean[None], like(torch.cat([left[None], with_fixed_signs(factors)]), mean)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
+from fsdbench.estimators.basics.float64 import add_to, double, double_zeros, like
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batches
@@ -70,11 +70,11 @@ def principal_axes(data: Batches, frame: Frame, count: int, context: Context) ->
             del image
             image = _covariance_times(data, frame, span)
         variances, rotation = torch.linalg.eigh(double(span.T @ image))
-        axes = span @ rotation.to(dtype).to(span.device)
+        axes = span @ like(rotation, span)
     variances, axes = variances[-count:].flip(0), axes[:, -count:].T.flip(0)
     # The rest is rounding error.
     kept = max(1, int((variances > 1e-6 * variances[0]).sum()))
-    spreads = variances[:kept, None].clamp_min(0).sqrt().to(axes.dtype).to(axes.device)
+    spreads = like(variances[:kept, None].clamp_min(0).sqrt(), axes)
     return with_fixed_signs(axes[:kept].mul_(spreads)).to(dtype).to(context.device)
 
 

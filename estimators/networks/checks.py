@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.estimators.basics.errors import FsdError, Unsupported
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.networks.handling import checked_forward, forward, require_module
 
 # Below this, an output may be a masked logit. Masks of −10⁴ are common.
-_MASKED = -9e3
+MASKED = -9e3
 
 
 @torch.no_grad()
@@ -56,8 +57,8 @@ def require_deterministic(
 
 def differ(first: Tensor, second: Tensor, share: float) -> bool:
     """By more than a share of their size. Masked logits would dwarf it, and do not count."""
-    first, second = (values.double().nan_to_num(0, 0, 0) for values in (first, second))
-    counted = (first > _MASKED) | ((first - second).abs() > share * first.abs())
+    first, second = (double(values).nan_to_num(0, 0, 0) for values in (first, second))
+    counted = (first > MASKED) | ((first - second).abs() > share * first.abs())
     return bool((first - second)[counted].norm() > share * first[counted].norm())
 
 
@@ -77,13 +78,21 @@ def require_same_shapes(anchor: Mapping[str, Tensor], model: Mapping[str, Tensor
 
 
 def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None:
-    """Both networks must have the same parameters, of one dtype and on one device."""
+    """Both networks must have the same parameters, of one dtype and on one device.
+
+    `remedy` says how to move the anchor. It is not offered where that would round the anchor.
+    """
     require_module(model, "model")
     expected, given = dict(anchor.named_parameters()), dict(model.named_parameters())
     require_same_shapes(expected, given)
     for name, old in expected.items():
         new = given[name]
         if (new.dtype, new.device) != (old.dtype, old.device):
+            if new.dtype != old.dtype and new.dtype.itemsize < 4:
+                remedy = (
+                    "Rounding the anchor alike would hide what rounding has changed. To measure "
+                    f"the model's rounded weights, cast the model to {old.dtype}."
+                )
             raise FsdError(
                 f"{name!r} is {new.dtype} on {new.device} in the model "
                 f"and {old.dtype} on {old.device} in the anchor. {remedy}"

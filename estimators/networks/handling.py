@@ -1,22 +1,17 @@
-"""Copying and running the caller's networks without changing them."""
+"""Running the caller's networks without changing them."""
 
-import copy
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe
-from fsdbench.estimators.basics.footprint import tensors_in
+from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe, is_interruption
 from fsdbench.estimators.networks.buffers import absorb_buffers
+from fsdbench.estimators.networks.modes import evaluating
 
 Network: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -41,75 +36,6 @@ def placement(network: nn.Module) -> tuple[torch.dtype, torch.device]:
 def tensors_of(network: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers by name; a tied tensor appears once."""
     return {**dict(network.named_parameters()), **dict(network.named_buffers())}
-
-
-def freeze(network: nn.Module) -> nn.Module:
-    """Put a network of our own in eval mode, without gradients."""
-    for parameter in network.parameters():
-        parameter.requires_grad_(False).grad = None
-    for module in network.modules():
-        module.training = False
-    return network
-
-
-def frozen_copy(network: nn.Module) -> nn.Module:
-    require_module(network, "anchor")
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            # `deepcopy` refuses results that a module has kept, such as a pruned weight.
-            kept = tensors_in([vars(module) for module in network.modules()])
-            copies = {id(tensor): tensor.clone() for tensor in kept if not tensor.is_leaf}
-            return freeze(copy.deepcopy(network, copies))
-    except Exception as error:
-        raise FsdError(f"The network cannot be copied: {describe(error)}") from error
-
-
-@contextmanager
-def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode without autocast or fused transformer layers, so that both networks compute alike.
-
-    The flags are set directly, because an overridden `train()` may rewrite weights. The fused
-    layers serve only a network that needs no gradients, and give other outputs at padded positions.
-    """
-    switched = [module for module in network.modules() if module.training]
-    statistics = [(m, dict(m._buffers)) for m in switched if isinstance(m, _BatchNorm)]
-    fused = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        _set_modes(switched, False)
-        # A training pass before our backward pass would update these in place, unseen by autograd.
-        for module, buffers in statistics:
-            module._buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
-        with ExitStack() as stack:
-            if torch.is_autocast_enabled(device.type):
-                stack.enter_context(torch.autocast(device.type, enabled=False))
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-        _set_modes(switched, True)
-        for module, buffers in statistics:
-            module._buffers.update(buffers)
-
-
-def _set_modes(modules: list[nn.Module], training: bool) -> None:
-    for module in modules:
-        if type(module).__setattr__ is nn.Module.__setattr__ and "training" in vars(module):
-            vars(module)["training"] = training  # Module's own way costs a tenth of a small step.
-        else:
-            module.training = training
-
-
-def plain_attention() -> AbstractContextManager[None]:
-    """Attention from elementary operations. The fused kernels lack forward derivatives."""
-    return sdpa_kernel(SDPBackend.MATH)
-
-
-@contextmanager
-def forward_mode_setup() -> Iterator[None]:
-    """torch's forward mode sets itself up on first use, with a deprecated call of its own."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*torch.jit.script")
-        yield
 
 
 def chunk_rows(inputs: Tensor) -> int:
@@ -142,6 +68,8 @@ def _checked_call(network: nn.Module, role: str, inputs: Tensor) -> Tensor:
     try:
         outputs: object = network(inputs)
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if is_interruption(error):
+            raise
         raise FsdError(
             f"The {role} fails on a batch of shape {tuple(inputs.shape)} and type "
             f"{inputs.dtype}: {describe(error)}"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fsdbench.estimators.basics.float64 import has_float64
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.strata import Classes, rank_within, stratified
@@ -20,6 +21,7 @@ def choose_coreset(data: Batches, size: int, context: Context) -> Tensor:
     quotas = classes.counts
     if size < data.count():
         quotas = stratified(classes.counts, size, context).bincount(minlength=len(quotas))
+    widest = torch.float64 if has_float64(context.device) else torch.float32
     held: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def thin() -> None:
@@ -29,7 +31,7 @@ def choose_coreset(data: Batches, size: int, context: Context) -> Tensor:
         held[:] = [(keys[kept], groups[kept], rows[kept])]
 
     for inputs, labels in data:
-        keys = context.uniform(len(inputs), dtype=torch.float64)
+        keys = context.uniform(len(inputs), dtype=widest)
         held.append((keys, classes.index(inputs, labels), inputs))
         if sum(len(part[0]) for part in held) > 2 * size:
             thin()

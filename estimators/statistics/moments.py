@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
@@ -83,7 +84,7 @@ class _Sums:
 
     def __init__(self, first: Tensor, masks: list[Tensor], spread: Spread | None) -> None:
         self._spread = spread
-        self._origin = first.double()
+        self._origin = double(first)
         d = first.numel()
         self._count = 0
         self._linear = self._origin.new_zeros(d)
@@ -97,10 +98,10 @@ class _Sums:
         for on, mask in zip(self._on, masks, strict=True):
             # A sum casts all that it is given, so a large mask goes in pieces.
             for piece in mask.split(max(1, 2**22 // on.numel())):
-                on += piece.sum(0, dtype=torch.float64)
+                on += piece.to(on.device).sum(0, dtype=torch.float64)
         if self._spread is None:
             return
-        x = (inputs.double() - self._origin).reshape(len(inputs), -1)
+        x = (double(inputs) - self._origin).reshape(len(inputs), -1)
         self._linear += x.sum(0)
         if self._spread == "covariance":
             self._square.addmm_(x.T, x)

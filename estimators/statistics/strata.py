@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batches
 
@@ -42,10 +43,11 @@ class Classes:
 
 def stratified(shares: Tensor, samples: int, context: Context) -> Tensor:
     """A group for each sample, in order. A group's count is its share, rounded at random."""
-    points = torch.arange(samples, dtype=torch.float64, device=context.device)
-    start = context.uniform(1)
-    edges = shares.double().cumsum(0)
-    return torch.searchsorted(edges[:-1], (points + start) / samples * edges[-1], right=True)
+    edges = double(shares).cumsum(0)
+    start = context.uniform(1).to(edges.device)
+    points = torch.arange(samples, dtype=torch.float64, device=edges.device) + start
+    groups = torch.searchsorted(edges[:-1], points / samples * edges[-1], right=True)
+    return groups.to(context.device)
 
 
 def rank_within(groups: Tensor) -> Tensor:

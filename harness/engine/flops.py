@@ -56,8 +56,8 @@ def _trilinear(tensors: Sequence[Tensor], new_axes: Sequence[Sequence[int]]) -> 
 # What torch's table lacks, from each kernel's positional arguments. Attention's backward pass
 # computes the scores again, so it has five products where the forward pass has two.
 _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
-    _aten.mv: lambda matrix, _: matrix.numel(),
-    _aten.dot: lambda vector, _: vector.numel(),
+    _aten.mv: lambda *a: a[0].numel(),
+    _aten.dot: lambda *a: a[0].numel(),
     _aten.addmv: lambda *a: a[1].numel(),
     _aten.addmv_: lambda *a: a[1].numel(),
     _aten.addbmm: _added_product,

@@ -12,9 +12,10 @@ import torch
 from joblib.externals.loky.backend.reduction import dumps
 from threadpoolctl import threadpool_limits
 
-from fsdbench.estimators import FarOffWarning, FsdError, Unsupported
+from fsdbench.estimators import FarOffWarning, FsdError, NotFiniteWarning, Unsupported
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.precision import full_precision
+from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.plugins import Snapshot, restore
@@ -38,8 +39,10 @@ class Outcome:
 def run_job(job: Job, store: JobStore) -> Outcome:
     """Only a finished job is stored."""
     try:
-        # Experiments try small budgets on purpose, and report each estimator's error themselves.
-        with fixed_conditions(), warnings.catch_warnings(action="ignore", category=FarOffWarning):
+        with fixed_conditions(), showing(None), warnings.catch_warnings():
+            # Experiments try small budgets and large rates on purpose, and report what follows.
+            for category in (FarOffWarning, NotFiniteWarning):
+                warnings.simplefilter("ignore", category)
             store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
         return Outcome("skipped", str(refusal))

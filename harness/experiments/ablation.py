@@ -11,7 +11,8 @@ from torch import nn
 from fsdbench.estimators import Probe, SampledEstimator
 from fsdbench.estimators.basics.options import Option
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import forward, freeze
+from fsdbench.estimators.networks.copies import freeze
+from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.tracing.gating import run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 from fsdbench.harness.engine.costs import Cost

@@ -18,7 +18,7 @@ from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.kfac import Kfac
-from fsdbench.estimators.networks.handling import freeze
+from fsdbench.estimators.networks.copies import freeze
 from fsdbench.harness.learners.interface import (
     Learner,
     Scenario,

@@ -23,7 +23,7 @@ from fsdbench.estimators.core.catalog import name_of
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import freeze
+from fsdbench.estimators.networks.copies import freeze
 from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,

@@ -15,7 +15,7 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.passes import row_size
 from fsdbench.estimators.core.pool import POOL_LIMIT, Pool
 from fsdbench.estimators.core.sampled import join_probes, joinable_groups
-from fsdbench.estimators.networks.handling import evaluating
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.statistics.examples import choose_rows
 from fsdbench.harness.learners.interface import Scenario
 

@@ -23,7 +23,8 @@ from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.selection import Key, Selection, pick
 from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.handling import contents, evaluating, placement, two_or_more
+from fsdbench.estimators.networks.handling import contents, placement, two_or_more
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.measure.pairs import Pairs
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.models.shapes import has_embedding, outputs_of, shape_for

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsdbench.datasets.readers.inputs import dims
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.errors import describe, is_interruption
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.networks.handling import placement
 
@@ -78,6 +78,8 @@ def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | 
         try:
             outputs = outputs_of(network, batch)
         except Exception as error:
+            if is_interruption(error):
+                raise
             return describe(error)
         parts = outputs.values() if isinstance(outputs, Mapping) else outputs
         parts = parts if isinstance(outputs, Mapping | tuple | list) else [outputs]

@@ -12,7 +12,8 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.distances.averaged import are_probabilities
 from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.handling import evaluating, freeze, frozen_copy
+from fsdbench.estimators.networks.copies import freeze, frozen_copy
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.models.heads import Head, task_view
 from fsdbench.harness.training.anchors import Anchor

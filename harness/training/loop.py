@@ -15,7 +15,8 @@ from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
-from fsdbench.estimators.networks.handling import CHUNK_ROWS, evaluating, forward
+from fsdbench.estimators.networks.handling import CHUNK_ROWS, forward
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.architectures import ConvNet
 from fsdbench.harness.training.losses import loss_of, score_of
 

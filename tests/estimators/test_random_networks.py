@@ -1,5 +1,8 @@
 """Properties over random small architectures."""
 
+import copy
+import warnings
+
 import oracles
 import pytest
 import torch
@@ -8,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from problems import moved
 from torch import nn
-from zoo import Residual, labelled_noise, with_head
+from zoo import WRAPPINGS, Residual, labelled_noise, with_head
 
-from fsdbench.estimators import fit, load
+from fsdbench.estimators import fit, load, true_fsd
 
 SMOOTH = [nn.Tanh, nn.GELU, nn.SiLU, nn.Softplus]
 RELU = [nn.ReLU, lambda: nn.ReLU(inplace=True)]
@@ -73,3 +76,35 @@ def test_a_linearization_is_true_for_a_small_step(problem, name):
     model = moved(anchor, 1e-7)
     truth = oracles.true_fsd(anchor, model, inputs).item()
     assert fit(name, anchor, inputs)(model).item() == pytest.approx(truth, rel=1e-4, abs=0)
+
+
+@given(
+    problem=problems(RELU),
+    name=st.sampled_from(BEYOND_CHAINS),
+    wrap=st.sampled_from(WRAPPINGS),
+    keeps_summaries=st.booleans(),
+)
+def test_how_forward_is_attached_changes_nothing(problem, name, wrap, keeps_summaries):
+    anchor, data = problem
+    later, model = moved(anchor), copy.deepcopy(anchor)
+    wrap(model)
+    model.earlier = [fit("weights", model, data)] * keeps_summaries
+    summary = fit_small(name, model, data)
+    model.load_state_dict(later.state_dict())
+    assert summary(model).item() == pytest.approx(fit_small(name, anchor, data)(later).item())
+
+
+@given(
+    problem=problems([nn.LeakyReLU]),
+    name=st.sampled_from(["ewc", "kfac", "ntk", "laftr", "weights"]),
+)
+def test_a_change_outside_the_weights_is_never_silent(problem, name):
+    model, data = problem
+    summary = fit(name, model, data)
+    with warnings.catch_warnings(action="error"):
+        summary(model)
+    for module in model.modules():
+        module.negative_slope = 0.5
+    if true_fsd(summary.anchor, model, data) > 1e-6:
+        with pytest.warns(UserWarning, match="negative_slope"):
+            summary(model)

@@ -1,8 +1,11 @@
 """Tiny float64 networks with convolutions, skip connections, normalization and attention."""
 
+import types
+
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 
 class Residual(nn.Sequential):
@@ -109,3 +112,45 @@ def token_rows(rows):
     tokens = torch.randint(1, 7, (rows, 4))
     tokens[::2, -1] = 0
     return tokens, torch.arange(rows) % 2
+
+
+def in_a_closure(model):
+    inner = model.forward
+    model.forward = lambda rows: inner(rows)
+
+
+def in_a_default(model):
+    model.forward = lambda rows, layers=model: nn.Sequential.forward(layers, rows)
+
+
+def in_a_decorator(model):
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+
+
+def in_a_method(model):
+    inner = model.forward
+    model.forward = types.MethodType(lambda _, rows: inner(rows), model)
+
+
+def in_a_layers_closure(model):
+    layer = next(module for module in model.modules() if isinstance(module, nn.Linear))
+    layer.forward = lambda rows: nn.functional.linear(rows, layer.weight, layer.bias)
+
+
+WRAPPINGS = [in_a_closure, in_a_default, in_a_decorator, in_a_method, in_a_layers_closure]
+"""Each replaces a `forward` of a `Sequential` with a function that does the same."""
+
+
+class Packed(nn.Module):
+    def __init__(self, wants_sorted, per_step):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(9, 3), nn.Linear(4, 2)
+        self.lstm = nn.LSTM(3, 4, batch_first=True)
+        self.wants_sorted, self.per_step = wants_sorted, per_step
+
+    def forward(self, ids, lengths=None, mask=None):
+        if lengths is None:
+            lengths = (ids != 0 if mask is None else mask).sum(1)
+        packed = pack_padded_sequence(self.embed(ids), lengths, True, self.wants_sorted)
+        steps, (last, _) = self.lstm(packed)
+        return self.head(pad_packed_sequence(steps, True)[0] if self.per_step else last[0])

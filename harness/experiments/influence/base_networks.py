@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
-from fsdbench.estimators.networks.handling import freeze
+from fsdbench.estimators.networks.copies import freeze
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.training.anchors import Anchor

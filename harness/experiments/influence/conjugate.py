@@ -13,16 +13,12 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.errors import describe, lacks_transform
 from fsdbench.estimators.core.passes import measure_row_size
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import (
-    evaluating,
-    forward_mode_setup,
-    frozen_copy,
-    plain_attention,
-    two_or_more,
-)
+from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.handling import two_or_more
+from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 
 # Numbers in a block of vectors, and activations in one pass over the data for all of them.
 _BLOCK_LIMIT, _PASS_LIMIT = 2**25, 2**23
@@ -111,7 +107,9 @@ class _GaussNewton:
             try:
                 with forward_mode_setup():
                     total += torch.vmap(partial(self._product, inputs))(vectors)
-            except (NotImplementedError, RuntimeError) as error:
+            except RuntimeError as error:
+                if not lacks_transform(error):
+                    raise
                 raise Unsupported(f"cg cannot linearize the network: {describe(error)}") from error
         return total / len(self._inputs)
 

@@ -12,17 +12,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import (
-    evaluating,
-    forward,
-    frozen_copy,
-    placement,
-    plain_attention,
-    two_or_more,
-)
+from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.handling import forward, placement, two_or_more
+from fsdbench.estimators.networks.modes import evaluating, plain_attention
 
 
 class _Signals(Curvature):
@@ -118,7 +114,9 @@ def _jacobians(view: nn.Module, inputs: Tensor, rows: Tensor, block: dict[str, s
     step = max(1, MAX_VALUES // sum(tensor.numel() for tensor in origin.values()))
     try:
         parts = list(map(together, inputs.split(step), rows.split(step)))
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
         # Recurrent layers, and branches on a tensor's values. The loop repeats real faults.
         parts = list(map(alone, inputs, rows))
     return {name: torch.cat([part[name] for part in parts]) for name in block}

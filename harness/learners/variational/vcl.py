@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.errors import describe, lacks_transform
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.statistics.examples import pack, unpack
@@ -135,9 +135,9 @@ class Vcl(Learner):
             last_layer(network, examples.inputs, "VCL")
         try:
             self._posterior(network, {}, scenario).sample(examples.inputs[:2], 2)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if not lacks_transform(error):
+                raise
             raise Unsupported(
                 f"VCL cannot run this network on a batch of weight samples: {describe(error)}"
             ) from error

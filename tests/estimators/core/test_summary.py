@@ -204,8 +204,8 @@ class TestFiles:
 
     def test_other_files(self, anchor, path):
         tensors, header = read_archive(path)
-        write_archive(path, tensors, header | {"format_version": 2})
-        with pytest.raises(FsdError, match="version 2"):
+        write_archive(path, tensors, header | {"format_version": 3})
+        with pytest.raises(FsdError, match="version 3"):
             load(path, anchor)
         save_file(anchor.state_dict(), path)
         with pytest.raises(FsdError, match="did not write it"):
@@ -245,10 +245,11 @@ class TestSeveralTasks:
         names = ["bgln-s", "ewc", "coreset", "laftr", "bgln-s-cw[samples=7]", "exact"]
         summaries, model = [fit(name, moved(anchor), labelled()) for name in names], moved(anchor)
         passes = []
-        model.register_forward_hook(lambda *_: passes.append(1))
+        model.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
         weights = torch.arange(1.0, 7)
         found = (weights * estimate_together(summaries, model)).sum()
-        assert len(passes) == 2  # One with gates, one without.
+        # Four estimators check a new model. Then one pass has gates, and one has none.
+        assert passes == [4] * 4 + [128 + 60 + 7, 60 + 60]
         assert [summary.calls for summary in summaries] == [1] * 6
         alone = torch.stack([summary(model, draw=0) for summary in summaries])
         assert_same(found, (weights * alone).sum(), model)

@@ -1,0 +1,113 @@
+"""The conditions under which networks run here, and how they are undone afterwards."""
+
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+LOCK = threading.RLock()
+"""Threads take turns, since a network's mode and several of torch's switches are shared by all."""
+
+# Statistics are small. A larger buffer is a table, which is not worth copying at every call.
+_MAX_STATISTIC = 2**17
+
+
+@contextmanager
+def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Eval mode without autocast or fused transformer layers, so that both networks compute alike.
+
+    The flags are set directly, because an overridden `train()` may rewrite weights. The fused
+    layers serve only a network that needs no gradients, and give other outputs at padded positions.
+    """
+    with ExitStack() as stack:
+        # A GPU's backward pass has a thread of its own, for which the lock's holder may be waiting.
+        if device.type == "cpu" or torch._C._current_graph_task_id() < 0:
+            stack.enter_context(LOCK)
+        modules = list(network.modules())
+        switched = [module for module in modules if module.training]
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        stack.callback(_set_modes, switched, True)
+        _set_modes(switched, False)
+        if holders := [module for module in modules if module._buffers]:
+            stack.enter_context(_scratch_buffers(holders))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if has_wrapped_forward(modules):
+            stack.enter_context(WithoutAutocast())
+        yield
+
+
+def _set_modes(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        if type(module).__setattr__ is nn.Module.__setattr__ and "training" in vars(module):
+            vars(module)["training"] = training  # Module's own way costs a tenth of a small step.
+        else:
+            module.training = training
+
+
+@contextmanager
+def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
+    """The modules work on copies of their buffers.
+
+    Observers for quantization update theirs even in eval mode. And a training pass before our
+    backward pass would update running statistics in place, under autograd's feet.
+    """
+    swapped = [
+        (module._buffers, name, buffer)
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
+        if buffer.numel() <= _MAX_STATISTIC
+    ]
+    copies: dict[int, Tensor] = {id(buffer): buffer.clone() for _, _, buffer in swapped}
+    try:
+        for table, name, buffer in swapped:
+            table[name] = copies[id(buffer)]
+        yield
+    finally:
+        for table, name, buffer in swapped:
+            # One that was replaced by another shape is a cache, whose size its module remembers.
+            now = table[name]
+            if now is copies[id(buffer)] or (now is not None and now.shape == buffer.shape):
+                table[name] = buffer
+
+
+def has_wrapped_forward(modules: Iterable[nn.Module]) -> bool:
+    """Whether one has a `forward` that is not its class's, other than a compiled one."""
+    return any(
+        "forward" in vars(module)
+        and not isinstance(module, torch.jit.ScriptModule)
+        and "_orig_mod" not in module._modules
+        for module in modules
+    )
+
+
+class WithoutAutocast(TorchFunctionMode):
+    """Keeps autocast off even where a wrapper of `forward` turns it on, as accelerate's does."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C._DisableAutocast():
+            return func(*args, **(kwargs or {}))
+
+
+def plain_attention() -> AbstractContextManager[None]:
+    """Attention from elementary operations. The fused kernels lack forward derivatives."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+@contextmanager
+def forward_mode_setup() -> Iterator[None]:
+    """torch's forward mode sets itself up on first use, with a deprecated call of its own."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
+        yield

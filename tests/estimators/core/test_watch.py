@@ -1,0 +1,204 @@
+"""State that is neither parameter nor buffer, and estimates that are not finite."""
+
+import copy
+import math
+import warnings
+
+import pytest
+import torch
+from devices import NoFloat64
+from peft import LoraConfig, get_peft_model
+from problems import mlp, moved
+from torch import nn
+from torch.nn.utils import prune
+
+from fsdbench.estimators import FsdError, NotFiniteWarning, estimate_together, fit, load, true_fsd
+
+INPUTS = torch.randn(30, 4, dtype=torch.float64)
+UNSEEN = "does not give the anchor's outputs"
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(9, 6), nn.Linear(6, 9)
+
+    def forward(self, ids, mask=None, scale=None):
+        hidden = self.embed(ids) if mask is None else self.embed(ids) * (mask * scale)[..., None]
+        return self.head(hidden)
+
+
+def adapted(size=0.05):
+    model = get_peft_model(Tokens(), LoraConfig(r=2, target_modules=["head"])).eval()
+    model.head.lora_B["default"].weight.data.normal_(0, size)
+    return model
+
+
+IDS = torch.randint(9, (20, 4))
+SEVERAL = {"ids": IDS, "mask": IDS > 1, "scale": torch.rand(20, 1)}
+SWITCHES = {
+    "off": lambda model: model.disable_adapter_layers(),
+    "merged": lambda model: model.merge_adapter(),
+    "scaled": lambda model: model.head.set_scale("default", 2),
+    "hooked": lambda model: model.head.register_forward_hook(lambda _, __, z: z.tanh()),
+}
+
+
+@pytest.mark.parametrize("name", ["ewc", "ntk", "weights"])
+@pytest.mark.parametrize("calls_before", [0, 20])
+@pytest.mark.parametrize("switch", SWITCHES.values(), ids=SWITCHES)
+def test_a_switch_is_noticed_whenever_it_is_thrown(switch, calls_before, name):
+    summary = fit(name, model := adapted(), IDS)
+    for _ in range(calls_before):
+        assert summary(model) == 0
+    switch(model)
+    with pytest.warns(UserWarning, match=UNSEEN) as caught:
+        summary(model)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk", "laftr"])
+def test_a_changed_slope_is_named_and_a_harmless_attribute_is_not(name):
+    summary = fit(name, model := mlp(4, 6, 3, activation=nn.LeakyReLU), INPUTS)
+    model[1].inplace, model.epoch = True, 3
+    summary(model)
+    del model.epoch
+    model[1].inplace, model[1].negative_slope = False, 0.2
+    with pytest.warns(UserWarning, match=r"'1\.negative_slope' is 0\.2 in the model and 0\.01"):
+        summary(model)
+
+
+def test_packed_weights_are_noticed():
+    first = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
+    warnings.filterwarnings("ignore", ".*deprecated")
+    anchor, model = (
+        torch.ao.quantization.quantize_dynamic(network, {nn.Linear}, torch.float16)
+        for network in (first, moved(first, only=["0.weight"]))
+    )
+    summary = fit("weights", anchor, INPUTS)
+    assert summary(anchor) == 0
+    with pytest.warns(UserWarning, match="packed weights"):
+        summary(model)
+
+
+def test_an_anchor_that_follows_a_global_is_noticed():
+    scale = [1.0]
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return scale[0] * super().forward(x)
+
+    summary = fit("mixture", model := Scaled(4, 3), INPUTS)
+    scale[0] = 2
+    with pytest.warns(UserWarning, match="no longer gives the outputs that it gave"):
+        summary(model)
+
+
+def test_later_calls_do_not_run_the_model_and_the_check_leaves_no_trace():
+    class Counting(nn.Sequential):
+        def forward(self, x):
+            runs.append(self)
+            return super().forward(x)
+
+    runs, model = [], Counting(*mlp(4, 6, 3))
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    summary = fit("ewc", model, INPUTS)
+    model[0].weight_orig.data += 1
+    for step in range(30):
+        model.step = step
+        model(INPUTS)
+        weight, runs[:] = model[0].weight, []
+        summary(model)
+        assert model[0].weight is weight
+        assert step < 12 or not runs
+
+
+@pytest.mark.parametrize("data", [IDS, SEVERAL], ids=["ids", "several"])
+@pytest.mark.parametrize("size", [0.05, 1e-4])
+def test_a_summary_fitted_with_an_adapter_off_is_not_loaded_with_it_on(data, size, tmp_path):
+    model, path = adapted(size), tmp_path / "summary"
+    keys = {"input_key": list(data)} if data is SEVERAL else {}
+    with model.disable_adapter():
+        base = copy.deepcopy(model)
+        fit("coreset", model, data, **keys).save(path)
+        summary = load(path, model)
+    expected = true_fsd(base, model, data, **keys)
+    assert summary(model).item() == pytest.approx(expected, rel=1e-3, abs=0)
+    with pytest.raises(FsdError if size > 0.01 else UserWarning, match="adapters"):
+        load(path, model)
+
+
+def test_made_up_ids_stay_within_each_columns_own_range(tmp_path):
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.few, self.many = nn.Embedding(2, 3), nn.Embedding(500, 3)
+
+        def forward(self, x):
+            assert x[:, 0].max() < 2 or pytest.fail("On a GPU, this ends the process.")
+            return self.few(x[:, 0]) + self.many(x[:, 1])
+
+    ids = torch.stack([torch.randint(2, (50,)), torch.randint(500, (50,))], 1)
+    fit("ewc", model := Table(), ids).save(tmp_path / "summary")
+    assert load(tmp_path / "summary", model)(model) == 0
+
+
+def test_load_says_when_it_can_check_nothing(tmp_path):
+    class OnSimplex(nn.Linear):
+        def forward(self, x):
+            if not torch.allclose(x.sum(1), x.new_ones(())):
+                raise ValueError("Shares must add up to 1.")
+            return super().forward(x)
+
+    fit("coreset", model := OnSimplex(4, 3), INPUTS.softmax(1)).save(tmp_path / "summary")
+    with pytest.warns(UserWarning, match="records none of the anchor's outputs"):
+        load(tmp_path / "summary", model)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).masked_fill(torch.arange(4, device=x.device) == 3, -math.inf)
+
+
+@pytest.mark.parametrize("call", [lambda s, m: s(m), lambda s, m: estimate_together([s], m)])
+def test_an_estimate_that_is_not_finite_is_named(call):
+    model = moved(anchor := Masked(4, 4))
+    with pytest.warns(NotFiniteWarning, match="masked with infinity"):
+        call(fit("coreset", anchor, INPUTS), model)
+    summary = fit("coreset", anchor, INPUTS, distance="kl")
+    assert 0 < call(summary, model) < math.inf
+    model.bias.data[0] = math.nan
+    with pytest.warns(NotFiniteWarning, match="parameter 'bias'"):
+        call(summary, model)
+
+
+def test_off_the_cpu_one_bad_estimate_is_named_later():
+    model, inputs = nn.Linear(4, 3), INPUTS.float()
+    with NoFloat64(), warnings.catch_warnings(record=True, action="always") as caught:
+        summary, counts = fit("weights", model, inputs), []
+        for call in range(202):
+            model.bias.data.fill_(math.inf if call == 5 else 0)
+            summary(model)
+            counts.append(len(caught))
+    assert (counts.index(1), counts[-1]) == (100, 1)
+
+
+def test_several_labels_under_a_softmax_get_a_warning():
+    model, several = mlp(4, 3), (torch.rand(30, 3) > 0.5).float()
+    for function, first in ((fit, "coreset"), (true_fsd, model)):
+        with pytest.warns(UserWarning, match="Use 'bernoulli-kl'"):
+            function(first, model, (INPUTS, several), distance="kl")
+        function(first, model, (INPUTS, several), distance="bernoulli-kl")
+        function(first, model, (INPUTS, torch.eye(3).repeat(10, 1)), distance="kl")
+
+
+def test_a_sparse_buffer_is_counted_and_named(tmp_path):
+    model = mlp(4, 3)
+    model.register_buffer("graph", torch.eye(50).to_sparse())
+    summary = fit("ewc", model, INPUTS)
+    assert summary.anchor_nbytes == 15 * 8 + 50 * (4 + 2 * 8)
+    assert summary.working_nbytes == 0
+    with pytest.raises(FsdError, match="graph' is sparse"):
+        summary.save(tmp_path / "summary")
+    assert not list(tmp_path.iterdir())
