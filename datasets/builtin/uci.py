@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fsdbench.datasets.builtin.downloads import downloading
 from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.readers.streams import read_text
 from fsdbench.datasets.readers.tables import read_table
 from fsdbench.datasets.tasks import Examples, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
@@ -53,7 +54,7 @@ def uci_table(name: str, network: str, data_dir: Path) -> Table:
     path = next((path for path in paths if path.exists()), paths[0])
     if not path.exists():
         _download(name, path)
-    stored = read_table(path, ReadOptions(target="-1"))
+    stored = read_table(path, read_text(path, None)[0], ReadOptions(target="-1"))
     try:
         values = np.column_stack([stored.inputs, np.asarray(stored.labels, np.float64)])
     except ValueError as error:

@@ -47,7 +47,7 @@ def read_data(
     like: UserData | None = None,
     **options: Any,
 ) -> UserData:
-    """Read `.npz`, `.npy`, a table, IDX or an image folder. What is ambiguous is an `FsdError`.
+    """Read arrays, tensors, a table or an image folder. What is ambiguous is an `FsdError`.
 
     Args:
         path: The file or folder.

@@ -1,5 +1,6 @@
 """A folder of images, with a subfolder per class if it has labels, read as torchvision would."""
 
+import re
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from fsdbench.datasets.readers import limits
 from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions, listed
@@ -28,6 +29,8 @@ class _Header(NamedTuple):
     mode: str
     transparent: bool
     rotated: bool
+    cut: bool
+    """Whether it has 16 bits a value, of which Pillow keeps 8."""
 
 
 def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
@@ -120,11 +123,12 @@ def _list_split(root: Path, others: list[Path]) -> tuple[list[Path], Array | Non
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings(action="ignore"):
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path, formats=_FORMATS) as image:
+            # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is rotated.
+            with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
                 yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise FsdError(f"{path} has over {Image.MAX_IMAGE_PIXELS:,} pixels, the limit.") from error
@@ -151,9 +155,12 @@ def _read_header(path: Path, options: ReadOptions) -> _Header:
             )
         sideways = rotated and options.exif == "apply" and orientation in range(5, 9)
         size = image.size if sideways else (image.height, image.width)
-        return _Header(
-            path, size, "I" if sixteen else image.mode, image.has_transparency_data, rotated
+        # A decoder's arguments have the stored layout, such as "RGB;16B", or PPM's maximum.
+        cut = not sixteen and bool(
+            re.search(r";16[BLN]|, 65535\)", str([t[3] for t in image.tile]))
         )
+        mode = "I" if sixteen else image.mode
+        return _Header(path, size, mode, image.has_transparency_data, rotated, cut)
 
 
 def _common_mode(headers: list[_Header], options: ReadOptions, notes: list[str]) -> str:
@@ -170,6 +177,8 @@ def _common_mode(headers: list[_Header], options: ReadOptions, notes: list[str])
         f"Read {len(headers):,} images as {'RGB' if mode == 'RGB' else 'gray'} (--color)"
         + (f", converting those of mode {', '.join(converted)}." if converted else ".")
     )
+    if cut := sum(header.cut for header in headers):
+        notes.append(f"Kept 8 of the 16 bits of {cut} images, as Pillow does. A .npy keeps all.")
     if transparent := sum(header.transparent for header in headers):
         notes.append(f"Dropped the transparency of {transparent} images.")
     return mode
@@ -203,9 +212,9 @@ def _resized(size: tuple[int, int], wanted: Sequence[int]) -> tuple[int, int]:
 
 
 def _read_pixels(header: _Header, mode: str, options: ReadOptions) -> Array:
-    with _opened(header.path) as image:
-        if header.rotated and options.exif == "apply":
-            image = ImageOps.exif_transpose(image)
+    with _opened(header.path) as stored:
+        turns = header.rotated and options.exif == "apply"
+        image = ImageOps.exif_transpose(stored) if turns else stored
         height, width = _resized(header.size, options.resize)
         image = image.convert(mode)
         if options.resize:

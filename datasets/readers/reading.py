@@ -12,6 +12,12 @@ Array: TypeAlias = NDArray[Any]
 
 NO_TARGET = "none"
 
+# Options that only some kinds of file have a use for.
+FOR_COLUMNS = ("columns", "drop", "keep")
+FOR_TEXT = ("header", "skip_rows", "delimiter")
+FOR_TABLES = (*FOR_COLUMNS, *FOR_TEXT, "decimal", "encoding")
+FOR_IMAGES = ("resize", "crop", "color", "exif")
+
 _CHOICES = {
     "decimal": (".", ","),
     "values": ("pixels", "raw", "tokens"),

@@ -26,7 +26,7 @@ class Columns:
         return FsdError(f"{self.path}: {self.title(column)} {fault}")
 
     def plain_name(self, column: int) -> str:
-        return _plain(self.names[column]) if self.names else ""
+        return plain(self.names[column]) if self.names else ""
 
     def target(self, options: ReadOptions) -> int | None:
         wanted = options.target
@@ -43,13 +43,13 @@ class Columns:
     def find_all(self, flag: str, lists: Sequence[str]) -> list[int]:
         """Each item is a column, or several with commas between."""
         known = {self.plain_name(column) for column in range(self.width)}
-        items = (part for i in lists for part in ([i] if _plain(i) in known else i.split(",")))
+        items = (part for i in lists for part in ([i] if plain(i) in known else i.split(",")))
         return [self._find(flag, item) for item in items]
 
     def _find(self, flag: str, wanted: str) -> int:
         names = self.names or []
         found = [i for i, name in enumerate(names) if name == wanted.strip()] or [
-            i for i, name in enumerate(names) if _plain(name) == _plain(wanted) != ""
+            i for i, name in enumerate(names) if plain(name) == plain(wanted) != ""
         ]
         if len(found) > 1:
             raise FsdError(
@@ -76,6 +76,6 @@ class Columns:
         raise FsdError(f"{self.path}: {suggestion} The columns are {listed(names, 20)}.")
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Without the differences that retyping makes: case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_\-\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())

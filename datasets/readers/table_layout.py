@@ -4,8 +4,10 @@ from collections import Counter
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from fsdbench.datasets.readers.reading import ReadOptions, listed
-from fsdbench.datasets.readers.table_numbers import is_number, is_text
+import numpy as np
+
+from fsdbench.datasets.readers.reading import Array, ReadOptions, listed
+from fsdbench.datasets.readers.table_numbers import is_number, is_text, parse
 from fsdbench.datasets.readers.table_text import SPACE, Row, TableText, first_rows
 from fsdbench.estimators import FsdError
 
@@ -117,12 +119,38 @@ def _is_numbered_header(text: TableText, body: list[Row], numeric: list[int]) ->
         if worded and count > 1 and (from_zero or fractions):
             return True
         doubtful |= (from_zero and (fractions or count > 1)) or (fractions and count > 2)
-    if doubtful:
+    if doubtful or _is_unlike(first, body[1:], numeric):
         raise FsdError(
             f"{text.path}, line {first.line}: {listed(first.cells)} could be a header or data. "
             "Say which with --header or --no-header."
         )
     return False
+
+
+def _is_unlike(first: Row, others: list[Row], numeric: list[int]) -> bool:
+    """Whether a row of numbers stands out as years or wavelengths would, and hardly by chance."""
+    columns = [column for column in numeric if any(map(is_number, first.at([column])))]
+    parsed = (
+        parse(row.at(columns), ".") or parse(row.at(columns), ",") for row in (first, *others)
+    )
+    top, *rows = parsed
+    rest = np.array([row for row in rows if row and len(row) == len(columns)])
+    if not top or len(rest) < 3 or not np.isfinite([top, *rest]).all():
+        return False
+    steps = np.diff([top, *rest])
+    ordered: Array = np.asarray((steps > 0).all(1) | (steps < 0).all(1))
+    if len(top) > 2 and ordered[0]:
+        even = np.isclose(steps, steps[:, :1], rtol=0.01, atol=0).all(1) & ordered
+        unlikely = min(len(np.unique(rest)), 1000) ** min(len(top) - 2, 10) >= 1000
+        if (even[0] and unlikely and even[1:].mean() < 0.1) or (
+            len(top) > 8 and not ordered[1:].any()
+        ):
+            return True
+    # Few rows say little about a column's range, and a constant column says nothing.
+    low, high = rest.min(0), rest.max(0)
+    margin = (high - low) * (2 if len(rest) >= 10 else 10)
+    far = ((top < low - margin) | (top > high + margin)) & (high > low)
+    return bool(2 * far.sum() > len(top) and far.sum() * len(rest) >= 6)
 
 
 def _is_fraction(cell: str) -> bool:

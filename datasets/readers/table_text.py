@@ -1,4 +1,4 @@
-"""From a table's bytes to rows of cells."""
+"""From a table's text to rows of cells."""
 
 import csv
 import re
@@ -7,11 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4.dammit import UnicodeDammit
-
-from fsdbench.datasets.readers import limits
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.streams import opened
 from fsdbench.datasets.readers.table_numbers import is_number, is_text
 from fsdbench.estimators import FsdError
 
@@ -19,7 +15,6 @@ SPACE = " "
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 100_000
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
-_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 
 
 class Row(NamedTuple):
@@ -43,14 +38,8 @@ class Row(NamedTuple):
 class TableText:
     """Yields the rows that are not empty, as often as asked, without keeping them."""
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
+    def __init__(self, path: Path, text: str, options: ReadOptions) -> None:
         self.path, self._skip = path, options.skip_rows
-        text, self.encoding = _decode(path, options.encoding)
-        if "\0" in text:
-            raise FsdError(
-                f"{path} is not .npz, .npy or IDX, and it has NUL bytes, which text does not. "
-                "For UTF-16 without a byte-order mark, pass --encoding utf-16-le."
-            )
         # Spreadsheets' minus sign, the byte-order marks of joined files, and DOS's end of file.
         self._text = text.replace("\u2212", "-").replace("\ufeff", "").replace("\x1a", "")
         given = {"tab": "\t", r"\t": "\t", "space": SPACE}.get(options.delimiter or "")
@@ -109,23 +98,3 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
         if len(sample) >= max(20, _SAMPLE_CELLS / len(row.cells)):
             break
     return sample
-
-
-def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
-    """The text, and the encoding that it was read in."""
-    with opened(path) as stream:
-        stream.seek(limits.MAX_TABLE_BYTES)  # Keeps nothing: a small gzip file can hold any amount.
-        if stream.read(1):
-            raise FsdError(
-                f"{path} holds more than {limits.MAX_TABLE_BYTES:,} bytes of text, the limit for a "
-                "table. Save it as .npz, or use a part of it."
-            )
-        stream.seek(0)
-        content = stream.read()
-    if encoding is None:
-        decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
-        return decoded.unicode_markup or "", str(decoded.original_encoding)
-    try:
-        return content.decode(encoding), encoding
-    except (LookupError, UnicodeError) as error:
-        raise FsdError(f"Cannot read {path} with --encoding {encoding}: {error}.") from error

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +18,22 @@ from fsdbench.estimators import FsdError
 _LABEL_NAMES = ("label", "labels", "target", "class")
 _ID_NAME = re.compile(r"(?i:id|idx|index|row|no\.?|nr\.?|.*[ _.-]id)|.*[a-z](Id|ID)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|mean:?|average:?", re.I)
-_MIN_ROWS_FOR_A_PATTERN = 5
+_AMOUNT = re.compile(r"(?P<before>[^\d+-]{0,5})[+-]?\W?(?P<number>\d([\d.,' ]*\d)?)\D{0,12}")
+_MIN_ROWS_FOR_A_PATTERN, _MAX_USUAL_CLASSES = 5, 20
 
 
-def read_table(path: Path, options: ReadOptions) -> RawData:
-    text = TableText(path, options)
-    layout = find_layout(text, options)
-    notes = [f"Read the text as {text.encoding} (--encoding)."] * (text.encoding != "utf-8")
-    notes += layout.notes
+def read_table(path: Path, content: str, options: ReadOptions) -> RawData:
+    text = TableText(path, content, options)
+    return read_rows(
+        path, text, find_layout(text, options), options, text.delimiter in (",", SPACE)
+    )
+
+
+def read_rows(
+    path: Path, rows: Iterable[Row], layout: Layout, options: ReadOptions, usually_points: bool
+) -> RawData:
+    """`rows` is read more than once. `usually_points` is as in `find_mark`."""
+    notes = list(layout.notes)
     columns = Columns(path, layout.names, layout.width)
     target, chosen = columns.target(options), columns.find_all("--columns", options.columns)
     kept = {*columns.find_all("--keep", options.keep), *chosen}
@@ -46,11 +54,11 @@ def read_table(path: Path, options: ReadOptions) -> RawData:
     used = inputs if target is None else [*inputs, target]
     mark = options.decimal or find_mark(
         path,
-        lambda: ((row.line, row.at(used)) for row in _body(text, layout, empty, [])),
-        usually_points=text.delimiter in (",", SPACE),
+        lambda: ((row.line, row.at(used)) for row in _body(path, rows, layout, empty, [])),
+        usually_points,
     )
     values, targets, comments = array("d"), {}, list[int]()
-    for row in _body(text, layout, empty, comments):
+    for row in _body(path, rows, layout, empty, comments):
         if (numbers := parse(row.at(inputs), mark)) is None:
             column = next(c for c in inputs if not is_number(row.cells[c], mark))
             raise _bad_cell(columns, row.line, column, row.cells[column], mark)
@@ -83,16 +91,18 @@ def read_table(path: Path, options: ReadOptions) -> RawData:
     return raw
 
 
-def _body(text: TableText, layout: Layout, empty: list[int], comments: list[int]) -> Iterator[Row]:
+def _body(
+    path: Path, rows: Iterable[Row], layout: Layout, empty: list[int], comments: list[int]
+) -> Iterator[Row]:
     """The rows of data. The line numbers of the comments among them are added to `comments`."""
-    for row in text:
+    for row in rows:
         if row.line < layout.sample[0].line:
             continue
         if row.is_comment:
             comments.append(row.line)
         elif len(row.cells) < layout.width or row.filled > layout.width or any(row.at(empty)):
             raise FsdError(
-                f"{text.path}, line {row.line} has {len(row.cells)} cells, which do not fit the "
+                f"{path}, line {row.line} has {len(row.cells)} cells, which do not fit the "
                 f"table's {layout.width} columns: {listed(row.cells)}. Correct or "
                 "delete the line, or see --delimiter and --skip-rows."
             )
@@ -153,6 +163,16 @@ def _drop_or_keep(columns: Columns, column: int, doubt: str) -> FsdError:
     return columns.error(column, f"{doubt}. {advice}")
 
 
+def _are_amounts(cells: list[str]) -> bool:
+    """Whether most are numbers with a currency or a unit. `class 1` and `>50K` are not."""
+    kinds = set(cells)
+    found = [m for m in map(_AMOUNT.fullmatch, kinds) if m and is_number(m["number"])]
+    signed = [m for m in found if any(c == "%" or unicodedata.category(c) == "Sc" for c in m[0])]
+    measured = [m for m in found if not m["before"] or not m["number"].isdecimal()]
+    many = len(kinds) > min(_MAX_USUAL_CLASSES, max(2, len(cells) / 2))
+    return 2 * max(len(signed) * (len(kinds) > 2), len(measured) * many) > len(kinds)
+
+
 def _labels(columns: Columns, target: int, cells: dict[int, str], mark: str) -> Array:
     """Numbers, or class names if most are text. `cells` is by line."""
     numeric = 2 * sum(map(is_number, cells.values())) >= len(cells)
@@ -172,4 +192,10 @@ def _labels(columns: Columns, target: int, cells: dict[int, str], mark: str) -> 
                 f"{columns.path}, line {line}: are {name[:40]!r} and {spellings[key][:40]!r} one "
                 "class? Spell them alike, or write class numbers if they are two."
             )
+    if not numeric and _are_amounts(names):
+        raise columns.error(
+            target,
+            f"holds amounts such as {names[0][:40]!r}. Write them as plain numbers, without a "
+            "unit, or as words if they are classes.",
+        )
     return np.array(parse(list(cells.values()), mark) if numeric else names)

@@ -23,7 +23,7 @@ class _Flag(NamedTuple):
 _FLAGS = {
     "target": _Flag("COLUMN", "The labels' column (name, number from 1, or last) or array."),
     "labels": _Flag("FILE", "Labels in a separate .npy or IDX file."),
-    "array": _Flag("NAME", "The inputs' array in a .npz file."),
+    "array": _Flag("NAME", "The inputs' array, tensor or list column; or a spreadsheet's sheet."),
     "columns": _Flag("COLUMNS", "The inputs, in the network's order.", list[str]),
     "drop": _Flag("COLUMNS", "Columns that are no inputs, such as id,date.", list[str]),
     "keep": _Flag("COLUMNS", "Inputs, though they look like row numbers.", list[str]),

@@ -1,6 +1,7 @@
 """Opening a checkpoint file without running any code that it holds."""
 
 import argparse
+import json
 import pickle
 import pickletools
 import re
@@ -8,27 +9,55 @@ import sys
 import types
 import warnings
 import zipfile
-from collections import defaultdict, deque
-from pathlib import Path, PosixPath
+from collections import deque
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from fsdbench.datasets.readers.tensors import LEGACY_MAGIC, is_safetensors
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 
 MAX_BYTES = 32 * 2**30
 
-# Before zip files, torch wrote five pickles and then the values. The first holds this number.
-_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_LEGACY_PICKLES = 5
+_LEGACY_PICKLES = 5  # Before zip files, torch wrote this many, and then the values.
+_SHARD = re.compile(r"(.*model-)\d{5}(-of-(\d{5})\..*)")
 _ADVICE = "Save the weights with torch.save(model.state_dict(), ...) or as safetensors."
 
 
 def read_checkpoint(path: Path, unpickle: bool, main: str) -> object:
     """Whatever was saved, on the CPU. `main` is the module that stands in for `__main__`."""
+    if not (shards := _shards(path)):
+        return _read_file(path, unpickle, main)
+    joined: dict[object, object] = {}
+    for shard in shards:
+        part = _read_file(shard, unpickle, main)
+        if not isinstance(part, dict) or part.keys() & joined.keys():
+            raise FsdError(
+                f"{shard} is named as a shard, but has no weights of its own. Rename it."
+            )
+        joined |= part
+    return joined
+
+
+def _shards(path: Path) -> list[Path]:
+    """All of them, from one such as `model-00001-of-00003.safetensors` or from their index."""
+    if path.is_file() and path.name.endswith(".index.json"):
+        try:
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+            return [path.with_name(name) for name in sorted(names)]
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise FsdError(f"{path} is no index of shards ({describe(error)}).") from error
+    found = _SHARD.fullmatch(path.name)
+    if not found or not path.is_file():
+        return []
+    return [path.with_name(f"{found[1]}{n + 1:05}{found[2]}") for n in range(int(found[3]))]
+
+
+def _read_file(path: Path, unpickle: bool, main: str) -> object:
     if path.is_dir():
         raise FsdError(f"The checkpoint {path} is a folder. Name the file with the weights.")
     if not path.is_file():
@@ -37,7 +66,7 @@ def read_checkpoint(path: Path, unpickle: bool, main: str) -> object:
         _require_size(path, path.stat().st_size)
         with path.open("rb") as file:
             start = file.read(32)
-        if start[8:9] == b"{" and not any(start[4:8]):
+        if is_safetensors(start):
             return load_file(path)
         if start.startswith(b"PK"):
             _require_intact(path)
@@ -82,9 +111,9 @@ def _require_intact(path: Path) -> None:
 def _require_whole_pickles(path: Path, start: bytes) -> None:
     """Parsed without being run, so that a truncated file is not taken for one with code."""
     with path.open("rb") as file:
-        for _ in range(_LEGACY_PICKLES if _LEGACY_MAGIC in start else 1):
+        for _ in range(_LEGACY_PICKLES if LEGACY_MAGIC in start else 1):
             deque(pickletools.genops(file), maxlen=0)
-    if _LEGACY_MAGIC not in start:
+    if LEGACY_MAGIC not in start:
         raise FsdError(f"{path} was written by pickle, not by torch. {_ADVICE}")
 
 
@@ -105,6 +134,11 @@ def _load(path: Path, unpickle: bool, main: str) -> object:
         except (pickle.UnpicklingError, RuntimeError) as error:
             if not isinstance(error, pickle.UnpicklingError) and "TorchScript" not in str(error):
                 raise
+            if "Unsupported operand" in str(error):
+                raise FsdError(
+                    f"{path} was saved with a pickle_protocol that torch cannot load safely. Save "
+                    "it with the default one, or pass --unpickle if you trust the file."
+                ) from error
             needed = re.search(r"GLOBAL (\S+)", str(error))
             raise FsdError(
                 f"{path} holds more than tensors{f' ({needed[1]})' if needed else ''}, and "
@@ -118,13 +152,19 @@ def _plain_data() -> list[Any]:
     makers: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
     return [
         argparse.Namespace,
-        defaultdict,
-        dict,
-        list,
+        torch.torch_version.TorchVersion,
+        # torch fills only plain dicts.
+        (lambda *_: {}, "collections.defaultdict"),
+        *(dict, float, int, list),
         np.dtype,
         np.ndarray,
         *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
-        *((PosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
+        *(
+            (pure, f"{module}.{name}")
+            for pure in (PurePosixPath, PureWindowsPath)
+            for name in (pure.__name__, pure.__name__.removeprefix("Pure"))
+            for module in ("pathlib", "pathlib._local")
+        ),
         *(
             (maker, f"numpy.{core}.multiarray.{maker.__name__}")
             for maker in makers
@@ -138,6 +178,8 @@ def _pickle_with(main: str) -> types.ModuleType:
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
+            if name in ("PosixPath", "WindowsPath"):  # Each can be made on its own system only.
+                name = f"Pure{name}"
             moved = module == "__main__" and hasattr(sys.modules.get(main), name)
             return super().find_class(main if moved else module, name)
 

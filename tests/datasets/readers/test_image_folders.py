@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -83,8 +86,9 @@ def test_a_recorded_rotation_needs_a_choice(tmp_path, suffix):
     assert torch.equal(read_data(tmp_path, exif="apply").inputs[0], SCALED.rot90(-1, (1, 2)))
 
 
-def test_a_tiff_is_turned_as_pillow_turns_it(tmp_path):
-    write(tmp_path / "a.tif", tiffinfo={274: 6})
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_tiff_is_turned_as_pillow_turns_it(tmp_path, mode):
+    write(tmp_path / "a.tif", mode=mode, tiffinfo={274: 6})
     assert torch.equal(read_data(tmp_path).inputs[0], SCALED.rot90(-1, (1, 2)))
 
 
@@ -122,3 +126,19 @@ def test_limits_act_before_any_image_is_decoded(tmp_path, monkeypatch, owner, li
     monkeypatch.setattr(owner, limit, value)
     with pytest.raises(FsdError, match="the limit"):
         read_data(tmp_path)
+
+
+def test_a_png_of_48_bits_gets_a_note(tmp_path):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (PIXELS.astype("u2") * 257).astype(">u2"))
+    parts = {b"IHDR": struct.pack(">IIBBBBB", 8, 5, 16, 2, 0, 0, 0), b"IDAT": zlib.compress(rows)}
+    content = b"".join(chunk(*part) for part in (*parts.items(), (b"IEND", b"")))
+    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + content)
+    write(tmp_path / "plain.png")
+    data = read_data(tmp_path)
+    assert torch.equal(data.inputs, torch.stack([SCALED] * 2))
+    assert "Kept 8 of the 16 bits of 1 images" in " ".join(data.notes)

@@ -193,7 +193,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         (BARE, 5, "count from 1 to 4"),
         ("y\n1\n2\n", "y", "no columns left"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "truncated"),
-        (b"PAR1\x15\x04", None, "Parquet"),
+        (b"PAR1\x15\x04", None, "damaged"),
     ],
 )
 def test_a_fault_is_named(read, content, target, message):
@@ -274,3 +274,50 @@ def test_real_tables(name, shape, mean):
 def test_rows_that_look_like_comments_are_counted(read):
     found = read("kind,a,b\nred,1.5,2\n# 3 red,3.5,1\nblue,0.5,7\n# 3 red,4,4\n", target="kind")
     assert "Skipped 2 lines as comments ('# '), the first at line 3." in " ".join(found.notes)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        np.linspace(400.5, 700.5, 6),
+        [1990, 1995, 2000, 2005, 2010, 2015],
+        [2019, 2020, 2021],
+        [900.1, 880.7, 811.2, 790.0],
+        np.geomspace(0.01, 0.9, 12).round(4),
+        [0.1, 0.2, 0.3, 0.4],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("scale", [1, 3000])
+def test_a_header_of_numbers_is_not_taken_for_a_row(read, names, scale):
+    values = np.random.default_rng(0).random((40, len(names))) * scale
+    if scale > 1 and len(names) == 4 and names[0] > 1:
+        values += 10000  # Uneven numbers among the data's own would be a row like any other.
+    content = pd.DataFrame(values, columns=names).to_csv(index=False)
+    with pytest.raises(FsdError, match="--header or --no-header"):
+        read(content)
+    np.testing.assert_allclose(read(content, header=True).inputs, values, rtol=1e-6)
+
+
+@given(seed=st.integers(0, 2**16), rows=st.integers(10, 60), width=st.integers(1, 12))
+def test_an_ordinary_first_row_is_a_row(tmp_path_factory, seed, rows, width):
+    values = np.random.default_rng(seed).normal(size=(rows, width)) + 5 * np.arange(width)
+    np.savetxt(path := tmp_path_factory.mktemp("table") / "plain.csv", values, delimiter=",")
+    assert len(read_data(path).inputs) == rows
+
+
+@pytest.mark.parametrize(
+    "form", ["${:.2f}", "{:.0f} €", "-${:,.2f}", "{:.1f}%", "USD {:.2f}", "{:.0f} kg"]
+)
+def test_amounts_are_not_taken_for_classes(read, form):
+    frame = FRAME.assign(**{"the label": [form.format(x) for x in (100.5, 99.25, 1200, 7)]})
+    with pytest.raises(FsdError, match="holds amounts such as"):
+        read(frame.to_csv(index=False), target="last")
+
+
+@pytest.mark.parametrize(
+    "names", ["c0 c1 c2 c3", "n0144 n0145 n0146 n0147", "<=$50K >$50K >$50K >$50K"]
+)
+def test_classes_may_have_numbers_in_their_names(read, names):
+    content = FRAME.assign(**{"the label": names.split()}).to_csv(index=False)
+    assert read(content, target="last").classes == sorted(set(names.split()))

@@ -2,10 +2,13 @@
 
 import argparse
 import io
+import json
 import os
+import pathlib
 import pickle
 import sys
 import zipfile
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -297,3 +300,43 @@ def test_the_size_limit_acts_before_anything_is_read(load, monkeypatch, kind):
         monkeypatch.delattr(owner, reader)
     with pytest.raises(FsdError, match="the limit is 10,000"):
         load(content)
+
+
+class Windows:
+    def __reduce__(self):
+        return pathlib.WindowsPath, ("C:/runs",)
+
+
+@pytest.mark.parametrize("unpickle", [False, True])
+@pytest.mark.parametrize(
+    "extra",
+    [torch.__version__, defaultdict(list, loss=[1.0]), defaultdict(float, a=1.0), Windows()],
+    ids=lambda extra: type(extra).__name__,
+)
+def test_harmless_things_beside_the_weights(load, extra, unpickle):
+    assert_holds(load({"model": STATE, "extra": extra}, unpickle=unpickle)[0], STATE)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_newer_pickle_protocol_is_named(load, protocol, zipped):
+    content = saved(STATE, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(FsdError, match=r"pickle_protocol.*--unpickle"):
+        load(content)
+    assert_holds(load(content, unpickle=True)[0], STATE)
+
+
+@pytest.mark.parametrize(
+    "given", ["model.safetensors.index.json", "model-00002-of-00002.safetensors"]
+)
+def test_shards_are_joined_and_a_missing_one_is_named(tmp_path, given):
+    places = {key: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, key in enumerate(STATE)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for name in set(places.values()):
+        part = {key: STATE[key] for key in STATE if places[key] == name}
+        safetensors.torch.save_file(part, tmp_path / name)
+    load_checkpoint(model := network(0), tmp_path / given)
+    assert_holds(model, STATE)
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    with pytest.raises(FsdError, match=r"no checkpoint .*00001-of"):
+        load_checkpoint(model, tmp_path / given)
