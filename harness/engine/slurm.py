@@ -1,11 +1,14 @@
 """Jobs as Slurm arrays, through submitit: one array for each round of jobs that are ready."""
 
+import os
+import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,6 +26,8 @@ CLUSTER = "slurm"
 """submitit's name for the executor."""
 
 _MAX_ARRAY_SIZE = 1000  # Slurm's default MaxArraySize.
+_TOO_MANY = re.compile(r"MaxSubmit|job submit limit|Invalid job array specification")
+_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _POLL_SECONDS = 1
 _QUEUE_SECONDS = 30  # Slurm asks not to be polled often.
 # Slurm warns a job this long before its time is up, and submitit then ends it.
@@ -55,12 +60,27 @@ class SlurmArrays:
         self._files: list[Path] = []
         self._absent: set[str] = set()
         self._next_check = 0.0
+        self._array_size = _MAX_ARRAY_SIZE
 
     def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
-        jobs = () if self._running else jobs[:_MAX_ARRAY_SIZE]
+        """An array that is too large for the cluster's limits is halved until it is taken."""
+        from submitit.core.utils import FailedJobError  # An extra.
+
+        jobs = () if self._running else jobs[: self._array_size]
         if not jobs:
             return jobs
-        import submitit  # An extra.
+        try:
+            with _own_environment():
+                self._running = self._submit(jobs)
+        except FailedJobError as error:
+            if len(jobs) == 1 or not _TOO_MANY.search(str(error)):
+                raise FsdError(f"Slurm refused the jobs: {str(error).strip()}") from error
+            self._array_size = len(jobs) // 2
+            return self.start(jobs)
+        return jobs
+
+    def _submit(self, jobs: Sequence[Job]) -> dict[str, tuple[Job, Any]]:
+        import submitit
 
         if "%" in str(self._store.folder):  # submitit would read it as a pattern.
             raise FsdError(f"Slurm cannot log to a path with a % in it: {self._store.folder}")
@@ -81,13 +101,8 @@ class SlurmArrays:
         )
         device = "cuda" if settings.gpus else "cpu"
         run = partial(_run_element, file, self._store, self._plugins, device)
-        try:
-            with executor.batch():
-                submitted = {job.key: (job, executor.submit(run, job.key)) for job in jobs}
-        except submitit.core.utils.FailedJobError as error:
-            raise FsdError(f"Slurm refused the jobs: {str(error).strip()}") from error
-        self._running = submitted
-        return jobs
+        with executor.batch():
+            return {job.key: (job, executor.submit(run, job.key)) for job in jobs}
 
     def wait(self) -> list[tuple[str, Outcome]]:
         ended = [key for key, (_, submitted) in self._running.items() if _has_ended(submitted)]
@@ -106,8 +121,10 @@ class SlurmArrays:
         if CLUSTER != "slurm" or time.monotonic() < self._next_check:
             return []
         self._next_check = time.monotonic() + _QUEUE_SECONDS
-        command = ["squeue", "--me", "--noheader", "--array", "--format=%i"]
-        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        command = ["squeue", "--me", "--all", "--noheader", "--array", "--format=%i"]
+        # These variables are the user's own filters, which would hide healthy jobs.
+        clean = {name: v for name, v in os.environ.items() if not name.startswith("SQUEUE_")}
+        queue = subprocess.run(command, capture_output=True, text=True, check=False, env=clean)
         if queue.returncode:
             return []
         before, queued = self._absent, set(queue.stdout.split())
@@ -135,5 +152,42 @@ def _has_ended(submitted: Any) -> bool:
     return bool(submitted.paths.result_pickle.exists() if CLUSTER == "slurm" else submitted.done())
 
 
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """Without the variables of a job that we may be running in, but with the user's settings."""
+    import submitit
+
+    kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_VARIABLES)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
+
+
+class _Stopped(BaseException):
+    """Carries submitit's answer to a preemption or a time limit past all handlers of errors.
+
+    A preempted job must leave no outcome, since Slurm will run it again.
+    """
+
+
 def _run_element(file: Path, store: JobStore, plugins: Snapshot, device: str, key: str) -> Outcome:
-    return replace(run_packed(key, file.read_bytes(), store, plugins), hardware=hardware(device))
+    import submitit
+
+    number = submitit.JobEnvironment._usr_sig()
+    handler = signal.getsignal(number)
+
+    def stop(*arguments: Any) -> None:
+        try:
+            if callable(handler):
+                handler(*arguments)
+        except (Exception, SystemExit) as error:
+            raise _Stopped(error) from error
+
+    signal.signal(number, stop)
+    try:
+        outcome = run_packed(key, file.read_bytes(), store, plugins)
+    except _Stopped as stopped:
+        raise stopped.args[0] from None
+    finally:
+        signal.signal(number, handler)
+    return replace(outcome, hardware=hardware(device))

@@ -2,11 +2,19 @@
 
 import json
 import os
+import pickle
+import signal
+from unittest.mock import Mock
 
 import pytest
+import submitit
 from plugins import write_plugin
+from submitit.core.job_environment import SignalHandler
+from submitit.core.utils import DelayedSubmission, UncompletedJobError
 
 from fsdbench.harness.engine import slurm
+from fsdbench.harness.engine.plugins import snapshot
+from fsdbench.harness.engine.store import JobStore
 
 
 def install(scripts, folder, monkeypatch):
@@ -96,3 +104,51 @@ def test_refusals(run, flags, message, monkeypatch):
     done = run("fidelity", *flags)
     assert done.status == 2
     assert message in done.err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="runs a shell script")
+def test_a_limited_cluster_is_asked_in_a_clean_environment(run, tmp_path, monkeypatch):
+    scripts = {
+        "sbatch": f"""env > {tmp_path}/sbatch-saw; grep -h array= "$1" >> {tmp_path}/arrays
+            grep -q 'array=0-[2-9]' "$1" && echo QOSMaxSubmitJobPerUserLimit >&2 && exit 1
+            echo Submitted batch job 7""",
+        "squeue": f'(env; echo "$@") > {tmp_path}/squeue-saw',
+        "sacct": "exit 1",
+        "srun": "",
+    }
+    install(scripts, tmp_path, monkeypatch)
+    monkeypatch.setattr(slurm, "_QUEUE_SECONDS", 0)
+    monkeypatch.setattr(slurm, "_POLL_SECONDS", 0)
+    for name in ("SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT", "SQUEUE_PARTITION"):
+        monkeypatch.setenv(name, "mine")
+    done = run("fidelity", "--estimators", "ewc", "--seeds", "1,2,3,4", "--slurm")
+    assert "crashed" in done.err
+    sizes = [line.split("-")[-1][0] for line in (tmp_path / "arrays").read_text().splitlines()]
+    assert sizes == ["3", "1", "1"]
+    sbatch, squeue = ((tmp_path / f"{name}-saw").read_text() for name in ("sbatch", "squeue"))
+    assert {"SLURM_CONF=mine", "SBATCH_ACCOUNT=mine"} <= set(sbatch.split())
+    assert "SLURM_MEM_PER_CPU" not in sbatch
+    assert "--all" in squeue.split()
+    assert "SQUEUE_" not in squeue
+    assert os.environ["SLURM_MEM_PER_CPU"] == "mine"
+
+
+class Signalled:
+    def __reduce__(self):
+        return signal.raise_signal, (submitit.JobEnvironment._usr_sig(),)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(("minutes", "error"), [(120, SystemExit), (0, UncompletedJobError)])
+def test_a_preemption_or_a_time_limit_is_left_to_submitit(minutes, error, tmp_path):
+    (delayed := DelayedSubmission(print)).set_timeout(minutes, 0)
+    handler = SignalHandler(cluster := Mock(global_rank=0), None, delayed)
+    (tmp_path / "jobs").write_bytes(pickle.dumps(Signalled()))
+    number = submitit.JobEnvironment._usr_sig()
+    before = signal.signal(number, handler.checkpoint_and_try_requeue)
+    try:
+        with pytest.raises(error):
+            slurm._run_element(tmp_path / "jobs", JobStore(tmp_path), snapshot(()), "cpu", "key")
+    finally:
+        signal.signal(number, before)
+    assert cluster._requeue.called == (error is SystemExit)
