@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 BENCH := mkdir -p .benchmarks && $(BIN)/pytest tests/benchmarks --benchmark-quiet
+RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 FOLDERS := estimators datasets harness reports
 
 .PHONY: run test lint typecheck install bench bench-compare accept
@@ -45,6 +46,10 @@ typecheck: $(INSTALLED) .typed
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
+	@test ! -e .venv/pyvenv.cfg || $(BIN)/python -c "$(RECENT)" || \
+		{ echo ".venv was not made by a working Python 3.11 or later. Remove it, and try again."; exit 2; }
+	@test -x $(BIN)/pip || $(PYTHON) -c "$(RECENT)" || \
+		{ echo "fsdbench needs Python 3.11 or later. Name one: make PYTHON=python3.11"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
 	@touch $@
