@@ -15,7 +15,7 @@ from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.curvature.detached import detached, require_unmoved
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement, two_or_more
+from fsdbench.estimators.networks.handling import call_with, displacement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.tracing.calls import entered_layers, trace
@@ -81,7 +81,7 @@ class Ntk(Estimator):
 
 
 def _outputs(anchor: nn.Module, inputs: Tensor, parameters: dict[str, Tensor]) -> Tensor:
-    outputs: Tensor = torch.func.functional_call(anchor, parameters, two_or_more(inputs).clone())
+    outputs: Tensor = call_with(anchor, parameters, two_or_more(inputs).clone())
     return outputs[:1] if len(inputs) == 1 else outputs
 
 

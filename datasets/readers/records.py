@@ -52,7 +52,7 @@ def read_json_lines(path: Path, text: str, options: ReadOptions) -> RawData:
     orders = {tuple(name for name in record if name in inputs) for record in records.values()}
     if len(orders) > 1 and not options.columns:
         raise FsdError(
-            f"The lines of {path} differ in the order of their keys. Give the inputs' with --columns."
+            f"The lines of {path} differ in the order of their keys. Give one with --columns."
         )
     return raw
 

@@ -89,7 +89,7 @@ class ModelWatch:
 def _borrowing(model: nn.Module, anchor: nn.Module) -> Iterator[None]:
     """The model has the anchor's parameters and buffers. Afterwards all its attributes are back.
 
-    `functional_call` would leave what a module computed from them, such as a pruned weight.
+    `call_with` would leave what a module computed from them, such as a pruned weight.
     """
     own = tensors_of(model)
     borrowed = {

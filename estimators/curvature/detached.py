@@ -14,6 +14,7 @@ from fsdbench.estimators.basics.float64 import float64_device
 from fsdbench.estimators.core.interface import State
 from fsdbench.estimators.networks.buffers import unequal
 from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.handling import call_with
 from fsdbench.estimators.tracing.calls import Call, Trace, name_set
 
 _PREFIX = "detached/"
@@ -36,7 +37,7 @@ def differentiable(anchor: nn.Module, inputs: Tensor) -> list[str]:
         if parameter.is_floating_point()
     }
     with torch.enable_grad():
-        outputs = torch.func.functional_call(anchor, watched, inputs.clone())
+        outputs = call_with(anchor, watched, inputs.clone())
     leaves, seen, waiting = set(), set(), [outputs.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -72,7 +73,7 @@ def _with_correct_gradient(anchor: nn.Module, inputs: Tensor, names: list[str]) 
         return torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like.device)
 
     def run(parameters: dict[str, Tensor]) -> Tensor:
-        outputs: Tensor = torch.func.functional_call(network, parameters, inputs.clone())
+        outputs: Tensor = call_with(network, parameters, inputs.clone())
         return outputs.double().nan_to_num(0, 0, 0)
 
     watched = {name: network.get_parameter(name).detach().requires_grad_() for name in names}

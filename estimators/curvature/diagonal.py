@@ -13,6 +13,7 @@ from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.curvature.layers import Layer
+from fsdbench.estimators.networks.handling import call_with
 
 # Per-example gradients of a layer are formed about this many numbers at a time, to stay in cache.
 _BLOCK = 2**19
@@ -68,7 +69,7 @@ class Diagonal:
     ) -> dict[str, Tensor]:
         def run(weights: dict[str, Tensor], example: Tensor) -> Tensor:
             network, inputs = self._curvature.anchor, example[None].clone()
-            outputs: Tensor = torch.func.functional_call(network, weights, inputs)
+            outputs: Tensor = call_with(network, weights, inputs)
             return outputs.reshape(columns.shape[2:])  # A `squeeze()` may have dropped the batch.
 
         def of_example(example: Tensor, vectors: Tensor) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.handling import call_with
 
 
 class Copies:
@@ -32,7 +33,7 @@ class Copies:
         }
 
         def one(parameters: dict[str, Tensor], *rows: Tensor) -> Any:
-            return torch.func.functional_call(self._holder, parameters, (function, *rows))
+            return call_with(self._holder, parameters, function, *rows)
 
         if self._can_vmap:
             try:
@@ -66,7 +67,7 @@ def _unbind(stack: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Holder(nn.Module):
-    """Lets `functional_call` swap the network's parameters while any function of it runs."""
+    """Lets `call_with` swap the network's parameters while any function of it runs."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,23 @@ def displacement(anchor: nn.Module, model: nn.Module) -> dict[str, Tensor]:
     return steps
 
 
+def call_with(network: nn.Module, tensors: Mapping[str, Tensor], *arguments: object) -> Any:
+    """The network's result with these in place of its parameters and buffers of the same names.
+
+    `torch.func.functional_call` fails to restore a module that is registered under two names.
+    """
+    replacements = {id(own): tensors[n] for n, own in tensors_of(network).items() if n in tensors}
+    tables: list[Any] = [t for m in network.modules() for t in (m._parameters, m._buffers)]
+    places = [(t, key, own) for t in tables for key, own in t.items() if id(own) in replacements]
+    try:
+        for table, key, own in places:
+            table[key] = replacements[id(own)]
+        return network(*arguments)
+    finally:
+        for table, key, own in places:
+            table[key] = own
+
+
 def pinned(model: nn.Module, device: torch.device) -> Network:
     """The model as it is now, in eval mode, for running again during the backward pass."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
@@ -128,9 +145,7 @@ def pinned(model: nn.Module, device: torch.device) -> Network:
     def run(inputs: Tensor) -> Tensor:
         with evaluating(model, device):
             outputs: Tensor = (
-                model(inputs)
-                if tensors is None
-                else torch.func.functional_call(model, tensors, inputs)
+                model(inputs) if tensors is None else call_with(model, tensors, inputs)
             )
         return outputs
 

@@ -105,6 +105,7 @@ class Metering(Job):
         # The metered passes come first, and are the warm-up for the timed ones.
         with Meter(device) as fitting:
             summary = fit()
+        summary.context_for(model, 0)  # The check of a new model is no part of a call.
         cached, calls = summary.working_nbytes, _whole_cycles(summary)
         gradients, values = (_metered(work, calls, device) for work in (gradient, value))
         plain()

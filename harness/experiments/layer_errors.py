@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.handling import call_with, displacement
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 from fsdbench.estimators.tracing.gating import record_gates, run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
@@ -57,7 +57,7 @@ def _under_gates(anchor: nn.Module, model: nn.Module, inputs: Tensor) -> list[Te
 
 def _to_first_order(anchor: nn.Module, model: nn.Module, inputs: Tensor) -> list[Tensor]:
     def values(parameters: dict[str, Tensor]) -> list[Tensor]:
-        run = partial(torch.func.functional_call, anchor, parameters, inputs.clone())
+        run = partial(call_with, anchor, parameters, inputs.clone())
         return _watch(anchor, run)[1]
 
     origin, step = dict(anchor.named_parameters()), displacement(anchor, model)

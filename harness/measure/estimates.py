@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -98,7 +99,11 @@ def run_measurement(request: Request, say: Say) -> Measurement:
         truths = {name: _truth(request, pairs, name, inputs) for name in request.others}
         rows = []
         for number, method in enumerate(request.methods, 1):
-            found = _estimates(request, pairs, method, (inputs, labels), truths, say)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                found = _estimates(request, pairs, method, (inputs, labels), truths, say)
+            cautions = (str(w.message) for w in caught if issubclass(w.category, UserWarning))
+            note(*(f"{method.label}: {caution}" for caution in dict.fromkeys(cautions)))
             outcomes = dict.fromkeys(f"{r.status}. {r.message}".removesuffix(". ") for r in found)
             say(f"[{number}/{len(request.methods)}] {method.label}: {'; '.join(outcomes)}")
             rows += found

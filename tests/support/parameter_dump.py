@@ -12,7 +12,9 @@ def contents(value):
         value = value.state_dict()
     if isinstance(value, Mapping):
         value = list(value.items())
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, set | frozenset):
+        return sorted(repr(contents(part)) for part in value)
+    if isinstance(value, list | tuple):
         return [contents(part) for part in value]
     shown = bytes | str | int | float | torch.Tensor | np.ndarray
     return value if isinstance(value, shown) else type(value).__name__

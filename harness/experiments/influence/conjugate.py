@@ -17,7 +17,7 @@ from fsdbench.estimators.basics.errors import describe, lacks_transform
 from fsdbench.estimators.core.passes import measure_row_size
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import two_or_more
+from fsdbench.estimators.networks.handling import call_with, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 
 # Numbers in a block of vectors, and activations in one pass over the data for all of them.
@@ -123,9 +123,7 @@ class _GaussNewton:
     def _outputs(self, inputs: Tensor, point: Tensor) -> Tensor:
         parts = point.split([shape.numel() for shape in self._shapes.values()])
         named = {n: part.view(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)}
-        outputs: Tensor = torch.func.functional_call(
-            self.network, named, two_or_more(inputs).clone()
-        )
+        outputs: Tensor = call_with(self.network, named, two_or_more(inputs).clone())
         return outputs[: len(inputs)]
 
 

@@ -17,7 +17,7 @@ from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import forward, placement, two_or_more
+from fsdbench.estimators.networks.handling import call_with, forward, placement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, plain_attention
 
 
@@ -95,7 +95,7 @@ def _jacobians(view: nn.Module, inputs: Tensor, rows: Tensor, block: dict[str, s
 
     def score(parameters: State, example: Tensor, row: Tensor) -> Tensor:
         def network(batch: Tensor) -> Tensor:
-            outputs: Tensor = torch.func.functional_call(view, parameters, batch)
+            outputs: Tensor = call_with(view, parameters, batch)
             return outputs
 
         return (forward(network, example[None])[0] * row).sum()

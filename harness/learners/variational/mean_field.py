@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import State
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.handling import call_with, forward
 from fsdbench.harness.training.loop import outputs_of
 
 # Stands in for the variance of a missing bias: √v and log v have no gradient at 0.
@@ -115,7 +115,7 @@ class MeanFieldNetwork(MeanField):
         def run(parts: list[Tensor]) -> Tensor:
             named = zip(self._network.named_parameters(), parts, strict=True)
             given = {name: part.view(p.shape) for (name, p), part in named}
-            return forward(lambda x: torch.func.functional_call(self._network, given, x), inputs)
+            return forward(lambda x: call_with(self._network, given, x), inputs)
 
         logits: Tensor = torch.vmap(run, randomness="different")(self.split(self._draw(samples)))
         return logits

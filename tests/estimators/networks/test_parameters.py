@@ -177,6 +177,7 @@ def test_shared_parameters(name, how):
     summary = fit_small(name, anchor, data)
     for _ in range(2):
         assert_same(summary(model, draw=0), expected(summary, anchor, model, data), model)
+    assert {type(parameter) for parameter in summary.anchor.parameters()} == {nn.Parameter}
     assert snapshot(model) == before
 
 

@@ -359,3 +359,12 @@ class TestOut:
             assert done.status == status
         assert list(pd.read_csv("out/replaced-1/measure.csv")["status"]) == ["done"]
         assert not (tmp_path / "out/replaced-2").exists()
+
+
+def test_an_estimators_warning_is_kept_with_the_results(measure, tmp_path):
+    (tmp_path / "m.py").write_text(
+        MODELS.replace("nn.Linear(8, 3), code", "nn.Linear(8, 300), code")
+    )
+    write_checkpoints("Net")
+    assert "ewc: The exact curvature" in measure("--out", "out", estimators="ewc").err
+    assert "Set probes=32" in (tmp_path / "out/measure.json").read_text()

@@ -136,7 +136,7 @@ def test_influence_with_plugins_that_branch_diverge_and_take_a_controls_name(
 
 def test_cg_that_is_cut_short_says_so(fsdbench, table):
     done = fsdbench("--dataset", "housing-embedded", "--estimators", "cg")
-    assert "Conjugate gradients did not converge: cg." in done.out
+    assert "Conjugate gradients did not converge: cg (housing-embedded)." in done.out
     rows = table("influence")
     assert list(rows["residual"].notna()) == list(rows["method"] == "cg")
 

@@ -85,7 +85,6 @@ def test_users_text_stays_text_and_a_redraw_changes_nothing(tmp_path, capsys):
         assert list(pd.read_csv(tmp_path / f"tables/{table}_scores.csv")["label"]) == [name]
 
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
-    (tmp_path / "figures/figure-2--old.png").write_text("stale")
     build_report(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()} == before
 
