@@ -91,8 +91,9 @@ def read(tmp_path_factory):
     return call
 
 
-@pytest.mark.parametrize(("content", "options"), FILES.values(), ids=FILES)
-def test_every_format_gives_the_same_examples(read, content, options):
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_examples(read, name):
+    content, options = FILES[name]
     data = read(content, **options)
     assert torch.equal(data.inputs, X)
     assert torch.equal(data.labels, Y)
@@ -160,10 +161,10 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize(("words", "content"), REFUSED.items(), ids=REFUSED)
-def test_the_cause_is_named(read, words, content):
+@pytest.mark.parametrize("words", REFUSED)
+def test_the_cause_is_named(read, words):
     with pytest.raises(FsdError) as caught:
-        read(content)
+        read(REFUSED[words])
     assert words in str(caught.value)
 
 
