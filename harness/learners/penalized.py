@@ -47,6 +47,8 @@ class PenaltyOptions(Schedule):
     """`latest` measures all old tasks from the weights after the last one, and keeps no others."""
     visits: Count | None = None
     """Old tasks a step, for estimators that cannot share a pass. None: all."""
+    reduction: Literal["sum", "mean"] = "sum"
+    """What `strength` multiplies: the sum over all old tasks, or their mean."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +84,13 @@ class Penalized(PenaltyOptions, Learner):
     def penalty(
         self, state: State, task: int, network: nn.Module, scenario: Scenario
     ) -> Callable[[], Tensor]:
-        """The sum over the tasks before `task`, for `network` as it is at each call."""
+        """The sum or mean over the tasks before `task`, for `network` as it is at each call."""
+        total = self._sum(state, task, network, scenario)
+        return total if self.reduction == "sum" else lambda: total() / (task - 1)
+
+    def _sum(
+        self, state: State, task: int, network: nn.Module, scenario: Scenario
+    ) -> Callable[[], Tensor]:
         estimator, old = self.estimator, range(1, task)
         shares = shares_passes(estimator)
         samples = getattr(estimator, "samples", None)

@@ -1,6 +1,7 @@
 """Equation 2: the penalty against the true FSD of each old task, and what is carried."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -99,6 +100,49 @@ def test_visiting_one_task_a_step_has_the_sum_as_its_mean(multi_head, visits):
     first, second = penalty(), penalty()
     assert_same((first + second) / 2, expected, network)
     assert torch.isclose(first, second) == (visits is None)
+
+
+@pytest.mark.parametrize("spec", ["ewc", "bgln-d", "ntk", "bgln-s"])
+def test_the_mean_is_the_sum_over_the_number_of_old_tasks(spec):
+    setup, learner = blob_setup(tasks=4), penalized(spec, epochs=1)
+    state = states(setup, learner)[-1]
+    network = setup.scenario.network(state)
+    total, mean = (
+        dataclasses.replace(learner, reduction=reduction).penalty(state, 4, network, setup.scenario)
+        for reduction in ("sum", "mean")
+    )
+    assert_same(mean(), total() / 3, network)
+
+
+@HEADS
+def test_ntk_compares_the_probabilities_of_the_linearized_network(multi_head):
+    setup, old, network, penalty = before_task_3(
+        penalized("ntk", distance="probability"), multi_head
+    )
+    expected = 0
+    for task, anchor in enumerate(old, 1):
+        inputs, head = setup.training_set(task).inputs, setup.scenario.head(task)
+        origin = {name: p.detach() for name, p in anchor.named_parameters()}
+        run = partial(torch.func.functional_call, anchor, args=inputs)
+        z0, jacobian = run(origin), torch.func.jacrev(run)(origin)
+        z1 = z0 + sum(
+            jacobian[name].flatten(2) @ (p - origin[name]).flatten()
+            for name, p in network.named_parameters()
+        )
+        expected += (z1[:, head].softmax(1) - z0[:, head].softmax(1)).square().sum(1).mean() / 2
+    assert_same(penalty(), expected, network)
+
+
+def test_bgln_s_compares_the_probabilities_on_its_draws(monkeypatch):
+    drawn, draw = [], penalties.SharedPass._draw
+    monkeypatch.setattr(penalties, "_MAX_SLOTS", 1)
+    monkeypatch.setattr(
+        penalties.SharedPass, "_draw", lambda *given: drawn.append(draw(*given)) or drawn[-1]
+    )
+    _, _, network, penalty = before_task_3(penalized("bgln-s", distance="probability"), False)
+    found = penalty()
+    gaps = [probe.run(network).softmax(1) - probe.outputs.softmax(1) for probe in drawn[-2:]]
+    assert_same(found, sum(gap.square().sum(1).mean() / 2 for gap in gaps), network)
 
 
 def test_each_task_keeps_its_own_anchor():
