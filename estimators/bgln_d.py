@@ -12,6 +12,7 @@ Pₗ has a row per output, not per hidden unit, which makes the product with Cov
 anchor's moments do not depend on the model, and are propagated once.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,8 +23,9 @@ from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.float64 import double, like
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
+from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term
 from fsdbench.estimators.curvature.quadratic import quadratic_form
+from fsdbench.estimators.curvature.stacked import are_alike, origins, stacked
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
 from fsdbench.estimators.tracing.chain import Link, read_chain
@@ -49,6 +51,7 @@ class BglnD(Estimator):
     keeps_examples = False
     wide_state = True
     blind_to_activations = True
+    lasting_cache = True
     paper_memory = "P + A + d + d²"
     spread: ClassVar[Spread] = "covariance"
     classwise: ClassVar[bool] = False
@@ -84,29 +87,80 @@ class BglnD(Estimator):
     ) -> Tensor:
         old = {name: widened(parameter) for name, parameter in anchor.named_parameters()}
         new = {name: widened(parameter) for name, parameter in model.named_parameters()}
-        layers: list[_Layer] = context.cache["layers"]
-        outputs = len(old[layers[-1].link.weight])
-        # The terms are quadratic in M, so starting it at √share weights each group by its share.
-        identity = torch.eye(outputs, dtype=wide(context.dtype), device=context.device)
-        if (head := layers[-1].link.head) is not None:
-            identity = identity[head.start : head.stop : head.step]
-        reach = state["share"].sqrt()[:, None, None] * identity  # M: (K, outputs, out)
-        shifts, traces = [], []
-        for layer in reversed(layers):
-            weight, bias = layer.link.weight, layer.link.bias
-            if layer.rate is not None:
-                reach = reach * layer.rate[:, None]
-            p = reach @ (new[weight] - old[weight])  # (K, outputs, in)
-            shifts.append((p * layer.mean[:, None]).sum(2))
-            if bias is not None:
-                shifts.append(reach @ (new[bias] - old[bias]))
-            if layer.spread.ndim == 3:
-                traces.append(quadratic_form(p, layer.spread))
-            else:
-                traces.append((p.square() * layer.spread[:, None]).sum())
-            if layer is not layers[0]:
-                reach = reach @ new[weight]
-        return (torch.stack(shifts).sum(0).square().sum() + torch.stack(traces).sum()) / 2
+        layers, reach = context.cache["layers"], _first_reach(state, old, context)
+        return _propagate(layers, reach, new, lambda m, name: m @ _matrix(new[name] - old[name]))
+
+    def combine(self, terms: Sequence[Term]) -> Sum | None:
+        """Every tensor gets a first axis for the terms."""
+        reaches = [
+            t.weight**0.5 * _first_reach(t.state, dict(t.anchor.named_parameters()), t.context)
+            for t in terms
+        ]
+        if not are_alike(terms) or len({reach.shape for reach in reaches}) > 1:
+            return None
+        layers = [
+            _Layer(
+                same[0].link,
+                stacked(layer.mean for layer in same),
+                stacked(layer.spread for layer in same),
+                None if same[0].rate is None else stacked(layer.rate for layer in same),
+            )
+            for same in zip(*(term.context.cache["layers"] for term in terms), strict=True)
+        ]
+        reach = stacked(reaches)
+        old = {
+            name: w.reshape(*w.shape[:2], -1) for name, w in origins(terms).items() if w.ndim > 1
+        }
+
+        def value(model: nn.Module) -> Tensor:
+            new = {name: widened(parameter) for name, parameter in model.named_parameters()}
+
+            def change(m: Tensor, name: str) -> Tensor:
+                # M has few rows, so two products cost less than a ΔW for each term.
+                rows = m.flatten(1, 2)
+                return (rows @ _matrix(new[name]) - rows @ old[name]).view(*m.shape[:3], -1)
+
+            return _propagate(layers, reach, new, change)
+
+        return value
+
+
+def _matrix(parameter: Tensor) -> Tensor:
+    return parameter.reshape(len(parameter), -1)
+
+
+def _first_reach(state: State, old: Mapping[str, Tensor], context: Context) -> Tensor:
+    """M at the outputs. The value is quadratic in it, so √share weights a group by its share."""
+    last: Link = context.cache["layers"][-1].link
+    identity = torch.eye(len(old[last.weight]), dtype=wide(context.dtype), device=context.device)
+    if (head := last.head) is not None:
+        identity = identity[head.start : head.stop : head.step]
+    return state["share"].sqrt()[:, None, None] * identity
+
+
+def _propagate(
+    layers: list[_Layer],
+    reach: Tensor,
+    new: dict[str, Tensor],
+    change: Callable[[Tensor, str], Tensor],
+) -> Tensor:
+    """`reach` is M, as (..., K, outputs, out). `change` multiplies it by a parameter's change."""
+    shifts, traces = [], []
+    for layer in reversed(layers):
+        weight, bias = layer.link.weight, layer.link.bias
+        if layer.rate is not None:
+            reach = reach * layer.rate[..., None, :]
+        p = change(reach, weight)  # (..., K, outputs, in)
+        shifts.append((p * layer.mean[..., None, :]).sum(-1))
+        if bias is not None:
+            shifts.append(change(reach, bias)[..., 0])
+        if layer.spread.ndim > layer.mean.ndim:
+            traces.append(quadratic_form(p, layer.spread))
+        else:
+            traces.append((p.square() * layer.spread[..., None, :]).sum())
+        if layer is not layers[0]:
+            reach = reach @ new[weight]
+    return (torch.stack(shifts).sum(0).square().sum() + torch.stack(traces).sum()) / 2
 
 
 @register("bgln-d-var")

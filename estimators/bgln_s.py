@@ -33,6 +33,7 @@ class BglnS(SampledEstimator):
     keeps_examples = False
     wide_state = True
     blind_to_activations = True
+    lasting_cache = True
     paper_memory = "P + A + d + d²"
     spread: ClassVar[Spread | None] = "covariance"
     classwise: ClassVar[bool] = False

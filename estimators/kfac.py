@@ -12,6 +12,7 @@ have no such structure and get the diagonal of G. The state:
     D/<parameter>        the parameter's shape
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,12 +22,13 @@ from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.core.interface import Context, State, Sum, Term
 from fsdbench.estimators.curvature.detached import mark, require_unmoved
 from fsdbench.estimators.curvature.diagonal import Diagonal
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
 from fsdbench.estimators.curvature.layers import Layer
 from fsdbench.estimators.curvature.quadratic import quadratic_form
+from fsdbench.estimators.curvature.stacked import are_alike, origins, stacked, weights_of
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import displacement
@@ -86,10 +88,39 @@ class Kfac(CurvatureEstimator):
                 terms.append((state[key] * steps[key[2:]] * steps[key[2:]]).sum())
         return torch.stack(terms).sum() / 2
 
+    def combine(self, terms: Sequence[Term]) -> Sum | None:
+        if not are_alike(terms):
+            return None
+        old, state = origins(terms), {}
+        for key in terms[0].state:
+            factors = stacked(term.state[key] for term in terms)
+            if key.startswith("S/") and factors.ndim == 2:
+                factors = factors.diag_embed()
+            state[key] = factors if key.startswith("A/") else factors * weights_of(terms, factors)
+        blocks = {key[2:]: _joined(old, key[2:], 1) for key in state if key.startswith("A/")}
+        diagonals = [key[2:] for key in state if key.startswith("D/")]
+
+        def value(model: nn.Module) -> Tensor:
+            new = dict(model.named_parameters())
+            parts = [(state[f"D/{n}"] * (new[n] - old[n]).square()).sum() for n in diagonals]
+            for key, origin in blocks.items():
+                a_factor, s_factor = state[f"A/{key}"], state[f"S/{key}"]
+                step = _joined(new, key) - origin
+                step = step.view(*a_factor.shape[:-2], -1, a_factor.shape[-1])
+                parts.append(quadratic_form(step, a_factor, s_factor))
+            return torch.stack(parts).sum() / 2
+
+        return value
+
+
+def _joined(tensors: Mapping[str, Tensor], key: str, rows_axis: int = 0) -> Tensor:
+    """A layer's weight as a matrix, with the bias as its last column."""
+    weight, *bias = (tensors[name] for name in key.split("|"))
+    return widened(torch.cat([weight.flatten(rows_axis + 1), *(b[..., None] for b in bias)], -1))
+
 
 def _block(steps: dict[str, Tensor], key: str, a_factor: Tensor, s_factor: Tensor) -> Tensor:
-    weight, *bias = (steps[name] for name in key.split("|"))
-    step = widened(torch.cat([weight.flatten(1), *(b[:, None] for b in bias)], 1))
+    step = _joined(steps, key)
     if a_factor.ndim == 3:
         step = step.unflatten(0, (len(a_factor), -1))
     if s_factor.ndim == 1:

@@ -1,5 +1,6 @@
 """NTK: the network linearized in its parameters, ρ(z₀, z₀ + JΔθ)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,16 +10,18 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported, is_interruption, lacks_transform
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, Estimator, State
+from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.curvature.detached import detached, require_unmoved
+from fsdbench.estimators.curvature.linearized_chains import LinearizedChains
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import call_with, displacement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
 from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
 from fsdbench.estimators.tracing.calls import entered_layers, trace
+from fsdbench.estimators.tracing.chain import read_chain
 
 
 @register("ntk")
@@ -78,6 +81,31 @@ class Ntk(Estimator):
             both = in_passes(run, len(inputs), size)
             outputs, change = both[:, 0].detach(), both[:, 1]
         return context.distance(outputs, outputs + change)
+
+    def combine(self, terms: Sequence[Term]) -> Sum | None:
+        """For chains of linear layers and ReLUs in float32 or float64, with equal weights."""
+        inputs, context = [term.context.cache["inputs"] for term in terms], terms[0].context
+        try:
+            chains = [read_chain(t.anchor, rows[:3]) for t, rows in zip(terms, inputs, strict=True)]
+        except Unsupported:
+            return None
+        forms = {
+            (rows.shape, rows.dtype, term.weight, len(chain[-1].head or ()))
+            for term, rows, chain in zip(terms, inputs, chains, strict=True)
+        }
+        if len(forms) > 1 or inputs[0].dtype != wide(context.dtype) or context.cache["detached"]:
+            return None
+        linearized = LinearizedChains([term.anchor for term in terms], chains, inputs)
+        stored, total = len(inputs[0]), sum(term.weight for term in terms)
+
+        def value(model: nn.Module) -> Tensor:
+            rows = None
+            if self.samples is not None and self.samples < stored:
+                rows = context.uniform(len(terms), stored).topk(self.samples, sorted=False).indices
+            old, new = linearized.outputs(model, rows)
+            return total * context.distance(old.flatten(0, 1), new.flatten(0, 1))
+
+        return value
 
 
 def _outputs(anchor: nn.Module, inputs: Tensor, parameters: dict[str, Tensor]) -> Tensor:

@@ -1,10 +1,10 @@
 """What an estimator implements, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +64,19 @@ class Context:
         return torch.rand(shape, generator=self.generator, dtype=dtype, device=self.device)
 
 
+class Term(NamedTuple):
+    """One summary in a weighted sum of estimates."""
+
+    state: State
+    anchor: nn.Module
+    context: Context
+    weight: float
+
+
+Sum: TypeAlias = Callable[[nn.Module], Tensor]
+"""From a model to the weighted sum. It reads just the model's parameters."""
+
+
 @dataclass(frozen=True)
 class Estimator(ABC):
     """A way to estimate FSD from a summary of the data. A subclass's fields are its options."""
@@ -94,6 +107,9 @@ class Estimator(ABC):
 
     samples_are_rows: ClassVar[bool] = False
     """Whether its option `samples` sets just the rows of a call, which old tasks can then share."""
+
+    lasting_cache: ClassVar[bool] = False
+    """Whether `prepare` depends on neither the seed nor `samples`, so that its work can be kept."""
 
     paper_memory: ClassVar[str | None] = None
     """The memory cost that the BGLN paper states for it, in the paper's symbols."""
@@ -135,6 +151,14 @@ class Estimator(ABC):
             model: The network to compare with it. Only call it or read its parameters.
             context: As in `summarize`, with the call's number and the caches.
         """
+
+    def combine(self, terms: Sequence[Term]) -> Sum | None:
+        """A quicker way to the sum over several old tasks. None: each is estimated on its own.
+
+        Args:
+            terms: Their anchors have the same parameters, and may have different heads.
+        """
+        return None
 
 
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:

@@ -1,5 +1,6 @@
 """A fitted estimator: calling it, sizing it, moving it, saving it and loading it."""
 
+import copy
 import numbers
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -222,6 +223,13 @@ class Summary(LeftOutOfAnchors):
         self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
         self._context = replace(context, stream="call", cache=dict(cache))
         self._wrapped = has_wrapped_forward(anchor.modules())
+
+    def _restarted(self, estimator: Estimator, seed: int) -> "Summary":
+        """With other `samples` and random numbers. It shares a cache that is lasting."""
+        twin = copy.copy(self)
+        twin.estimator, twin.seed, twin.calls = estimator, seed, 0
+        twin._context = replace(self._context, seed=seed, cache=dict(self._context.cache))
+        return twin
 
     def _running_anchor(self) -> AbstractContextManager[object]:
         """What `evaluating` would still do for the anchor, which is always in eval mode."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.core.interface import Sum, Term
 from fsdbench.estimators.core.passes import fits_at_once, row_size
 from fsdbench.estimators.core.sampled import Probe, join_probes, joinable_groups, shares_passes
 from fsdbench.estimators.core.summary import Summary
@@ -54,6 +55,20 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
                 values[index] = summaries[index].distance(probe.outputs, found)
                 summaries[index]._values.check(values[index], model, summaries[index].name)
     return torch.stack([values[index] for index in range(len(summaries))])
+
+
+def combined(summaries: Sequence[Summary], weights: Sequence[float]) -> Sum | None:
+    """The estimator's `combine`, unless a subclass has since changed what it estimates."""
+    estimator = summaries[0].estimator
+    kinds = (vars(kind) for kind in type(estimator).__mro__)
+    if "combine" not in next(kind for kind in kinds if {"combine", "estimate"} & kind.keys()):
+        return None
+    terms = [
+        Term(summary.state, summary.anchor, summary.context_for(summary.anchor, 0), weight)
+        for summary, weight in zip(summaries, weights, strict=True)
+    ]
+    with torch.no_grad():
+        return estimator.combine(terms)
 
 
 def total_nbytes(summaries: Iterable[Summary]) -> int:

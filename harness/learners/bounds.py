@@ -56,10 +56,7 @@ class Joint(Learner):
         network = scenario.build().train()
 
         def objective(batch: Examples) -> Tensor:
-            outputs = network(inputs[batch.inputs])
-            if scenario.multi_head:
-                by_head = outputs.unflatten(1, (-1, scenario.classes))
-                outputs = by_head.take_along_dim(heads[batch.inputs, None, None], 1)[:, 0]
+            outputs = scenario.by_head(network(inputs[batch.inputs]), heads[batch.inputs])
             return loss_of(scenario.loss, outputs, batch.labels)
 
         rows = Examples(torch.arange(len(inputs), device=scenario.device), labels)

@@ -73,6 +73,13 @@ class Scenario:
             return slice(None)
         return slice((task - 1) * self.classes, task * self.classes)
 
+    def by_head(self, outputs: Tensor, heads: Tensor) -> Tensor:
+        """From the whole network's outputs, each row's own head. Here heads count from 0."""
+        if not self.multi_head:
+            return outputs
+        apart = torch.unflatten(outputs, 1, (-1, self.classes))
+        return apart.take_along_dim(heads[:, None, None], 1)[:, 0]
+
     def view(self, network: nn.Module, task: int) -> nn.Module:
         """A module that shares the network's parameters, and returns one task's outputs."""
         head = self.head(task)
@@ -210,6 +217,7 @@ class Learner(Schedule, ABC):
         task: int,
         scenario: Scenario,
         penalty: Callable[[], Tensor] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
     ) -> Iterator[int]:
         """`descend` on the task's loss, plus `strength` times the penalty.
 
@@ -219,6 +227,7 @@ class Learner(Schedule, ABC):
             task: Its number, which picks the head.
             scenario: Gives the heads and the loss.
             penalty: Called at each step.
+            optimizer: In place of a new Adam.
         """
         view = scenario.view(network.train(), task)
 
@@ -227,7 +236,7 @@ class Learner(Schedule, ABC):
             return value if penalty is None else value.add(penalty(), alpha=self.strength)
 
         return self.descend(
-            network.parameters(), objective, examples, task, scenario, network=network
+            optimizer or network.parameters(), objective, examples, task, scenario, network=network
         )
 
 

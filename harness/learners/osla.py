@@ -27,7 +27,7 @@ from fsdbench.harness.learners.interface import (
     register_learner,
     weights,
 )
-from fsdbench.harness.learners.penalties import visiting
+from fsdbench.harness.learners.penalties import summed
 
 
 @register_learner("osla")
@@ -56,10 +56,9 @@ class Osla(Learner):
     ) -> Callable[[], Tensor]:
         latest, distance = scenario.network(state), Distance(scenario.fisher_distance)
 
-        def term(old: int) -> Callable[[], Tensor]:
-            anchor, view = freeze(scenario.view(latest, old)), scenario.view(network, old)
-            summary = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance)
-            share = int(state[f"count/{old}"]) / count
-            return lambda: share * summary(view)
-
-        return visiting({old: term(old) for old in range(1, task)}, self.visits, scenario.seed)
+        summaries, shares = {}, {}
+        for old in range(1, task):
+            anchor = freeze(scenario.view(latest, old))
+            summaries[old] = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance)
+            shares[old] = int(state[f"count/{old}"]) / count
+        return summed(summaries, shares, self.visits, network, scenario)

@@ -5,12 +5,13 @@ The state:
     network/…              the weights now, which are also the latest task's anchor
     task/<i>/anchor/…      θᵢ for the earlier tasks, unless all share the latest
     task/<i>/summary/…     what the estimator kept of task i
+    adam/<parameter>/…     with `keep_adam`
 """
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal, cast
 
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ from fsdbench.harness.learners.interface import (
     weights,
 )
 from fsdbench.harness.learners.paper_costs import paper_datapoints
-from fsdbench.harness.learners.penalties import SharedPass, visiting
+from fsdbench.harness.learners.penalties import SharedPass, summed
+from fsdbench.harness.training.loop import adam
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class PenaltyOptions(Schedule):
     """Old tasks a step, for estimators that cannot share a pass. None: all."""
     reduction: Literal["sum", "mean"] = "sum"
     """What `strength` multiplies: the sum over all old tasks, or their mean."""
+    keep_adam: bool = False
+    """Whether Adam's averages go on from one task to the next. They then count as stored bytes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +74,13 @@ class Penalized(PenaltyOptions, Learner):
             state = state | prefixed(f"task/{task - 1}/anchor/", under(NETWORK, state))
         network = scenario.network(state)
         penalty = self.penalty(state, task, network, scenario) if task > 1 else None
-        finish(self.train(network, examples, task, scenario, penalty))
+        optimizer = adam(network.parameters(), self.lr)
+        for name, parameter in network.named_parameters():
+            if averages := under(f"adam/{name}/", state):
+                optimizer.state[parameter] = {key: kept.clone() for key, kept in averages.items()}
+        finish(self.train(network, examples, task, scenario, penalty, optimizer))
+        for name, parameter in network.named_parameters() if self.keep_adam else ():
+            state = state | prefixed(f"adam/{name}/", optimizer.state[parameter])
         summary = fit(
             self.estimator,
             scenario.view(network, task),
@@ -79,7 +89,14 @@ class Penalized(PenaltyOptions, Learner):
             temperature=self.temperature,
             seed=derive_seed(scenario.seed, "summary", task),
         )
+        if self.estimator.lasting_cache and self.anchors == "each":
+            self._fitted[task] = summary
         return state | weights(network) | prefixed(f"task/{task}/summary/", summary.state)
+
+    @cached_property
+    def _fitted(self) -> dict[int, Summary]:
+        """By task. They only save factorizing the same state again at each later task."""
+        return {}
 
     def penalty(
         self, state: State, task: int, network: nn.Module, scenario: Scenario
@@ -100,15 +117,17 @@ class Penalized(PenaltyOptions, Learner):
             estimator = dataclasses.replace(cast(Any, estimator), samples=samples)
         distance, summaries = Distance(self.distance, self.temperature), {}
         for past in old:
-            prefix = f"task/{past}/anchor/" if self.anchors == "each" else NETWORK
-            anchor = freeze(scenario.view(scenario.network(state, prefix), past))
             seed = derive_seed(scenario.seed, "penalty", task, past)
             kept = under(f"task/{past}/summary/", state)
-            summaries[past] = Summary(estimator, kept, anchor, distance, seed)
+            if (fitted := self._fitted.get(past)) and _is_same(fitted.state, kept):
+                summaries[past] = fitted._restarted(estimator, seed)
+            else:
+                prefix = f"task/{past}/anchor/" if self.anchors == "each" else NETWORK
+                anchor = freeze(scenario.view(scenario.network(state, prefix), past))
+                summaries[past] = Summary(estimator, kept, anchor, distance, seed)
         if shares and isinstance(samples, int):
             return SharedPass(summaries, samples, network, scenario)
-        terms = {past: partial(summaries[past], scenario.view(network, past)) for past in old}
-        return visiting(terms, self.visits, scenario.seed)
+        return summed(summaries, dict.fromkeys(old, 1), self.visits, network, scenario)
 
     def datapoints(self, state: State) -> int | None:
         tasks = {name.split("/")[1] for name in state if name.startswith("task/")}
@@ -117,3 +136,8 @@ class Penalized(PenaltyOptions, Learner):
             for task in tasks
         ]
         return None if None in counts else sum(filter(None, counts))
+
+
+def _is_same(one: State, other: State) -> bool:
+    """The very same memory, not just equal values: those could belong to another anchor."""
+    return bool(one) and one.keys() == other.keys() and all(one[k].is_set_to(other[k]) for k in one)

@@ -1,10 +1,11 @@
-"""Σᵢ D(θ, θᵢ, pᵢ), the sum over old tasks in equation 2: in one shared pass, or by visits."""
+"""Σᵢ D(θ, θᵢ, pᵢ), the sum over old tasks in equation 2: in a shared pass, batched or by visits."""
 
 import dataclasses
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,31 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.passes import row_size
 from fsdbench.estimators.core.pool import POOL_LIMIT, Pool
 from fsdbench.estimators.core.sampled import join_probes, joinable_groups
+from fsdbench.estimators.core.together import combined
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.statistics.examples import choose_rows
 from fsdbench.harness.learners.interface import Scenario
 
 _MAX_SLOTS = 32
+
+
+def summed(
+    summaries: Mapping[int, Summary],
+    weights: Mapping[int, float],
+    visits: int | None,
+    network: nn.Module,
+    scenario: Scenario,
+) -> Callable[[], Tensor]:
+    """In batched products where all old tasks are wanted and the estimator can; else by visits."""
+    views = {task: scenario.view(network, task) for task in summaries}
+    if visits is None and (total := combined([*summaries.values()], [*weights.values()])):
+        return partial(total, next(iter(views.values())))
+
+    def term(task: int) -> Tensor:
+        value = summaries[task](views[task])
+        return value if weights[task] == 1 else weights[task] * value
+
+    return visiting({task: partial(term, task) for task in summaries}, visits, scenario.seed)
 
 
 def visiting(
