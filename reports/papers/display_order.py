@@ -12,9 +12,9 @@ REFERENCES = ("exact", "none")
 BOUNDS, PLUGINS, VARIANTS = "Bounds", "Plugins", "Variants"
 _GROUPS = {
     BOUNDS: ["finetune", "none", "joint", "exact"],
-    "Parametric": ["weights", "ewc", "online-ewc", "si", "kfac", "osla", "vcl"],
+    "Parametric": ["weights", "ewc", "online-ewc", "si", "kfac", "osla", "vcl", "lwf"],
     "Stored examples": [
-        *("coreset", "ntk", "laftr"),
+        *("coreset", "ntk", "laftr", "replay", "der"),
         *("vcl-coreset", "frcl", "fromp", "var-gp", "s-fsvi"),
     ],
     "BGLN": ["bgln-s", "bgln-d", "bgln-s-cw", "bgln-d-cw"],
