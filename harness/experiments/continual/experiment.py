@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.experiments.continual.jobs import ContinualJob, ContinualRun
-from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
-from fsdbench.harness.experiments.continual.search import SEED, Budget, Point, Search, Tuned
+from fsdbench.harness.experiments.continual.methods import AUTHORS, ConfiguredMethod
+from fsdbench.harness.experiments.continual.search import SEED, Budget, Search, Tuned, point_of
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
 from fsdbench.harness.experiments.continual.tuned import SHIPPED, Key, TunedValues
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
@@ -75,10 +75,8 @@ class Continual(Experiment):
             tuned: Tuned | Search | None = None
             chosen_by, key = "", key_of(request, configured.method)
             if "strength" in configured.options and configured.is_penalized:
-                learner = configured.learner()
                 chosen_by = "user" if "strength" in configured.method.learning else "profile"
-                rest = (getattr(learner, name, None) for name in ("distance", "temperature"))
-                tuned = Tuned(Point(learner.strength, *rest))
+                tuned = Tuned(point_of(configured.learner(), configured))
             elif configured.is_penalized:
                 for name, values in files.items():
                     if tuned is None:
@@ -89,11 +87,13 @@ class Continual(Experiment):
                     tuned, chosen_by = entry.job, "search"
                     yield entry
             job = kind(self._setup(request, configured, seed), configured, tuned, chosen_by)
-            yield Entry(configured.shown, job, distance=_distance(request))
+            searched = isinstance(tuned, Search) or (tuned and tuned.point.lr is not None)
+            shown = configured.shown_if_searched if searched else configured.shown
+            yield Entry(shown, job, distance=_distance(request))
 
     def search(self, request: Request, configured: ConfiguredMethod) -> Entry:
         job = Search.of(self._setup(request, configured, SEED), configured, Budget(**self.tuning))
-        return Entry(configured.shown, job, "tuning", SEED, _distance(request))
+        return Entry(configured.shown_if_searched, job, "tuning", SEED, _distance(request))
 
     def configured_methods(self, request: Request, seed: int) -> Iterator[ConfiguredMethod]:
         """Those to which the profile gives this seed, unless the user has said otherwise."""
@@ -113,7 +113,22 @@ class Continual(Experiment):
             if count == 0 and "estimators" not in request.named:
                 continue
             if count is None or "seeds" in request.named or seed in request.seeds[: max(1, count)]:
-                yield ConfiguredMethod.of(method, shared, self._options_of(method, request))
+                yield self._configured(method, shared, request)
+
+    def _configured(
+        self, method: Method, shared: dict[str, Any], request: Request
+    ) -> ConfiguredMethod:
+        options = self._options_of(method, request)
+        configured = ConfiguredMethod.of(method, shared, options)
+        theirs = self.methods.get(f"{method.name}/{AUTHORS}", {}) if method.is_built_in else {}
+        # What the user has asked for stays. A variant keeps what makes it one, such as its size.
+        asked = {*method.written, *method.learning, *shared.keys() & {"distance"}}
+        if not theirs or "strength" in configured.options or asked & theirs.keys():
+            return configured
+        own = self.methods.get(f"{method.name}/{method.learning.get('variant')}", {})
+        return dataclasses.replace(
+            configured, authors=ConfiguredMethod.of(method, shared, options | theirs | own)
+        )
 
     def _options_of(self, method: Method, request: Request) -> dict[str, Any]:
         options = self.methods.get(method.name, {}) if method.is_built_in else {}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from fsdbench.estimators.basics.options import format_options
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
 from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
@@ -27,11 +28,16 @@ class ContinualJob(Job):
         return f"{self.configured.method.label} on {self.setup.data.name}, seed {self.setup.seed}"
 
     def cost(self) -> Cost:
+        if isinstance(self.tuned, Tuned):
+            return self.tuned.point.configure(self.configured).cost(self.setup)
         return self.configured.cost(self.setup)
 
     def prepare(self, needed: tuple[Result, ...]) -> tuple[Learner, Tuned | None]:
         tuned = best_of(needed[0].rows) if isinstance(self.tuned, Search) else self.tuned
-        return self.configured.learner(**({} if tuned is None else tuned.point.options)), tuned
+        learner = (
+            self.configured.learner() if tuned is None else tuned.point.learner(self.configured)
+        )
+        return learner, tuned
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +66,23 @@ class ContinualRun(ContinualJob):
                 **dict.fromkeys(("accuracy", "backward_transfer", "nbytes")),
             }
         choice = dict.fromkeys(("strength", "penalty_distance", "temperature"))
+        if tuned is not None:
+            choice = {name: tuned.point.columns[name] for name in choice}
+        used = self.configured if tuned is None else tuned.point.configure(self.configured)
         row = {
             "method": self.configured.method.name,
             "scenario": "multi-head" if setup.data.multi_head else "single-head",
             "network": setup.architecture.name,
             "tasks": tasks,
             "epochs": learner.epochs,
-            **(choice if tuned is None else tuned.point.columns),
+            **choice,
             "chosen_by": self.chosen_by,
             "at_edge": tuned is not None and tuned.at_edge,
             **outcome,
+            "lr": learner.lr,
+            "rate_searched": tuned is not None and tuned.point.lr is not None,
+            "authors": tuned is not None and tuned.point.authors,
+            "used_options": format_options(used.shown.options),
         }
         cells = [{"table": "continual_matrix", **cell} for cell in matrix]
         return Result([{"table": "continual", **row}, *cells])

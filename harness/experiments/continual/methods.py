@@ -18,7 +18,13 @@ from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.specs import EXTRAS, option_names
 
 TUNED = ("strength", "distance", "temperature")
-"""The options that a search sets."""
+"""The options that have no default here, since a search sets them."""
+
+AUTHORS = "authors"
+"""The variant that has a method's published settings."""
+
+# Left out of the tables unless they are set, so that rows from before they existed still match.
+_UNLISTED = ("reduction", "keep_adam")
 
 # The options that mean the same in every estimator that has them, plugins included.
 _COMMON = ("size", "budget", "samples", "reuse")
@@ -31,11 +37,17 @@ class ConfiguredMethod:
     options: dict[str, Option]
     """The learner's. Those in `TUNED` are there only if they were set."""
     network: str | None
+    fixed: tuple[str, ...] = ()
+    """Those of `lr` and `epochs` that the user has set, and a search must leave."""
+    authors: "ConfiguredMethod | None" = None
+    """The same with its authors' settings, if they are known and the user has set none of them."""
 
     @classmethod
     def of(cls, method: Method, shared: Mapping[str, Any], specific: Mapping[str, Any]) -> Self:
         """Options come from the user, else from `specific`, else from `shared` where they apply."""
         kind = LEARNERS.find(method.name) if method.is_learner else PenaltyOptions
+        # TOML has no None.
+        specific = {k: None if v == "none" and k != "decay" else v for k, v in specific.items()}
         offered = {key: shared[key] for key in _COMMON if key in shared} | dict(specific)
         theirs = {key: value for key, value in offered.items() if key in method.options}
         method = dataclasses.replace(method, options=method.options | theirs | method.written)
@@ -50,8 +62,19 @@ class ConfiguredMethod:
             given.pop("least_steps", None)
         network, _ = (given.pop(key, None) for key in EXTRAS)
         options = options_of(build(method.name, kind, given))
-        kept = {key: value for key, value in options.items() if key in given or key not in TUNED}
-        return cls(method, kept, network)
+        unset = {*TUNED, *_UNLISTED} - given.keys()
+        kept = {key: value for key, value in options.items() if key not in unset}
+        return cls(method, kept, network, tuple(sorted({"lr", "epochs"} & method.learning.keys())))
+
+    def with_schedule(self, lr: float | None, epochs: int | None) -> Self:
+        """Where given. `least_steps` keeps its proportion to the epochs."""
+        options: dict[str, Any] = dict(self.options)
+        if lr is not None:
+            options["lr"] = lr
+        if epochs is not None:
+            least = math.ceil(options["least_steps"] * epochs / options["epochs"])
+            options |= {"epochs": epochs, "least_steps": least}
+        return dataclasses.replace(self, options=options)
 
     @property
     def is_penalized(self) -> bool:
@@ -64,6 +87,13 @@ class ConfiguredMethod:
         return dataclasses.replace(
             self.method, options=self.options | network | self.method.options
         )
+
+    @property
+    def shown_if_searched(self) -> Method:
+        """Without the schedule, which is not known until the search has ended."""
+        unknown = {"lr", "epochs"} - {*self.fixed, *self.method.options}
+        options = {key: value for key, value in self.shown.options.items() if key not in unknown}
+        return dataclasses.replace(self.method, options=options)
 
     def learner(self, **changes: Any) -> Learner:
         method = self.method

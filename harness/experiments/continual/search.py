@@ -1,25 +1,26 @@
-"""The search for a method's strength and distance, with the same budget for every method.
+"""The search for a method's strength, distance, rate and epochs, with one budget for all methods.
 
-It sees shortened runs on validation data, and never a test set. Very short runs are ruled by how
-fast a task is learned, and so favour too weak a penalty. They only screen the coarse grid; the
-choice is made among longer ones.
+It sees validation data, and never a test set. Very short runs are ruled by how fast a task is
+learned, and so favour too weak a penalty. They only screen the coarse grid. Any other trial can
+win, and the method is then run exactly as in that trial.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import product
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.distances import DISTANCES
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
-from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
+from fsdbench.harness.experiments.continual.methods import TUNED, ConfiguredMethod
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
-from fsdbench.harness.learners.interface import Diverged
+from fsdbench.harness.learners.interface import Diverged, Learner
+from fsdbench.harness.learners.penalized import Penalized
 
 SEED = 42
 
@@ -35,10 +36,12 @@ class Budget:
     """The coarse grid, which is tried with each distance before the best point's neighbours."""
     validation_share: float
     epoch_share: float
-    """Of each method's epochs, rounded up."""
+    """Of each method's epochs, rounded up: the short schedule."""
     tasks: int | None = None
     screening_examples: int | None = None
     """If set, the first trials train on this many examples a task, and cannot win."""
+    long_trials: int = 0
+    """The last trials, which try the authors' settings and the full schedule."""
 
     @property
     def screenings(self) -> int:
@@ -52,18 +55,46 @@ class Point(NamedTuple):
     strength: float
     distance: str | None = None
     temperature: float | None = None
+    lr: float | None = None
+    """None, here and for the epochs: the profile's."""
+    epochs: int | None = None
+    authors: bool = False
+    """Whether the other options are the authors', not the profile's."""
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        return cls(row["strength"], row["penalty_distance"] or None, row["temperature"])
+        rest = (row[name] for name in ("temperature", "lr", "epochs", "authors"))
+        return cls(row["strength"], row["penalty_distance"] or None, *rest)
 
     @property
     def columns(self) -> Row:
-        return dict(zip(("strength", "penalty_distance", "temperature"), self, strict=True))
+        return dict(zip(("strength", "penalty_distance", *self._fields[2:]), self, strict=True))
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+    def configure(self, configured: ConfiguredMethod) -> ConfiguredMethod:
+        """With this schedule. The strength, distance and temperature have columns of their own."""
+        if self.authors:
+            if configured.authors is None:
+                raise FsdError(
+                    f"The authors' settings for {configured.method.label} are not known."
+                )
+            theirs = {k: v for k, v in configured.authors.options.items() if k not in TUNED}
+            configured = dataclasses.replace(configured.authors, options=theirs)
+        return configured.with_schedule(self.lr, self.epochs)
+
+    def learner(self, configured: ConfiguredMethod) -> Learner:
+        chosen = {name: getattr(self, name) for name in TUNED if getattr(self, name) is not None}
+        return self.configure(configured).learner(**chosen)
+
+    def shifted(self, name: Literal["strength", "lr"], decades: float) -> Self:
+        """A rate that the profile gives need not be round, so each keeps to its own grid."""
+        value = getattr(self, name)
+        exponent = round(256 * math.log10(value)) / 256 if name == "strength" else math.log10(value)
+        return self._replace(**{name: float(f"{10 ** (exponent + decades):.3g}")})  # type: ignore[arg-type]
+
+    def is_near(self, other: "Point") -> bool:
+        """Whether they differ only by the rounding of their rates."""
+        same_rate = math.isclose(self.lr or 0, other.lr or 0, rel_tol=0.02)
+        return same_rate and self._replace(lr=None) == other._replace(lr=None)
 
 
 class Tuned(NamedTuple):
@@ -79,7 +110,7 @@ def best_of(trials: Sequence[Row]) -> Tuned:
     if not finished:
         raise FsdError("Training diverged at every strength. Is the gradient finite?")
     best = Point.of(max(finished, key=lambda trial: trial["accuracy"]))
-    strengths = [point.strength for point in map(Point.of, trials) if point[1:] == best[1:]]
+    strengths = [point.strength for point in map(Point.of, trials) if point[1:3] == best[1:3]]
     return Tuned(best, best.strength in (min(strengths), max(strengths)))
 
 
@@ -106,11 +137,15 @@ class Search(Job):
         return f"tuning of {self.configured.method.label} on {self.setup.data.name}"
 
     def cost(self) -> Cost:
-        budget = self.budget
+        budget, authors = self.budget, self.configured.authors
         screened = dataclasses.replace(self.setup, max_examples=budget.screening_examples)
-        short, full = (self.configured.cost(s, budget.epoch_share) for s in (screened, self.setup))
-        rows = budget.screenings * short.rows + (budget.trials - budget.screenings) * full.rows
-        return full._replace(rows=rows)
+        costs = [self.configured.cost(screened, budget.epoch_share)] * budget.screenings
+        costs += [self.configured.cost(self.setup, budget.epoch_share)] * budget.trials
+        long = [authors or self.configured, *[self.configured] * budget.trials][
+            : budget.long_trials
+        ]
+        costs[budget.trials - len(long) :] = [method.cost(self.setup) for method in long]
+        return costs[0]._replace(rows=sum(cost.rows for cost in costs))
 
     def run(self, *needed: Result) -> Result:
         return self.resume(Checkpoint())
@@ -120,70 +155,104 @@ class Search(Job):
         refusals: dict[str | None, Unsupported] = {}
         while len(trials) < self.budget.trials:
             screening = len(trials) < self.budget.screenings
-            tried = {Point.of(trial) for trial in trials if trial["screening"] == screening}
-            first = self._grid() if screening or not self.budget.screenings else _finalists(trials)
-            is_late = len(trials) >= self.budget.trials - _RUNNER_UP_TRIALS
-            second = _around_the_runner_up(trials) if is_late and not screening else ()
-            candidates = chain(first, second, self._neighbours(trials, refusals))
-            point = next(p for p in candidates if p not in tried and p.distance not in refusals)
+            tried = [Point.of(trial) for trial in trials if trial["screening"] == screening]
+            point = next(
+                candidate
+                for candidate in self._candidates(trials, refusals)
+                if candidate.distance not in refusals and not any(map(candidate.is_near, tried))
+            )
             try:
                 accuracy = self._accuracy(point, screening)
             except Unsupported as refusal:  # Of this distance, perhaps. It costs no trial.
                 refusals[point.distance] = refusal
                 continue
             outcome = {"screening": screening, "diverged": accuracy is None, "accuracy": accuracy}
-            trials.append({"trial": len(trials) + 1, **point.columns, **outcome})
+            where = {"trial": len(trials) + 1, "tasks": self.setup.scenario.tasks}
+            trials.append(where | point.columns | outcome)
             checkpoint.write(Result(trials))
         best_of(trials)
         return Result(trials)
 
+    def _candidates(
+        self, trials: list[Row], refusals: dict[str | None, Unsupported]
+    ) -> Iterator[Point]:
+        """For the next trial, which takes the first that is new."""
+        budget, done = self.budget, len(trials)
+        screening, short_left = done < budget.screenings, budget.trials - budget.long_trials - done
+        yield from self._grid() if screening or not budget.screenings else _finalists(trials)
+        if not trials:
+            raise next(iter(refusals.values()))
+        if short_left <= 0:
+            yield from self._long(trials)
+        elif short_left <= _RUNNER_UP_TRIALS and not screening:
+            yield from _around_the_runner_up(trials)
+        best = best_of(trials).point
+        if best.distance in refusals:
+            raise refusals[best.distance]
+        yield from self._neighbours(best, rates=not screening and "lr" not in self.configured.fixed)
+
     def _grid(self) -> Iterator[Point]:
-        options = self.configured.options
+        options: dict[str, Any] = self.configured.options
         if self.configured.method.is_learner:
             kinds: list[Any] = [(None, None)]
         elif "distance" in options:
             kinds = [(options["distance"], options.get("temperature", 1.0))]
         else:
             kinds = [("euclidean", 1.0), ("kl", 1.0)]
-        return (Point(strength, *kind) for kind in kinds for strength in self.budget.strengths)
+        epochs = options["epochs"]
+        if "epochs" not in self.configured.fixed:
+            epochs = math.ceil(self.budget.epoch_share * epochs)
+        for (distance, temperature), strength in product(kinds, self.budget.strengths):
+            yield Point(strength, distance, temperature, options["lr"], epochs)
 
-    def _neighbours(
-        self, trials: list[Row], refusals: dict[str | None, Unsupported]
-    ) -> Iterator[Point]:
-        """Of the best so far: a decade to each side, another temperature, half a decade, ..."""
-        if not trials:
-            raise next(iter(refusals.values()))
-        best = best_of(trials).point
-        if best.distance in refusals:
-            raise refusals[best.distance]
+    def _long(self, trials: list[Row]) -> Iterator[Point]:
+        """The authors' settings; the best short trial at full length, also with a lower rate."""
+        if (authors := self.configured.authors) is not None:
+            learner = authors.learner()
+            yield point_of(learner, authors)._replace(
+                lr=learner.lr, epochs=learner.epochs, authors=True
+            )
+        best = best_of(trials[: self.budget.trials - self.budget.long_trials] or trials).point
+        longer = best._replace(epochs=self.configured.learner().epochs)
+        if longer != best:
+            yield longer
+            if "lr" not in self.configured.fixed:
+                yield longer.shifted("lr", -0.5)
+
+    def _neighbours(self, best: Point, rates: bool) -> Iterator[Point]:
+        """A decade of strength or half a decade of rate away, then half as far, and so on."""
         takes_logits = best.distance is not None and DISTANCES.find(best.distance).activation
-        for halvings in count():
-            for sign in (1, -1):
-                yield best._replace(strength=_shifted(best.strength, sign * 0.5**halvings))
+        for halvings in range(10):
+            step = 0.5**halvings
+            yield best.shifted("strength", step)
+            yield from [best.shifted("lr", -step / 2)] * rates
+            yield best.shifted("strength", -step)
+            yield from [best.shifted("lr", step / 2)] * rates
             if not halvings and takes_logits and "temperature" not in self.configured.options:
                 # A higher temperature weakens the penalty, which the strength makes up for.
-                yield Point(
-                    _shifted(best.strength, 0.5), best.distance, 2 * (best.temperature or 1)
+                yield best.shifted("strength", 0.5)._replace(
+                    temperature=2 * (best.temperature or 1)
                 )
-            if halvings > 8:
-                raise FsdError(f"{self.budget.trials} trials are more than can be told apart.")
+        raise FsdError(f"{self.budget.trials} trials are more than can be told apart.")
 
     def _accuracy(self, point: Point, screening: bool) -> float | None:
-        share, full = self.budget.epoch_share, self.configured.learner()
-        learner = self.configured.learner(
-            **point.options,
-            epochs=math.ceil(share * full.epochs),
-            least_steps=math.ceil(share * full.least_steps),
-        )
         examples = self.budget.screening_examples if screening else None
         setup = dataclasses.replace(self.setup, max_examples=examples)
-        last = setup.scenario.tasks
+        last, learner = setup.scenario.tasks, point.learner(self.configured)
         try:
             for _, rows in setup.stages(learner, tested=lambda learned: learned == last):
                 final = rows
         except Diverged:
             return None
         return fmean(row["accuracy"] for row in final)
+
+
+def point_of(learner: Learner, configured: ConfiguredMethod) -> Point:
+    """Of a method whose strength is set."""
+    if configured.method.is_learner:
+        return Point(learner.strength)
+    assert isinstance(learner, Penalized)
+    return Point(learner.strength, learner.distance, learner.temperature)
 
 
 def _finalists(trials: list[Row]) -> Iterator[Point]:
@@ -200,13 +269,8 @@ def _around_the_runner_up(trials: list[Row]) -> Iterator[Point]:
     finished = [trial for trial in trials if not trial["diverged"]]
     if not finished:
         return
-    leading = best_of(finished).point.distance
-    if others := [trial for trial in finished if trial["penalty_distance"] != leading]:
+    leader = best_of(finished).point
+    others = [trial for trial in finished if trial["penalty_distance"] != leader.distance]
+    if others:
         point = best_of(others).point
-        yield from (point._replace(strength=_shifted(point.strength, side)) for side in (1, -1))
-
-
-def _shifted(strength: float, decades: float) -> float:
-    """To three digits. Points reached along different paths come out the same."""
-    exponent = round(256 * math.log10(strength)) / 256 + decades
-    return float(f"{10**exponent:.3g}")
+        yield from (point._replace(lr=leader.lr).shifted("strength", side) for side in (1, -1))

@@ -1,7 +1,7 @@
 """Tuned values as data: those that ship in `tuned.toml`, and files that `fsdbench tune` writes.
 
 [standard.split-mnist]
-mixture = { strength = 3.16, distance = "kl", temperature = 2.0, source = "v1" }
+mixture = { strength = 3.16, distance = "kl", lr = 0.001, epochs = 6, source = "v1" }
 """
 
 import tomllib
@@ -34,20 +34,21 @@ class TunedValue(BaseModel, strict=True, extra="forbid"):
     strength: float = Field(ge=0, allow_inf_nan=False)
     distance: str | None = None
     temperature: float | None = None
+    lr: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """None, here and for the epochs: the profile's."""
+    epochs: int | None = Field(default=None, gt=0)
+    authors: bool = False
     at_edge: bool = False
     source: str | None = None
     """The code that it was found for. None: it holds for any."""
 
     @classmethod
     def of(cls, method: Method, tuned: Tuned) -> Self:
-        strength, distance, temperature = tuned.point
-        return cls(
-            strength=strength,
-            distance=distance,
-            temperature=None if temperature == 1 else temperature,
-            at_edge=tuned.at_edge,
-            source=method.source(Names(), distance),
+        point = (
+            tuned.point._replace(temperature=None) if tuned.point.temperature == 1 else tuned.point
         )
+        source = method.source(Names(), point.distance)
+        return cls(**point._asdict(), at_edge=tuned.at_edge, source=source)
 
 
 _FILE = TypeAdapter(dict[str, dict[str, dict[str, TunedValue]]])
@@ -81,8 +82,12 @@ class TunedValues:
             return None
         if entry.source not in (None, *names.aliases(method.source(names, entry.distance))):
             return None
+        schedule = {name: getattr(entry, name) for name in {"lr", "epochs"} - {*configured.fixed}}
+        point = Point(entry.strength, authors=entry.authors, **schedule)
+        if entry.authors and configured.authors is None:
+            raise FsdError(f"The tuned value of {label} on {dataset} asks for unknown settings.")
         if method.is_learner:
-            return Tuned(Point(entry.strength), entry.at_edge)
+            return Tuned(point, entry.at_edge)
         chosen: dict[str, Any] = {"distance": "euclidean", "temperature": 1.0}
         for name, default in chosen.items():
             asked, stored = configured.options.get(name), getattr(entry, name)
@@ -96,7 +101,7 @@ class TunedValues:
             Distance(chosen["distance"], chosen["temperature"])
         except FsdError as error:
             raise FsdError(f"In the tuned value of {label} on {dataset}: {error}") from error
-        return Tuned(Point(entry.strength, **chosen), entry.at_edge)
+        return Tuned(point._replace(**chosen), entry.at_edge)
 
 
 def add_tuned_values(path: Path, entries: Mapping[Key, TunedValue]) -> None:
