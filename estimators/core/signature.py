@@ -36,13 +36,21 @@ class Span:
 
     @classmethod
     def of(cls, values: Tensor) -> "Span":
-        """From each column's first decile to its last."""
+        """From each column's first decile to its last, or from all columns' if many."""
         span = cls(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
         limit = _MAX_REAL_COLUMNS if values.is_floating_point() else _MAX_WHOLE_COLUMNS
-        if values[0].numel() > limit or values.is_complex():
+        if values.is_complex():
             return span
-        ordered = values.reshape(len(values), -1).cpu().double().sort(0).values
-        low, high = ordered[len(values) // 10], ordered[-1 - len(values) // 10]
+        table = values.reshape(len(values), -1)
+        if is_wide := table.shape[1] > limit:
+            # A column of codes may be an index, which the other columns' range would overshoot.
+            if ((table == table.long()).all(0) & (table != 0).any(0)).any():
+                return span
+            table = table.flatten()[:: table.numel() // 2**12 + 1, None]
+        ordered = table.cpu().double().sort(0).values
+        low, high = ordered[len(table) // 10], ordered[-1 - len(table) // 10]
+        if is_wide and low == high:
+            return span
         return replace(span, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     def fill(self, rows: int) -> Tensor:

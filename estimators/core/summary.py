@@ -3,6 +3,7 @@
 import numbers
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -101,7 +102,8 @@ class Summary(LeftOutOfAnchors):
             context = self.context_for(model, draw)
             anchor, view = self.selection.view(self.anchor), self.selection.view(model)
             with evaluating(view, context.device), self._running_anchor():
-                value: object = self.estimator.estimate(self.state, anchor, view, context)
+                estimate = partial(self.estimator.estimate, self.state, anchor, view, context)
+                value: object = self._models.observed(estimate, model)
             if not isinstance(value, Tensor) or value.ndim != 0:
                 got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
@@ -121,7 +123,7 @@ class Summary(LeftOutOfAnchors):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
         require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
         with LOCK:
-            self._models.check(model, self.name, self.estimator.blind_to_activations)
+            self._models.check(model)
         return replace(self._context, draw=self.calls if draw is None else int(draw))
 
     @property
@@ -216,7 +218,7 @@ class Summary(LeftOutOfAnchors):
             private_randomness(derive_seed(self.seed, "prepare"), device),
         ):
             cache = self.estimator.prepare(state, self.selection.view(anchor), context)
-            models = ModelWatch(anchor, self.selection, self.spans)
+            models = ModelWatch(anchor, self.selection, self.spans, self.estimator)
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
         self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import NotFiniteWarning, warn
+from fsdbench.estimators.core.catalog import name_of
+from fsdbench.estimators.core.interface import Estimator
+from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import Spans, disagree, signature
 from fsdbench.estimators.inputs.selection import Selection
 from fsdbench.estimators.networks.handling import placement, tensors_of
@@ -38,9 +41,14 @@ class ModelWatch:
         anchor: Its signature is taken now.
         selection: How networks are called.
         spans: For the signature's inputs.
+        estimator: Whether it would see a difference decides what is checked.
     """
 
-    def __init__(self, anchor: nn.Module, selection: Selection, spans: Spans | None) -> None:
+    def __init__(
+        self, anchor: nn.Module, selection: Selection, spans: Spans | None, estimator: Estimator
+    ) -> None:
+        self._name, self._blind = name_of(estimator), estimator.blind_to_activations
+        self._knows_estimator = self._blind or shares_passes(estimator)
         self._anchor, self._selection, self._spans = anchor, selection, spans
         self._seen: WeakKeyDictionary[nn.Module, _Seen] = WeakKeyDictionary()
         self.signature = self._signature(anchor)
@@ -51,8 +59,28 @@ class ModelWatch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _seen=WeakKeyDictionary())
 
-    def check(self, model: nn.Module, estimator: str, blind: bool) -> None:
-        """`blind`: whether the estimator takes the model to be the anchor with other weights."""
+    def observed(self, estimate: Callable[[], Tensor], model: nn.Module) -> Tensor:
+        """The estimate. A plugin that does not run the model is blind, even if it never said."""
+        if self._knows_estimator:
+            return estimate()
+        runs: list[None] = []
+        with ExitStack() as hooks:
+            for module in model.modules():
+                if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    runs.append(None)
+                else:
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(lambda *_: runs.append(None))
+                    )
+            value = estimate()
+        self._knows_estimator, self._blind = True, not runs
+        if self._blind:
+            self._seen.clear()
+            self.check(model)
+        return value
+
+    def check(self, model: nn.Module) -> None:
+        estimator, blind = self._name, self._blind
         settings, seen = settings_of(model) if blind else {}, self._seen.get(model)
         if model is self._anchor or (seen and not _has_news(seen, settings)):
             return

@@ -36,7 +36,8 @@ def _token(value: object) -> object:
     if isinstance(value, list | tuple | set | dict) and len(value) <= _MAX_ITEMS:
         items = value.values() if isinstance(value, Mapping) else value
         return tuple(item if type(item) in _PLAIN else id(item) for item in items)
-    return (id(value),)
+    inside = getattr(value, "__dict__", {}).values()  # As of a configuration.
+    return id(value), *(item for item in inside if type(item) in _PLAIN)
 
 
 def first_difference(anchor: Settings, model: Settings) -> str | None:

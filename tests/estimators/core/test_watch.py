@@ -3,6 +3,8 @@
 import copy
 import math
 import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,16 @@ from problems import mlp, moved
 from torch import nn
 from torch.nn.utils import prune
 
-from fsdbench.estimators import FsdError, NotFiniteWarning, estimate_together, fit, load, true_fsd
+from fsdbench.estimators import (
+    Estimator,
+    FsdError,
+    NotFiniteWarning,
+    estimate_together,
+    fit,
+    load,
+    register,
+    true_fsd,
+)
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
 UNSEEN = "does not give the anchor's outputs"
@@ -202,3 +213,42 @@ def test_a_sparse_buffer_is_counted_and_named(tmp_path):
     with pytest.raises(FsdError, match="graph' is sparse"):
         summary.save(tmp_path / "summary")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_changed_configuration_is_noticed():
+    class Tempered(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / self.config.temperature
+
+    model = Tempered(4, 3)
+    model.config = SimpleNamespace(temperature=1.0)
+    (summary := fit("ewc", model, INPUTS))(model)
+    model.config.temperature = 2.0
+    with pytest.warns(UserWarning, match=UNSEEN):
+        summary(model)
+
+
+def test_made_up_inputs_have_the_scale_of_wide_data():
+    model = nn.Sequential(nn.Linear(100, 8), nn.Hardtanh(-50, 50), nn.Linear(8, 2))
+    summary = fit("ntk", model, 100 * torch.randn(300, 100))
+    model[1].max_val = 20.0
+    with pytest.warns(UserWarning, match="max_val"):
+        summary(model)
+
+
+@pytest.mark.parametrize("runs_the_model", [False, True])
+def test_a_plugin_is_checked_if_it_does_not_run_the_model(runs_the_model):
+    @register("mine")
+    @dataclass(frozen=True)
+    class Mine(Estimator):
+        def summarize(self, anchor, data, context):
+            return {}
+
+        def estimate(self, state, anchor, model, context):
+            return (model(INPUTS) if runs_the_model else model[0].weight).sum()
+
+    summary = fit("mine", model := mlp(4, 6, 3), INPUTS)
+    model[1] = nn.Tanh()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        summary(model), summary(model)
+    assert len(caught) == (not runs_the_model)

@@ -112,8 +112,9 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize(("content", "note"), SAVED.values(), ids=SAVED)
-def test_however_they_were_saved_they_are_the_same_weights(load, content, note):
+@pytest.mark.parametrize("way", SAVED)
+def test_however_they_were_saved_they_are_the_same_weights(load, way):
+    content, note = SAVED[way]
     model, notes = load(content)
     assert_holds(model, STATE)
     assert note in notes if note else not notes
