@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.engine.meters import Meter, best_seconds, block_seconds
 from fsdbench.harness.engine.provenance import processor
+from fsdbench.harness.experiments.fidelity import Fidelity
 from fsdbench.harness.learners.paper_costs import paper_cost
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
@@ -37,10 +39,10 @@ class Costs(Experiment):
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         anchor, machine = request.anchor(seed), processor(request.device)
+        fidelity = Fidelity.from_profile(request.profile)
         for method in request.methods:
-            job = Metering(
-                anchor, request.distance, self, method.with_samples(self.samples), machine
-            )
+            penalty, measure = method.with_samples(self.samples), fidelity.configured(method)
+            job = Metering(anchor, request.distance, self, penalty, measure, machine)
             yield Entry(job.method, job, further_tables=("timings",))
 
 
@@ -54,6 +56,8 @@ class Metering(Job):
     distance: str
     settings: Costs
     method: Method
+    measure: Method
+    """The same with the samples that `fidelity` gives it."""
     processor: str
     """Part of the key, since timings hold for one kind of machine."""
 
@@ -65,7 +69,7 @@ class Metering(Job):
         return [self.anchor]
 
     def cost(self) -> Cost:
-        fits = (1 + self.settings.fit_repeats) * self.method.fit_cost(self.anchor.size(1))
+        fits = (2 + self.settings.fit_repeats) * self.method.fit_cost(self.anchor.size(1))
         calls = 100 * (3 + self.settings.call_repeats) * self.method.call_cost()
         return self.anchor.cost_of(fits + calls)
 
@@ -116,6 +120,11 @@ class Metering(Job):
             (*best_seconds([fit], 1, 1, device), *best_seconds([plain], _CALLS_A_ROUND, 3, device))
             for _ in range(settings.fit_repeats)
         ]
+        with torch.no_grad():
+            measuring = self.measure.fit(anchor, data, self.distance, self.anchor.seed)
+            measuring(model, draw=0)  # As in `fidelity`, one draw serves every model.
+            estimate = partial(measuring, model, draw=0)
+            (estimate_seconds,) = best_seconds([estimate], 1, settings.call_repeats + 2, device)
         timings: dict[str, Sequence[tuple[float, ...]]] = {
             "value": [(taken, plain_time) for taken, plain_time, _ in rounds],
             "gradient": [(taken, plain_time) for _, plain_time, taken in rounds],
@@ -137,6 +146,7 @@ class Metering(Job):
             "reference_seconds": reference,
             "threads": torch.get_num_threads(),
             "processor": processor(device),
+            "estimate_seconds": estimate_seconds,
         }
         samples = [
             {"table": "timings", "work": work, "round": number}

@@ -34,10 +34,14 @@ class Fidelity(Experiment):
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         anchor, runs = request.anchor(seed), self.runs(request, seed)
-        for method in request.methods:
-            if method.options.get("samples") is not None:  # None means every stored example.
-                method = method.with_samples(self.samples)
+        for method in map(self.configured, request.methods):
             yield Entry(method, Estimates(anchor, request.distance, runs, method))
+
+    def configured(self, method: Method) -> Method:
+        """With this experiment's samples. An estimator's None means every stored example."""
+        return (
+            method if method.options.get("samples") is None else method.with_samples(self.samples)
+        )
 
     def runs(self, request: Request, seed: int) -> list["FinetuneRun"]:
         anchor = request.anchor(seed)

@@ -29,7 +29,8 @@ class Part:
 
     def wants(self, method: Method, named: bool) -> bool:
         """`named`: the user chose the methods."""
-        if self.labels is None or named or method.label in (*self.labels, "mixture"):
+        label = method.label.removesuffix(published.AUTHORS)
+        if self.labels is None or named or label in (*self.labels, "mixture"):
             return True
         return not method.is_built_in
 

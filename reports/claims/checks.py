@@ -18,8 +18,9 @@ HOW_JUDGED = (
     f"{by.TOY_ERROR.noise} in the toy's error and {by.PENALTY_FSD.noise} in the true FSD. A run "
     "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
     "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
-    "means, with the count of seeds in brackets. On Permuted MNIST, S-FSVI and FROMP count with "
-    "their authors' settings, and VCL with its authors' weight, where those were run. Controls are "
+    "means, with the count of seeds in brackets. A claim about accuracy or forgetting can fail "
+    "only with the authors' protocol. That counts wherever it was run, though a rival whose search "
+    "included it counts at its best. Controls are "
     "not judged: none has no FSD term at all, and loss is the example's training loss."
 )
 

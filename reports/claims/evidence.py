@@ -11,6 +11,7 @@ import pandas as pd
 
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import CIFAR, is_subset
+from fsdbench.reports.papers.published import AUTHORS
 from fsdbench.reports.render import text
 from fsdbench.reports.sections.continual.toy import toy_scores
 from fsdbench.reports.sections.fidelity import scores_of
@@ -28,7 +29,7 @@ AUTHORS_SETTINGS = {
         "vcl-coreset": "vcl-coreset[strength=1.0]",
     }
 }
-"""Where such a cell was run, it speaks for the method in place of the common schedule's."""
+"""Labels that earlier releases gave to the authors' settings."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Measure:
     pool: Callable[[Sequence[float]], float] = fmean
     """Over data sets."""
     distance: str | None = None
+    needs_authors: bool = False
+    """A method fails a claim by it only if it was run with its authors' protocol."""
     needs_a_finish: bool = False
     """A run that diverged says nothing of it, and so counts as not run."""
 
@@ -85,17 +88,24 @@ def find_study(
     return min(fitting, key=rank, default=None)
 
 
-def _rows(study: Study, measure: Measure, label: str) -> pd.DataFrame:
+def _rows(study: Study, measure: Measure, label: str, is_rival: bool = False) -> pd.DataFrame:
+    """The authors' protocol speaks for a method. A rival's search that also tried it does too."""
     table = study.tables[measure.table]
-    theirs = table[table["label"] == AUTHORS_SETTINGS.get(study.dataset, {}).get(label)]
-    return theirs if len(theirs) else table[(table["label"] == label) & table["headline"]]
+    headline = table[(table["label"] == label) & table["headline"]]
+    if is_rival and "rate_searched" in table and headline["rate_searched"].any():
+        return headline
+    labels = label + AUTHORS, AUTHORS_SETTINGS.get(study.dataset, {}).get(label)
+    found = (table[table["label"] == theirs] for theirs in labels)
+    return next((rows for rows in found if len(rows)), headline)
 
 
-def sample(studies: Sequence[Study], measure: Measure, label: str) -> Sample | None:
+def sample(
+    studies: Sequence[Study], measure: Measure, label: str, is_rival: bool = False
+) -> Sample | None:
     """Pooled over the studies. None unless each has that method, with one setting."""
     each, shortened, is_theirs = [], False, False
     for study in studies:
-        rows = _rows(study, measure, label)
+        rows = _rows(study, measure, label, is_rival)
         if rows["name"].nunique() != 1:
             return None
         is_theirs |= bool((rows["label"] != label).any())
@@ -155,8 +165,10 @@ PENALTY_FSD = Measure(
     mean=_geometric_mean,
     distance="euclidean",
 )
-ACCURACY = _Learned("accuracy", "continual", _column("accuracy"), _two, 0.5)
-TRANSFER = _Learned("backward transfer", "continual", _column("backward_transfer"), _two, 0.5)
+ACCURACY = _Learned("accuracy", "continual", _column("accuracy"), _two, 0.5, needs_authors=True)
+TRANSFER = _Learned(
+    "backward transfer", "continual", _column("backward_transfer"), _two, 0.5, needs_authors=True
+)
 BYTES = _Stored("stored bytes", "continual", _column("nbytes"), text.nbytes)
 DATAPOINTS = _Stored("datapoints", "continual_matrix", _last_datapoints, "{:,.0f}".format)
 TOY_ERROR = _Learned(

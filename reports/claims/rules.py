@@ -63,13 +63,13 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     if lacking := [name for name, study in best.items() if study is None]:
         reason = f"No standard or paper run on {_listed(lacking)}."
         return Finding(", ".join(rule.benchmarks), "", rule.text, "", NOT_TESTED, reason)
-    measured, missing, failed, close = [], [], [], []
+    measured, missing, failed, close, untried = (list[str]() for _ in range(5))
     named = len(rule.measures) > 1
     allowed = f" less {rule.allowance:g}" if rule.allowance else ""
     for measure in rule.measures:
         samples: dict[str | float, Sample] = {}
         for label in labels:
-            if (found := sample(used, measure, label)) is None:
+            if (found := sample(used, measure, label, label not in rule.ours)) is None:
                 missing.append(label)
             else:
                 samples[label] = found
@@ -83,12 +83,17 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
                 theirs = samples[rival].by_seed if isinstance(rival, str) else None
                 holds = _holds(rule, measure, mine, theirs or dict.fromkeys(mine, float(rival)))
                 pair = f"{ours} against {rival}{allowed}"
-                failed += [pair] * (holds is False)
+                if holds is False:
+                    counts = samples[ours].authors_settings or not measure.needs_authors
+                    (failed if counts else untried).append(pair)
                 close += [pair] * (holds is None)
     if not rule.subset_counts and any(is_subset(study.dataset) for study in used):
         verdict, reason = NOT_TESTED, "Only a subset of the data was run."
     elif failed:
         verdict, reason = NOT_REPRODUCED, f"Fails for {_listed(failed)}."
+    elif untried:
+        verdict = NOT_TESTED
+        reason = f"The authors' protocol was not run. Ours falls short for {_listed(untried)}."
     elif missing:
         verdict = NOT_TESTED
         reason = f"No single result with the default options: {_listed(missing)}."

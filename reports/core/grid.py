@@ -21,6 +21,7 @@ from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import SHORTENED, Line, Row, TextTable
 
 CellLines = Callable[[Row], list[str]]
+_FIXED_RATE = "‡ From an earlier, smaller search, which kept the profile's rate and epochs."
 _SUBSET = "A subset of Split CIFAR cannot be compared with the values published for the whole."
 
 
@@ -99,15 +100,16 @@ def grid_table(
     """`published` is a score and its sources. Without `labels`, all methods appear, in groups."""
     if not columns:
         return None
-    methods, lines, footnotes = methods_of(columns), [], set()
+    methods, lines, footnotes = methods_of(columns), [], set[str]()
     for label in labels or methods:
         stacks = []
         for column in columns:
             cells = column.cells(label, cell) if column.rows or column.pieces else [[""]]
             matching = [row for row in column.rows if row["label"] == label]
             for cell_lines, row in zip(cells, chain(matching, repeat({})), strict=False):
-                if "†" in cell_lines[0]:
-                    footnotes.add(SHORTENED)
+                footnotes.update(
+                    note for note in (SHORTENED, _FIXED_RATE) if note[0] in cell_lines[0]
+                )
                 quoted = published and quote(*published, label, column.dataset, row.get("tasks"))
                 if quoted:
                     cell_lines.append(quoted[0])

@@ -127,7 +127,8 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         if len(cells) != len(header):
             raise ReportError(f"{where} has {len(cells)} cells, not {len(header)}.")
         row = dict(zip(header, cells, strict=True))
-        typed = {name: _cell(table, row, name, kind, where) for name, kind in kinds.items()}
+        present = kinds | {name: kind for name, kind in table.added.items() if name in row}
+        typed = {name: _cell(table, row, name, kind, where) for name, kind in present.items()}
         rows.append(row | typed)
     return rows
 

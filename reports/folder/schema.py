@@ -1,7 +1,7 @@
 """The format of a result folder: the raw tables' columns, and the fields of `run.json`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pandas as pd
@@ -30,6 +30,7 @@ class RawTable:
         optional: The columns that may be blank.
         blank_if_diverged: Those that may be blank only where the column `diverged` is true.
         reported: False for a table that only `fsdbench compare` reads.
+        added: Further columns, which tables from earlier releases lack. They may be blank.
     """
 
     name: str
@@ -38,10 +39,12 @@ class RawTable:
     optional: Sequence[str] = ()
     blank_if_diverged: Sequence[str] = ()
     reported: bool = True
+    added: Mapping[str, type] = field(default_factory=dict)
 
     def may_be_blank(self, column: str, row: Mapping[str, str]) -> bool:
         diverged = row.get("diverged", "").lower() == "true"
-        return column in ("options", *self.optional, *(self.blank_if_diverged if diverged else ()))
+        always = ("options", *self.optional, *self.added)
+        return column in (*always, *(self.blank_if_diverged if diverged else ()))
 
     def fault(self, rows: pd.DataFrame) -> str:
         """What is wrong with one study's rows, to follow the file's name. Empty if nothing is."""

@@ -81,9 +81,12 @@ def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTab
         rows = defaultdict(list)
         for row in read_rows(folder, table.name):
             rows[_study_key(row)].append(row)
-        numbers = {name: float for name, kind in table.columns.items() if kind in (int, float)}
+        kinds = {**table.columns, **table.added}
+        numbers = {name: float for name, kind in kinds.items() if kind in (int, float)}
+        blank = {name: {str: "", bool: False}.get(kind) for name, kind in table.added.items()}
         for key, records in rows.items():
-            frames[key][table.name] = pd.DataFrame(records).astype(numbers)
+            filled = [r | {n: r.get(n) or value for n, value in blank.items()} for r in records]
+            frames[key][table.name] = pd.DataFrame(filled).astype(numbers)
             if fault := table.fault(frames[key][table.name]):
                 raise ReportError(f"{table_path(folder, table.name)} {fault}.")
     for piece in manifest["pieces"]:

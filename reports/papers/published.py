@@ -16,6 +16,8 @@ POSTER: dict[str, dict[str, str]] = _DATA["accuracy"]["poster"]
 TABLE_1: dict[str, dict[str, str]] = _DATA["accuracy"]["paper"]
 TRANSFER: dict[str, dict[str, str]] = _DATA["backward_transfer"]["paper"]
 TABLE_8: list[str] = _DATA["table-8"]
+AUTHORS = "[variant=authors]"
+"""Ends the label of a method that is run with its authors' protocol."""
 STATED: dict[str, float] = _DATA["stated"]
 
 
@@ -23,6 +25,7 @@ def quote(
     score: str, sources: Sequence[str], label: str, dataset: str, tasks: float | None
 ) -> tuple[str, list[str]] | None:
     """The value as printed and its footnotes, if a source has this method, data and task count."""
+    label = label.removesuffix(AUTHORS)
     printed_as = (
         benchmark_of(WIDE) if dataset == WIDE and label in _DATA["authors_methods"] else dataset
     )

@@ -40,6 +40,7 @@ _COST = RawTable(
     },
     keys=(),
     optional=("paper_formula", "paper_nbytes"),
+    added={"estimate_seconds": float},
 )
 _ROUND = {"work": str, "round": int, "seconds": float, "reference_seconds": float}
 # The most that the reference pass's time may vary between estimators without a note.
@@ -132,7 +133,7 @@ class Cost(Section):
     def score(self, study: Study) -> pd.DataFrame:
         """A row per method, with the median of each measurement. Seeds serve as repeats."""
         groups = study.tables[self.name].groupby(GROUP)
-        columns = _COST.columns.items()
+        columns = {**_COST.columns, **_COST.added}.items()
         rules = {name: (name, _distinct if kind is str else "median") for name, kind in columns}
         return groups.agg(seeds=("seed", "nunique"), **rules).reset_index()
 

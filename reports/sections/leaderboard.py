@@ -28,7 +28,10 @@ _TAKEN = {
         "true_fsd_max": "penalty_fsd_max",
         "seeds_reached": "seeds_reached",
     },
-    "cost": {name: name for name in ("nbytes", "anchor_nbytes", "fit_seconds", "gradient_seconds")},
+    "cost": {
+        **{name: name for name in ("nbytes", "anchor_nbytes", "fit_seconds", "gradient_seconds")},
+        "estimate_seconds": "estimate_seconds",
+    },
 }
 _ONE_SEED = " With one seed, a small lead may be luck."
 
@@ -50,19 +53,23 @@ def leaderboard(study: Study) -> pd.DataFrame:
 
 
 def leaderboard_table(study: Study) -> TextTable:
+    """Each time follows the scores of its own number of samples."""
     columns: dict[str, Cell] = {}
+    if "cost" in study.scores:
+        columns["Beside anchor"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
     if "fidelity" in study.scores:
         columns["Factor"] = plain("factor", text.factor)
         columns["Spearman"] = plain("spearman", text.correlation)
         columns["Band"] = plain("band_spearman", text.correlation)
+        if study.scores["leaderboard"]["estimate_seconds"].notna().any():
+            columns["Estimate"] = plain("estimate_seconds", text.seconds)
     if "minimization" in study.scores:
         columns["Penalty FSD"] = lambda row: (
             "missed"
             if math.isnan(row["penalty_fsd"]) and not math.isnan(row["seeds_reached"])
             else text.significant(row["penalty_fsd"])
         )
-    if "cost" in study.scores:
-        columns["Beside anchor"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
+    if "cost" in study.scores and ("minimization" in study.scores or "Factor" not in columns):
         columns["Gradient"] = plain("gradient_seconds", text.seconds)
     return method_table(study.scores["leaderboard"], columns)
 
@@ -132,7 +139,8 @@ def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:
     if best["fidelity_seeds"] == 1:
         reason += _ONE_SEED
     close = rest[rest["factor_low"] <= best["factor_high"]]
-    return Advice(question, best["name"], reason, _price(best), list(close["name"]))
+    price = _price(best, "estimate_seconds", "an estimate")
+    return Advice(question, best["name"], reason, price, list(close["name"]))
 
 
 def _best_penalty(question: str, board: pd.DataFrame) -> Advice | None:
@@ -146,15 +154,16 @@ def _best_penalty(question: str, board: pd.DataFrame) -> Advice | None:
     if best["seeds_reached"] == 1:
         reason += _ONE_SEED
     close = rest[rest["penalty_fsd_min"] <= best["penalty_fsd_max"]]
-    return Advice(question, best["name"], reason, _price(best), list(close["name"]))
+    price = _price(best, "gradient_seconds", "a gradient as a penalty")
+    return Advice(question, best["name"], reason, price, list(close["name"]))
 
 
-def _price(row: pd.Series) -> str:
+def _price(row: pd.Series, column: str, work: str) -> str:
     if math.isnan(row["nbytes"]):
         return "Run the cost experiment for its memory and time."
+    call = "" if math.isnan(row.get(column, math.nan)) else f"{text.seconds(row[column])} {work}, "
     return (
-        f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beside the anchor, "
-        f"{text.seconds(row['gradient_seconds'])} a gradient as a penalty, "
+        f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beside the anchor, {call}"
         f"{text.seconds(row['fit_seconds'])} to fit."
     )
 

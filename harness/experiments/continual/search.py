@@ -63,8 +63,9 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        rest = (row[name] for name in ("temperature", "lr", "epochs", "authors"))
-        return cls(row["strength"], row["penalty_distance"] or None, *rest)
+        """Trials of earlier releases have no schedule of their own."""
+        choice = row["strength"], row["penalty_distance"] or None, row["temperature"]
+        return cls(*choice, row.get("lr"), row.get("epochs"), bool(row.get("authors")))
 
     @property
     def columns(self) -> Row:

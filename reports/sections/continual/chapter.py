@@ -15,7 +15,8 @@ from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import Row
 
 CHOICE = {"strength": float, "penalty_distance": str, "temperature": float}
-SETTING = ["scenario", "network", "tasks", "epochs", *CHOICE]
+SCHEDULE = {"lr": float, "authors": bool}
+SETTING = ["scenario", "network", "tasks", "epochs", *CHOICE, *SCHEDULE]
 """Runs that differ in any of these are never averaged together, whatever their options say."""
 
 
@@ -77,7 +78,9 @@ def choice_lines(row: Row) -> list[str]:
         for symbol, key in (("strength", "strength"), ("T", "temperature"))
     )
     distance = ", ".join(filter(None, [row["penalty_distance"], temperature]))
-    return [strength + " (edge)" * row["at_edge"], distance]
+    rate = "" if math.isnan(row["lr"]) else f"rate {row['lr']:.3g}"
+    others = "otherwise as its authors" * bool(row["authors"])
+    return [strength + " (edge)" * row["at_edge"], distance, rate, others]
 
 
 def _with_runs(matrix: pd.DataFrame, runs: pd.DataFrame | None) -> pd.DataFrame:

@@ -18,6 +18,7 @@ from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import Printed, Row, TextTable
 from fsdbench.reports.sections.continual.chapter import (
     CHOICE,
+    SCHEDULE,
     SETTING,
     ContinualChapter,
     choice_lines,
@@ -52,6 +53,7 @@ _RUNS = RawTable(
     # A learner that takes all tasks at once, as `joint` does, has no backward transfer.
     optional=(*CHOICE, "chosen_by", "backward_transfer"),
     blank_if_diverged=("accuracy", "nbytes"),
+    added={**SCHEDULE, "rate_searched": bool, "used_options": str},
 )
 _CELLS = {"learned": int, "task": int, "accuracy": float, "nbytes": int, "datapoints": int}
 _CELL_KEYS = ("learned", "task")
@@ -73,6 +75,7 @@ def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
         row |= {
             "chosen_by": " and ".join(sorted(set(runs["chosen_by"]) - {""})),
             "at_edge": bool(runs["at_edge"].any()),
+            "rate_searched": bool(runs["rate_searched"].all()),
             "seeds": len(runs),
             "seeds_diverged": len(runs) - len(finished),
             **mean_and_deviation(scored[["accuracy", "backward_transfer"]]),
@@ -112,8 +115,16 @@ def _with_whole_cifar(columns: list[Column]) -> list[Column]:
 
 
 def accuracy_table(chapter: Chapter) -> TextTable | None:
+    """Where some searches chose the rate, a cell whose search did not is marked."""
     columns = _with_whole_cifar(columns_of(chapter, "continual"))
-    return grid_table(columns, _accuracy_cell, ("accuracy", ["paper", "poster"]))
+    mixed = any(row["rate_searched"] for column in columns for row in column.rows)
+
+    def cell(row: Row) -> list[str]:
+        first, *rest = _accuracy_cell(row)
+        is_tuned = bool({"shipped", "file", "search"} & set(row["chosen_by"].split()))
+        return [first + "‡" * (mixed and is_tuned and not row["rate_searched"]), *rest]
+
+    return grid_table(columns, cell, ("accuracy", ["paper", "poster"]))
 
 
 def memory_table(chapter: Chapter) -> TextTable | None:
@@ -273,6 +284,8 @@ class Details(Section):
         Output("table-8", table_8, f"Backward transfer of BGLN's ablations (points), {_QUOTED}"),
         Output("s-fsvi-table", poster_table, f"Accuracy after the last task (%), {_QUOTED}"),
         Output(
-            "schedules", settings_table, "Epochs a task, strength, distance and temperature (T)"
+            "schedules",
+            settings_table,
+            "Epochs a task, strength, distance, temperature (T) and rate",
         ),
     )

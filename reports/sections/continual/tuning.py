@@ -1,4 +1,4 @@
-"""The searches for each method's strength."""
+"""The searches for each method's strength and schedule."""
 
 import math
 from collections.abc import Iterator
@@ -13,12 +13,15 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.tables import Printed, Row, TextTable
 from fsdbench.reports.sections.continual.chapter import (
     CHOICE,
+    SCHEDULE,
     ContinualChapter,
     choice_lines,
     unlike_settings,
 )
 
 _COLUMNS = {"trial": int, **CHOICE, "screening": bool, "diverged": bool, "accuracy": float}
+_MAX_SHORTFALL = 1.5
+_ADDED = {"tasks": int, "epochs": int, **SCHEDULE}
 
 
 def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -26,11 +29,12 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
     keys, rows = [*GROUP, "seed", "name"], []
     for key, trials in table.groupby(keys):
         finished = trials[~trials["diverged"]].sort_values("trial")
-        shown = ["trial", *CHOICE, "accuracy"]
+        shown = ["trial", *CHOICE, "accuracy", *_ADDED]
         row = dict(zip(keys, key, strict=True))
         row |= {"trials": len(trials), "trials_diverged": len(trials) - len(finished)}
         if finished.empty:
-            row |= dict.fromkeys(shown, math.nan) | {"penalty_distance": "", "at_edge": False}
+            row |= dict.fromkeys(shown, math.nan) | {"penalty_distance": ""}
+            row |= {"at_edge": False, "authors": False}
         else:
             if not finished["screening"].all():  # Those trials are too short to compare.
                 finished = finished[~finished["screening"]]
@@ -47,11 +51,26 @@ def _at_edge(best: pd.Series, trials: pd.DataFrame) -> bool:
     return best["strength"] in (strengths.min(), strengths.max()) and pd.notna(best["strength"])
 
 
+def _shortfalls(study: Study) -> pd.Series:
+    """By how much each search's method then fell short. NaN if it ran on other tasks, or not."""
+    searches, runs = study.scores["tuning"], study.scores.get("continual")
+    if runs is None:
+        return pd.Series(math.nan, searches.index)
+    keys = ["label", "options", "tasks"]
+    # Searches that do not record their tasks had all of them, unless the profile limited them.
+    budgets = (run["settings"].get("tuning", {}).get("tuning") or {} for run in study.runs.values())
+    limit = min(budget.get("tasks", math.inf) for budget in budgets)
+    tasks = searches["tasks"].fillna(min(limit, runs["tasks"].max()))
+    least = runs.groupby(keys)["accuracy"].min().rename("tested")
+    return searches["accuracy"] - searches.assign(tasks=tasks).join(least, on=keys)["tested"]
+
+
 def tuning_table(chapter: Chapter) -> TextTable | None:
     def cell(row: Row) -> list[str]:
         diverged = f", {row['trials_diverged']} diverged" * (row["trials_diverged"] > 0)
         best = "diverged" if math.isnan(row["accuracy"]) else f"{row['accuracy']:.2f}"
-        return [best, *choice_lines(row), f"{row['trials']} tried{diverged}"]
+        epochs = "" if math.isnan(row["epochs"]) else f"epochs: {row['epochs']:g}"
+        return [best, *choice_lines(row), epochs, f"{row['trials']} tried{diverged}"]
 
     return grid_table(columns_of(chapter, "tuning"), cell)
 
@@ -60,7 +79,9 @@ class Tuning(Section):
     name, chapter, position = "tuning", ContinualChapter, 140
     across_datasets = True
     raw_tables = (
-        RawTable(name, _COLUMNS, ["trial"], list(CHOICE), blank_if_diverged=["accuracy"]),
+        RawTable(
+            name, _COLUMNS, ["trial"], list(CHOICE), blank_if_diverged=["accuracy"], added=_ADDED
+        ),
     )
     tables = (Output(name, tuning_table),)
 
@@ -74,6 +95,9 @@ class Tuning(Section):
         return unlike_settings(study, self.name) | {
             "The search's best strength lies at its edge": scores["at_edge"] & ~mentioned,
             "Every trial of the search diverged": scores["accuracy"].isna(),
+            f"The test accuracy is over {_MAX_SHORTFALL} points below the best validation trial": (
+                _shortfalls(study) > _MAX_SHORTFALL
+            ),
         }
 
     def brief(self, subject: Chapter) -> Iterator[Printed]:

@@ -14,6 +14,7 @@ from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.papers.published import TABLE_4
 
 TASKS = {"permuted-mnist": 10, "split-cifar": 6, "split-cifar-subset-0123abcd": 6}
+THEIRS = "s-fsvi[variant=authors]"
 
 
 def runs(label, accuracies, dataset="split-mnist", profile="standard", tasks=None, **keywords):
@@ -67,15 +68,15 @@ def finding(tmp_path):
     ],
 )
 def test_a_lead_counts_on_every_seed_or_beyond_the_noise(finding, ours, rival, verdict):
-    row = finding("s-fsvi-leads", "fromp", *runs("s-fsvi", ours), *runs("fromp", rival))
+    row = finding("s-fsvi-leads", "fromp", *runs(THEIRS, ours), *runs("fromp", rival))
     assert row["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("value", "verdict"), [(99.05, REPRODUCED), (99.03, NOT_REPRODUCED)])
 def test_a_published_accuracy_is_met_within_half_a_point(finding, value, verdict):
-    row = finding("s-fsvi-accuracy", "99.54", *runs("s-fsvi", [value] * 3))
+    row = finding("s-fsvi-accuracy", "99.54", *runs(THEIRS, [value] * 3))
     assert row["verdict"] == verdict
-    assert row["measured"] == f"s-fsvi {value} (3)†"
+    assert row["measured"] == f"s-fsvi (authors' settings) {value} (3)†"
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1.2, REPRODUCED), (0.5, NOT_REPRODUCED)])
@@ -95,7 +96,7 @@ def test_less_memory_means_under_a_tenth(finding, nbytes, verdict):
 
 @pytest.mark.parametrize(("ewc", "verdict"), [(99, NOT_REPRODUCED), (50, NOT_TESTED)])
 def test_a_missing_rival_can_hide_no_defeat_and_make_no_win(finding, ewc, verdict):
-    pieces = [*runs("bgln-s", [90]), *runs("bgln-d", [90]), *runs("ewc", [ewc])]
+    pieces = [*runs("bgln-s[variant=authors]", [90]), *runs("bgln-d", [90]), *runs("ewc", [ewc])]
     assert finding("beats-parametric", "", *pieces)["verdict"] == verdict
 
 
@@ -131,14 +132,14 @@ def test_the_authors_settings_speak_for_a_method_and_other_options_do_not(findin
 
 
 def test_s_fsvi_does_not_lead_vcl_by_a_weight_that_the_search_missed(finding):
-    values = {"s-fsvi": 94, "vcl-coreset": 87, "vcl-coreset[strength=1.0]": 97}
+    values = {THEIRS: 94, "vcl-coreset": 87, "vcl-coreset[strength=1.0]": 97}
     pieces = [p for label, value in values.items() for p in runs(label, [value], "permuted-mnist")]
     row = finding("s-fsvi-leads", "above vcl-coreset", *pieces, dataset="permuted-mnist")
     assert row["verdict"] == NOT_REPRODUCED
 
 
 def test_the_page_and_the_table_have_every_claim(tmp_path):
-    report = build_report(folders.write(tmp_path, *runs("s-fsvi", [50])))
+    report = build_report(folders.write(tmp_path, *runs(THEIRS, [50])))
     table, page = pd.read_csv(tmp_path / "tables/claims.csv"), Page(report.page)
     assert list(table["claim"].unique()) == [claim.key for claim in CLAIMS]
     assert list(table["verdict"][table["verdict"] != NOT_TESTED]) == [NOT_REPRODUCED]
@@ -147,7 +148,7 @@ def test_the_page_and_the_table_have_every_claim(tmp_path):
 
 
 def test_a_paper_run_of_other_methods_erases_no_verdict(finding):
-    pieces = [*runs("s-fsvi", [50]), *runs("mine", [99.9], profile="paper")]
+    pieces = [*runs(THEIRS, [50]), *runs("mine", [99.9], profile="paper")]
     assert finding("s-fsvi-accuracy", "99.54", *pieces)["verdict"] == NOT_REPRODUCED
 
 
@@ -164,3 +165,18 @@ def test_points_that_diverged_count_against_a_method(tmp_path, lost, verdict):
     ]
     claims = checked(tmp_path, *pieces).set_index("claim")
     assert claims["verdict"]["influence-correlates"] == verdict
+
+
+def test_without_the_authors_protocol_a_shortfall_is_not_tested(finding):
+    row = finding("s-fsvi-accuracy", "99.54", *runs("s-fsvi", [50] * 3))
+    assert row["verdict"] == NOT_TESTED
+    assert row["reason"].startswith("The authors' protocol was not run.")
+
+
+@pytest.mark.parametrize(("searched", "verdict"), [(True, NOT_REPRODUCED), (False, REPRODUCED)])
+def test_a_rival_whose_search_tried_its_authors_settings_counts_at_its_best(
+    finding, searched, verdict
+):
+    rival = runs("fromp", [99], run={"rate_searched": searched})
+    pieces = [*runs(THEIRS, [95]), *runs("fromp[variant=authors]", [90]), *rival]
+    assert finding("s-fsvi-leads", "fromp", *pieces)["verdict"] == verdict

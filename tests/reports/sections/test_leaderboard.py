@@ -25,7 +25,9 @@ def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
         ("As a penalty", "crude"),
     ]
     assert "1.100" in advice[0].reason
-    assert advice[0].price.startswith("250 kB beside the anchor, 2.0 ms a gradient")
+    # The gradient's time is for fewer samples than the factor, so only a penalty has it.
+    assert advice[0].price == "250 kB beside the anchor, 1000 s to fit."
+    assert "a gradient as a penalty" in advice[2].price
 
 
 def test_a_lead_within_the_intervals_is_called_unclear(tmp_path):

@@ -312,7 +312,8 @@ def test_the_shipped_values_are_the_best_of_the_published_searches():
     assert expected == {key: shipped[key] for key in expected}
     unpublished = {key[1:] for key in shipped.keys() - searches.keys() if key[0] == "standard"}
     assert unpublished == {("permuted-mnist", "mixture"), ("permuted-mnist", "bgln-s")}
-    assert {len(trials) for trials in searches.values()} == {15}
+    budgets = {(trials[0].get("lr") is not None, len(trials)) for trials in searches.values()}
+    assert budgets <= {(True, 24), (False, 15)}
 
 
 def test_the_standard_profile_fills_the_cells_of_the_design():
