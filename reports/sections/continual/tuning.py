@@ -41,7 +41,7 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
             best = finished.loc[finished["accuracy"].idxmax()]
             row |= best[shown].to_dict() | {"at_edge": _at_edge(best, trials)}
         rows.append(row)
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).rename(columns={"tasks": "trial_tasks"})
 
 
 def _at_edge(best: pd.Series, trials: pd.DataFrame) -> bool:
@@ -60,7 +60,7 @@ def _shortfalls(study: Study) -> pd.Series:
     # Searches that do not record their tasks had all of them, unless the profile limited them.
     budgets = (run["settings"].get("tuning", {}).get("tuning") or {} for run in study.runs.values())
     limit = min(budget.get("tasks", math.inf) for budget in budgets)
-    tasks = searches["tasks"].fillna(min(limit, runs["tasks"].max()))
+    tasks = searches["trial_tasks"].fillna(min(limit, runs["tasks"].max()))
     least = runs.groupby(keys)["accuracy"].min().rename("tested")
     return searches["accuracy"] - searches.assign(tasks=tasks).join(least, on=keys)["tested"]
 

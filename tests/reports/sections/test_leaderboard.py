@@ -3,7 +3,7 @@
 import folders
 from folders import CURVE, cost, fidelity, minimization, study_of
 
-from fsdbench.reports.sections.leaderboard import advise, leaderboard
+from fsdbench.reports.sections.leaderboard import advise, leaderboard, leaderboard_table
 
 
 def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
@@ -27,7 +27,6 @@ def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
     assert "1.100" in advice[0].reason
     # The gradient's time is for fewer samples than the factor, so only a penalty has it.
     assert advice[0].price == "250 kB beside the anchor, 1000 s to fit."
-    assert "a gradient as a penalty" in advice[2].price
 
 
 def test_a_lead_within_the_intervals_is_called_unclear(tmp_path):
@@ -49,3 +48,15 @@ def test_one_label_with_two_sets_of_options_gets_two_names(tmp_path):
     )
     board = leaderboard(study_of(tmp_path)).fillna({"nbytes": 0})
     assert board[["name", "nbytes"]].values.tolist() == [["a (rows=1)", 2000], ["a (rows=2)", 0]]
+
+
+def test_each_time_follows_the_scores_of_its_own_setting(tmp_path):
+    timed = cost("stored", 251_000)
+    timed.rows[0]["estimate_seconds"] = 0.03
+    folders.write(tmp_path, fidelity("stored", 1.1), minimization("stored", CURVE), timed)
+    table = leaderboard_table(study := study_of(tmp_path))
+    assert table.headings[-4:] == ["Band", "Estimate", "Penalty FSD", "Gradient"]
+    assert [table.lines[0].cells[i] for i in (-3, -1)] == ["30 ms", "2.0 ms"]
+    measure, penalty = advise(leaderboard(study))
+    assert "30 ms an estimate" in measure.price
+    assert "2.0 ms a gradient as a penalty" in penalty.price

@@ -17,10 +17,11 @@ from fsdbench.datasets.builtin.mnist_tasks import PairedDigits
 from fsdbench.estimators import available
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.jobs import summarize
-from fsdbench.harness.experiments.continual.search import best_of
+from fsdbench.harness.experiments.continual.search import Search, best_of
 from fsdbench.harness.experiments.continual.tuned import SHIPPED, TunedValue, TunedValues
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.bounds import Finetune
+from fsdbench.harness.learners.penalized import Penalized
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.planning.specs import read_method
 from fsdbench.reports.folder.reading import read_rows
@@ -353,3 +354,75 @@ def test_the_toys_draw_their_functions_whatever_data_is_chosen(fsdbench, table):
     plane = table("uncertainty").query("kind == 'prediction'")
     assert (set(plane["estimator"]), set(plane["task"])) == ({"s-fsvi"}, {1, 2})
     assert plane["value"].between(0, 1).all()
+
+
+@pytest.mark.parametrize("authors_win", [False, True])
+def test_a_run_has_the_schedule_of_its_best_trial(fsdbench, table, short, monkeypatch, authors_win):
+    short["tuning"] |= {"trials": 6, "long_trials": 2, "epoch_share": 0.5}
+    short["options"] |= {"epochs": 2}
+    short["methods"]["ewc/authors"] = {"strength": 7.0, "lr": 0.02, "epochs": 3, "batch_size": 99}
+    trained, learn = [], Penalized.learn
+    monkeypatch.setattr(Penalized, "learn", lambda s, *a: trained.append(s) or learn(s, *a))
+    tried = {}
+
+    def accuracy(search, point, _):
+        score = 50 + point.authors * (1 if authors_win else -1) - len(tried) / 100
+        tried[score] = point.learner(search.configured)
+        return score
+
+    monkeypatch.setattr(Search, "_accuracy", accuracy)
+    assert fsdbench("tune", *DATA, "--estimators", "ewc").status == 0
+    assert fsdbench("run", "continual", *DATA, "--estimators", "ewc").status == 0
+    assert set(trained) == {best := tried[max(tried)]}
+    assert (best.epochs, best.batch_size) == ((3, 99) if authors_win else (1, 128))
+    (row,) = table().to_dict("records")
+    assert (row["lr"], row["epochs"], row["authors"]) == (best.lr, best.epochs, authors_win)
+    assert f"batch_size={best.batch_size}," in row["used_options"]
+    assert row["rate_searched"]
+    assert "lr=" not in row["options"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("bgln-d", (1e-4, 15, 128, 0.005, "euclidean")),
+        ("bgln-s", (1e-3, 15, 128, 1, "probability")),
+        ("ntk", (1e-3, 5, 256, 1, "probability")),
+    ],
+)
+def test_the_paper_profile_has_the_authors_protocol(name, settings):
+    cells = planned("paper", "continual", "permuted-mnist-wide")
+    found = next(e for key, e in cells.items() if key[2] == f"{name}[variant=authors]")
+    run = found.job.prepare(())[0]
+    assert (run.lr, run.epochs, run.batch_size, run.strength, run.distance) == settings
+    assert (run.decay, run.reduction, run.keep_adam, run.visits) == ("none", "mean", True, None)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "parameters", "tasks"),
+    [
+        ("split-mnist", 269_322, 5),
+        ("split-mnist-single-head", 269_322, 5),
+        ("permuted-mnist", 89_610, 10),
+        ("permuted-mnist-wide", 669_706, 10),
+    ],
+)
+def test_equal_bytes_are_those_that_the_mixture_may_keep(dataset, parameters, tasks):
+    settings = profiles()["standard"].on(dataset).settings["continual"]
+    budget, network = 4 * 784 * settings["options"]["size"], 4 * parameters
+    outputs = 2 if dataset == "split-mnist" else 10
+    # The networks that each keeps, and the bytes of an example.
+    kept = {"coreset": (tasks, 784), "replay": (1, 792), "der": (1, 792 + 4 * outputs)}
+    for name, (networks, example) in (kept | {"s-fsvi": (2, 784)}).items():
+        size = settings["methods"][f"{name}/equal-bytes"]["size"]
+        total = networks * network + tasks * (size * example + 4 * 256)
+        assert total == pytest.approx(tasks * (network + budget), rel=0.002)
+
+
+def test_both_versions_of_tuned_values_are_read():
+    first, second = (TunedValues.read(ROOT / f"tests/fixtures/tuned/v{n}.toml") for n in (1, 2))
+    old = first.entries["quick", "split-mnist-5k", "ewc"]
+    assert old.strength > 0
+    assert (old.lr, old.epochs, old.authors) == (None, None, False)
+    new = second.entries["quick", "permuted-mnist-5k", "ntk"]
+    assert (new.strength, new.lr, new.epochs, new.authors) == (10, 0.001, 5, True)

@@ -1,0 +1,32 @@
+"""What the report says about the search behind a result."""
+
+import folders
+import pytest
+from folders import Page, continual, tuning
+
+from fsdbench.reports.build import build_report
+
+
+def page_of(folder, *pieces):
+    return Page(build_report(folders.write(folder, *pieces)).page).text
+
+
+@pytest.mark.parametrize(
+    ("tested", "tasks", "warned"), [(88.4, 2, True), (88.6, 2, False), (80, 1, False)]
+)
+def test_a_result_far_below_its_best_trial_gets_a_warning(tmp_path, tested, tasks, warned):
+    search = tuning("ewc", [(0.1, "kl", 1, 70), (1, "kl", 1, 90), (10, "kl", 1, 70)])
+    search.rows[:] = [row | {"tasks": tasks} for row in search.rows]
+    text = page_of(tmp_path, *continual("ewc", [[99], [tested] * 2]), search)
+    assert ("below the best validation trial: ewc" in text) == warned
+
+
+def test_a_cell_from_the_earlier_search_is_marked_beside_newer_ones(tmp_path):
+    old = continual("ewc", [[99], [81, 81]])
+    assert "‡" not in page_of(tmp_path / "old", *old)
+    new = continual("osla", [[99], [92, 92]], run={"rate_searched": True, "lr": 0.005})
+    plain = continual("finetune", [[99], [50, 50]], run={"chosen_by": ""})
+    text = page_of(tmp_path / "mixed", *old, *new, *plain)
+    assert [f"{value}.00 (1)‡" in text for value in (81, 92, 50)] == [True, False, False]
+    assert "‡ From an earlier" in text
+    assert "rate 0.005" in text
