@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.inputs.selection import Part, join, split
-from fsdbench.estimators.networks.checks import MASKED, differ
+from fsdbench.estimators.networks.checks import MASKED, differ, thinned
 from fsdbench.estimators.networks.handling import checked_forward, placement
 from fsdbench.estimators.networks.modes import evaluating
 
-_ROWS, _VALUES = 4, 64
+_ROWS, _FIRST_ROWS, _VALUES = 4, 2, 64
 # Up to this many columns get a range each. Ids need one more than measurements do.
 _MAX_REAL_COLUMNS, _MAX_WHOLE_COLUMNS = 64, 4096
 
@@ -87,7 +87,7 @@ def made_up_inputs(
 def signature(
     view: nn.Module, spans: Spans | None, parts: Sequence[Part] | None
 ) -> list[float] | None:
-    """Signed sums in which every output has a part. None if the network rejects the inputs."""
+    """Signed sums over the outputs. None if the network rejects the inputs."""
     if spans is None or (outputs := _outputs(view, spans, parts)) is None:
         return None
     if outputs.max() > MASKED:
@@ -100,7 +100,7 @@ def signature(
 
 def first_outputs(view: nn.Module, input_shape: tuple[int, ...]) -> list[float] | None:
     """The signature in files of format version 1."""
-    outputs = _outputs(view, (Span(input_shape, "float64"),), None, rows=2)
+    outputs = _outputs(view, (Span(input_shape, "float64"),), None, _FIRST_ROWS)
     return None if outputs is None else outputs[:_VALUES].tolist()
 
 
@@ -122,6 +122,7 @@ def _outputs(
             outputs = checked_forward(view, inputs, "network")
     except FsdError:
         return None
+    outputs = outputs if rows == _FIRST_ROWS else thinned(outputs)
     return outputs.flatten().cpu().double().nan_to_num(0, 0, 0)
 
 

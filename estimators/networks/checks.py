@@ -1,5 +1,6 @@
 """What must hold of two networks for the FSD between them to have a meaning."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -12,6 +13,7 @@ from fsdbench.estimators.networks.handling import checked_forward, forward, requ
 
 # Below this, an output may be a masked logit. Masks of −10⁴ are common.
 MASKED = -9e3
+_MAX_COMPARED = 2**18
 
 
 @torch.no_grad()
@@ -29,30 +31,37 @@ def require_deterministic(
                 f"The {role}'s layer {name!r} has no running statistics, so even in eval mode an "
                 "example's outputs depend on the rest of its batch."
             )
-    outputs = checked_forward(network, inputs, role)
+    outputs = thinned(checked_forward(network, inputs, role))
     rounding = torch.finfo(outputs.dtype).eps if outputs.is_floating_point() else 0
     share, count = max(1e-3, 4 * rounding), len(inputs)
-    if differ(outputs, forward(network, inputs), share):
+    if differ(outputs, thinned(forward(network, inputs)), share):
         raise Unsupported(
             f"The {role} is random in eval mode: it gives other outputs each time. Does it draw "
             "noise, or call dropout without training=self.training?"
         )
     batches = [(row, inputs[[row] * count]) for row in {0, count - 1}]
     batches += [(0, inputs[: count // 2 + 1])] * (rebuilt is not None)
-    if any(differ(outputs[row], forward(network, batch)[row], share) for row, batch in batches):
+    others = ((row, thinned(forward(network, batch))) for row, batch in batches)
+    if any(differ(outputs[row], found[row], share) for row, found in others):
         raise Unsupported(
             f"The {role}'s outputs for one example depend on the rest of its batch. Does a "
             "layer take the first axis for time (batch_first=False), or reduce over it?"
         )
     # The same kernels run, so only their order of adding may differ, on a GPU.
     if rebuilt is not None and differ(
-        outputs, forward(rebuilt, inputs), min(share, 100 * rounding)
+        outputs, thinned(forward(rebuilt, inputs)), min(share, 100 * rounding)
     ):
         raise Unsupported(
             f"Two builds of the {role} give different outputs with the same weights. It draws a "
             "little noise, or holds random tensors or layers that state_dict() lacks. Register "
             "those as buffers or modules."
         )
+
+
+def thinned(outputs: Tensor) -> Tensor:
+    """Every few classes, where a large vocabulary would make a mere check the peak of memory."""
+    step = math.prod(outputs.shape[1:]) // _MAX_COMPARED + 1
+    return outputs if step == 1 else outputs[..., ::step].clone()
 
 
 def differ(first: Tensor, second: Tensor, share: float) -> bool:
