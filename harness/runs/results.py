@@ -32,6 +32,7 @@ from fsdbench.reports.folder.reading import (
     table_path,
 )
 from fsdbench.reports.folder.schema import declared_tables
+from fsdbench.reports.folder.studies import read_options
 from fsdbench.reports.folder.writing import replace_together
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
@@ -133,7 +134,15 @@ def add_pieces(
                 old = records.get((experiment, key))
                 if old and piece.outcome.was_stored and _is_unchanged(piece, earlier, old):
                     record["run"] = old["run"]  # It names the machine that did the work.
-                rows = [row for row in rows if piece_key(row) != key]
+                outdated = {
+                    name
+                    for (table, name), other in records.items()
+                    if table == experiment and _is_other_search(other, piece.columns)
+                }
+                records = {
+                    k: r for k, r in records.items() if k[0] != experiment or k[1] not in outdated
+                }
+                rows = [row for row in rows if piece_key(row) not in {key, *outdated}]
                 rows += [{**piece.columns, **row} for row in piece.rows]
             outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
             records[experiment, key] = record | outcome
@@ -144,6 +153,16 @@ def add_pieces(
     if former_names:
         manifest["former_names"] = manifest.get("former_names", {}) | dict(former_names)
     replace_together([*tables, (folder / "run.json", _as_json(manifest))])
+
+
+def _is_other_search(old: Row, new: Row) -> bool:
+    """Whether they are one cell, and differ only in that a search chose the schedule of one."""
+    if any(old[name] != new[name] for name in PIECE if name != "options"):
+        return False
+    first, second = (read_options(row["options"]).items() for row in (old, new))
+    differing = first ^ second
+    is_subset = first <= second or second <= first
+    return is_subset and bool(differing) and {name for name, _ in differing} <= {"lr", "epochs"}
 
 
 def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:
