@@ -14,15 +14,17 @@ from fsdbench.estimators.basics.errors import FarOffWarning, FsdError, NotFinite
 if TYPE_CHECKING:
     from fsdbench.estimators.basics.plugins import load_plugin
     from fsdbench.estimators.core.catalog import available, create, register
+    from fsdbench.estimators.core.drift import Drift
     from fsdbench.estimators.core.fitting import fit
     from fsdbench.estimators.core.interface import Context, Estimator, State
     from fsdbench.estimators.core.loading import load
+    from fsdbench.estimators.core.penalty import Penalty
     from fsdbench.estimators.core.reference import Reliability
     from fsdbench.estimators.core.reliability import reliability
     from fsdbench.estimators.core.sampled import Probe, SampledEstimator
     from fsdbench.estimators.core.summary import Summary
     from fsdbench.estimators.core.together import estimate_together, total_nbytes
-    from fsdbench.estimators.core.truth import true_fsd
+    from fsdbench.estimators.core.truth import drift, true_fsd
     from fsdbench.estimators.distances import OutputDistance, register_distance
     from fsdbench.estimators.influence.response import Influence
     from fsdbench.estimators.influence.scores import self_influence
@@ -31,6 +33,9 @@ else:
     _HOMES = {
         "Batches": "inputs.batches",
         "Context": "core.interface",
+        "Drift": "core.drift",
+        "Penalty": "core.penalty",
+        "drift": "core.truth",
         "Estimator": "core.interface",
         "Influence": "influence.response",
         "OutputDistance": "distances",
@@ -65,12 +70,14 @@ else:
 __all__ = [
     "Batches",
     "Context",
+    "Drift",
     "Estimator",
     "FarOffWarning",
     "FsdError",
     "Influence",
     "NotFiniteWarning",
     "OutputDistance",
+    "Penalty",
     "Probe",
     "Reliability",
     "SampledEstimator",
@@ -79,6 +86,7 @@ __all__ = [
     "Unsupported",
     "available",
     "create",
+    "drift",
     "estimate_together",
     "fit",
     "load",

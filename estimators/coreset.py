@@ -7,10 +7,10 @@ from torch import nn
 
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.catalog import register
+from fsdbench.estimators.core.heads import compact_outputs
 from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
 
 
@@ -26,7 +26,8 @@ class StoredExamples(SampledEstimator):
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         inputs = unpack(state)
-        return {"all": Probe(inputs, forward(anchor, inputs))}
+        outputs, head = compact_outputs(anchor, inputs)
+        return {"all": Probe(inputs, outputs, head=head)}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         whole: Probe = context.cache["all"]

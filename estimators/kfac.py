@@ -59,15 +59,21 @@ class Kfac(CurvatureEstimator):
             }
             for inputs in curvature.pieces(data):
                 outputs, activations, chunks = curvature.signals(inputs)
-                for layer, a in zip(curvature.layers, activations, strict=True):
-                    if layer in factors:
-                        factors[layer].add_forward(a, outputs)
+                used: dict[Layer, Tensor] = {}
                 for gradients in chunks:
                     for layer, a, g in zip(curvature.layers, activations, gradients, strict=True):
-                        if layer in factors:
-                            factors[layer].add_backward(g)
-                        else:
+                        if layer not in factors:
                             diagonal.add_layer(layer, a, g)
+                            continue
+                        factors[layer].add_backward(g)
+                        if data.may_have_padding and layer.groups == 1:
+                            used[layer] = g.any(0).any(-1) | used.get(layer, False)
+                for layer, a in zip(curvature.layers, activations, strict=True):
+                    if layer in factors:
+                        # No gradient reaches a padded position, which would dilute A.
+                        factors[layer].add_forward(
+                            a[used[layer]][None] if layer in used else a, outputs
+                        )
                 diagonal.add_others(inputs, outputs)
         state = {f"D/{name}": total / curvature.count for name, total in diagonal.sums.items()}
         for sums in factors.values():

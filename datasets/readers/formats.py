@@ -65,7 +65,7 @@ def _read_folder(path: Path, options: ReadOptions) -> RawData:
 
 
 def _read_file(path: Path, options: ReadOptions) -> RawData:
-    start = _start(path)
+    start = first_bytes(path)
     options.refuse("a file, only to an image folder", *FOR_IMAGES)
     if start.startswith(_ZIP):
         return _read_zip(path, options)
@@ -135,7 +135,7 @@ def _single(path: Path, array: Array, options: ReadOptions) -> RawData:
     return stored
 
 
-def _start(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     if not path.exists():
         raise FsdError(f"There is no data file {path}.")
     if not path.is_file():
@@ -150,7 +150,7 @@ def _start(path: Path) -> bytes:
 
 
 def _read_array(path: Path) -> Array:
-    start = _start(path)
+    start = first_bytes(path)
     if not start.startswith(_NPY) and not is_idx(start):
         raise FsdError(f"{path} is neither a .npy nor an IDX file.")
     return read_idx(path) if is_idx(start) else read_npy(path)

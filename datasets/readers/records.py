@@ -28,6 +28,21 @@ def is_json(text: str) -> bool:
 
 def read_json_lines(path: Path, text: str, options: ReadOptions) -> RawData:
     options.refuse("JSON Lines", *FOR_TEXT)
+    columns, records = json_columns(path, text)
+    if len(records) == 1:
+        raise FsdError(f"{path} is one JSON value. Save JSON Lines, with an example on each line.")
+    raw = _Records(path, columns, list(records)).read(options)
+    inputs = {name for name in columns if plain(name) in raw.columns}
+    orders = {tuple(name for name in record if name in inputs) for record in records.values()}
+    if len(orders) > 1 and not options.columns:
+        raise FsdError(
+            f"The lines of {path} differ in the order of their keys. Give one with --columns."
+        )
+    return raw
+
+
+def json_columns(path: Path, text: str) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+    """Also gives the records, by line."""
     records: dict[int, dict[str, Any]] = {}
     for line, content in enumerate(re.split(r"\r\n?|\n", text.replace("\ufeff", "")), 1):
         if content.strip():
@@ -43,18 +58,8 @@ def read_json_lines(path: Path, text: str, options: ReadOptions) -> RawData:
             if not isinstance(value, dict):
                 raise FsdError(f"{path}, line {line} is neither an object nor a list.")
             records[line] = value
-    if len(records) == 1:
-        raise FsdError(f"{path} is one JSON value. Save JSON Lines, with an example on each line.")
     names = dict.fromkeys(name for record in records.values() for name in record)
-    columns = {name: [record.get(name) for record in records.values()] for name in names}
-    raw = _Records(path, columns, list(records)).read(options)
-    inputs = {name for name in names if plain(name) in raw.columns}
-    orders = {tuple(name for name in record if name in inputs) for record in records.values()}
-    if len(orders) > 1 and not options.columns:
-        raise FsdError(
-            f"The lines of {path} differ in the order of their keys. Give one with --columns."
-        )
-    return raw
+    return {name: [record.get(name) for record in records.values()] for name in names}, records
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,9 +69,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_parquet(path: Path, options: ReadOptions) -> RawData:
+    options.refuse("a Parquet file", *FOR_TEXT, "encoding")
+    columns, index = parquet_columns(path)
+    raw = _Records(path, columns, list(range(1, len(index) + 1))).read(options)
+    raw.notes += [f"Did not use pandas' index {name!r}." for name in index.names if name]
+    return raw
+
+
+def parquet_columns(path: Path) -> tuple[dict[str, Any], Any]:
+    """Also gives pandas' index."""
     import pyarrow.parquet
 
-    options.refuse("a Parquet file", *FOR_TEXT, "encoding")
     with opened(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
@@ -77,9 +90,7 @@ def read_parquet(path: Path, options: ReadOptions) -> RawData:
     columns = {str(name): values.tolist() for name, values in frame.items()}
     if len(columns) < frame.shape[1]:
         raise FsdError(f"{path} has two columns of one name.")
-    raw = _Records(path, columns, list(range(1, len(frame) + 1))).read(options)
-    raw.notes += [f"Did not use pandas' index {name!r}." for name in frame.index.names if name]
-    return raw
+    return columns, frame.index
 
 
 class _Record(Row):

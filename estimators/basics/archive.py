@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from fsdbench.estimators.basics.errors import FsdError
@@ -30,20 +30,24 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
 
 
 def write_archive(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    content = archive_bytes(tensors, header)
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def archive_bytes(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
     for name, tensor in tensors.items():
         if tensor.layout != torch.strided:
             raise FsdError(
-                f"Cannot save {path}: {name!r} is sparse, which safetensors cannot hold. Make it "
-                "dense, or keep it as a plain attribute, which the model then supplies."
+                f"{name!r} is sparse, which safetensors cannot hold. Make it dense, or keep it as "
+                "a plain attribute, which the model then supplies."
             )
     text = json.dumps(header)
     separate = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    content = save(separate, {"fsdbench": text, "sha256": checksum(separate, text)})
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+    return save(separate, {"fsdbench": text, "sha256": checksum(separate, text)})
 
 
 def is_foreign(path: Path) -> bool:
@@ -67,6 +71,22 @@ def read_archive(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (OSError, SafetensorError) as error:
         raise FsdError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    return tensors, _verified_header(tensors, metadata, str(path))
+
+
+def parse_archive(content: bytes, title: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """`read_archive`, for what `archive_bytes` gave. safetensors reads metadata only from files."""
+    try:
+        tensors = load(content)
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return tensors, _verified_header(tensors, metadata["__metadata__"], title)
+    except (KeyError, SafetensorError, ValueError) as error:
+        raise FsdError(f"{title} is damaged: {error}") from error
+
+
+def _verified_header(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], title: str
+) -> dict[str, Any]:
     if metadata.get("sha256") != checksum(tensors, metadata["fsdbench"]):
-        raise FsdError(f"{path} is damaged: its contents do not match their checksum.")
-    return tensors, json.loads(metadata["fsdbench"])
+        raise FsdError(f"{title} is damaged: its contents do not match their checksum.")
+    return dict(json.loads(metadata["fsdbench"]))

@@ -43,7 +43,8 @@ class NotFiniteWarning(RuntimeWarning):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points at the nearest line outside fsdbench."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("fsdbench.", "contextlib")):
+    between = ("fsdbench.", "contextlib", "torch.utils._contextlib")
+    while frame and frame.f_globals.get("__name__", "").startswith(between):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

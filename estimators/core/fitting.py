@@ -1,7 +1,9 @@
 """From an anchor and its data to a summary."""
 
+import math
 import numbers
 from collections.abc import Mapping
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +17,19 @@ from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.signature import choose_spans
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.inputs.batches import Batches, Data
-from fsdbench.estimators.inputs.calling import choose_selection
-from fsdbench.estimators.inputs.selection import Key, Keys, require_key
+from fsdbench.estimators.inputs.batches import BATCH_ROWS, Batches, Data
+from fsdbench.estimators.inputs.reading import Choices, Reading, padded
+from fsdbench.estimators.inputs.selection import Key, Keys
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent
 from fsdbench.estimators.networks.handling import (
-    checked_forward,
     placement,
     require_finite,
     require_module,
 )
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.sharing import shareable
+from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
 from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
 
 
@@ -42,6 +45,12 @@ def fit(
     input_key: Keys | None = None,
     label_key: Key | None = None,
     output_key: Key | None = None,
+    mask_key: Key | Literal[False] | None = None,
+    per: Literal["example", "position"] = "example",
+    class_axis: int | None = None,
+    layer: str | None = None,
+    batch_size: int | None = None,
+    share_frozen: bool = False,
     progress: bool = True,
     **options: object,
 ) -> Summary:
@@ -58,6 +67,13 @@ def fit(
         input_key: The name or position of the inputs in a batch; a list, for several inputs.
         label_key: The name or position of the labels in a batch.
         output_key: The name or position of the tensor to compare, in what the network returns.
+        mask_key: The entry of a batch that marks the positions that count. None: `attention_mask`,
+            where it fits the outputs. "labels": those that predict a label. False: all.
+        per: "example" sums over an example's positions. "position" averages over all that count.
+        class_axis: The outputs' axis of classes. None: the last.
+        layer: The name of a submodule, whose output is compared in place of the network's.
+        batch_size: The most rows that the fit reads at once.
+        share_frozen: Whether the anchor shares the tensors that need no gradient with `anchor`.
         progress: Whether to show a bar on standard error once the fit has taken a few seconds.
         **options: The estimator's options.
     """
@@ -70,11 +86,16 @@ def fit(
     if not isinstance(seed, numbers.Integral):
         raise FsdError(f"The seed must be a whole number, not {seed!r}.")
     require_module(anchor, "anchor")
-    require_key(output_key, "output_key")
-    batches = Batches(data, *placement(anchor), input_key=input_key, label_key=label_key)
-    rho = Distance(distance, temperature)
+    anchor = unwrapped(anchor)
+    require_whole(anchor, "an anchor")
+    choices = Choices(
+        input_key, label_key, output_key, mask_key, class_axis, layer, per, batch_size
+    )
+    rows = batch_size or BATCH_ROWS
+    batches = Batches(data, *placement(anchor), rows, input_key=input_key, label_key=label_key)
+    rho, shared = Distance(distance, temperature), shareable(anchor) if share_frozen else []
     with showing(f"Fitting {name_of(chosen)}" if progress else None):
-        return fit_batches(chosen, anchor, batches, rho, int(seed), output_key)
+        return fit_batches(chosen, anchor, batches, rho, int(seed), choices, tuple(shared))
 
 
 def fit_batches(
@@ -83,10 +104,11 @@ def fit_batches(
     batches: Batches,
     distance: Distance,
     seed: int,
-    output_key: Key | None = None,
+    choices: Choices | None = None,
+    shared: tuple[str, ...] = (),
 ) -> Summary:
     """`fit`, once its arguments are checked."""
-    original, anchor = anchor, frozen_copy(anchor)
+    original, anchor, choices = anchor, frozen_copy(anchor, shared), choices or Choices()
     require_finite(anchor, "anchor")
     dtype, device = placement(anchor)
     with (
@@ -95,11 +117,9 @@ def fit_batches(
         evaluating(anchor, device),
         private_randomness(derive_seed(seed, "data"), device),
     ):
-        sample = batches.sample()
-        selection = choose_selection(anchor, batches, sample, output_key)
+        reading = padded(anchor, choices.read(anchor, batches, distance))
+        batches, selection, sample = reading[:3]
         view = selection.view(anchor)
-        outputs = checked_forward(view, sample, "anchor")
-        distance.require_logits(outputs, strict=False)
         require_independent(view, original, sample)
         require_deterministic(view, sample, "anchor")
         require_no_checkpoints(view, sample)
@@ -108,13 +128,24 @@ def fit_batches(
             estimator.summarize(view, batches, context), name_of(estimator), device
         )
         count = batches.count()
+        scale = count / _positions(reading) if choices.per == "position" else 1
         # This fails for a loader around a one-shot stream, which has lost rows by now.
-        inputs, labels = next(iter(batches))
-        distance.check_labels(outputs, labels)
-        spans = choose_spans(view, inputs, selection.parts)
+        spans = choose_spans(view, next(iter(batches))[0], selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
-    freeze(anchor)
-    return Summary(estimator, state, anchor, distance, seed, count, shape, 0, selection, spans)
+    known = distance, seed, count, shape, 0, selection, spans, scale, shared
+    return Summary(estimator, state, freeze(anchor), *known)
+
+
+def _positions(reading: Reading) -> int:
+    """Those that count, in all the data."""
+    total = 0
+    for inputs, _ in reading.batches:
+        counted = reading.selection.counted(inputs)
+        marked, axes = (len(inputs), 1) if counted is None else (int(counted.sum()), counted.ndim)
+        total += marked * math.prod(reading.outputs.shape[axes:-1])
+    if not total:
+        raise FsdError("The mask leaves no position to count.")
+    return total
 
 
 def _checked_copy(state: object, name: str, device: torch.device) -> State:

@@ -2,21 +2,23 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 from torch import nn
 
-from fsdbench.estimators.basics.archive import read_archive
+from fsdbench.estimators.basics.archive import checksum, read_archive
 from fsdbench.estimators.basics.errors import FsdError, warn
 from fsdbench.estimators.core.catalog import create
-from fsdbench.estimators.core.interface import under
+from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.core.signature import disagree, first_outputs, signature
 from fsdbench.estimators.core.summary import FORMAT_VERSION, Header, Summary, follow
 from fsdbench.estimators.core.watch import ROUNDING
 from fsdbench.estimators.networks.checks import require_same_shapes
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.handling import placement, require_module, tensors_of
+from fsdbench.estimators.networks.wrappers import unwrapped
 
 # Room for a file from a GPU, whose float32 convolutions may have kept ten bits only.
 _OTHER_FUNCTION = 1e-2
@@ -29,7 +31,11 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         path: A file that `Summary.save` wrote.
         model: Gives the architecture, dtype and device. It is not changed.
     """
-    tensors, saved = read_archive(Path(path))
+    return restore(*read_archive(Path(path)), model, str(path))
+
+
+def restore(tensors: State, saved: dict[str, Any], model: nn.Module, path: str) -> Summary:
+    """`load`, from an archive's contents. `path` names it in messages."""
     if saved.get("kind") != "summary":
         raise FsdError(f"{path} is not a summary.")
     if (version := saved.get("format_version")) not in range(1, FORMAT_VERSION + 1):
@@ -45,19 +51,30 @@ def load(path: str | PathLike[str], model: nn.Module) -> Summary:
         raise FsdError(f"{path} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from error
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error} Is a plugin not loaded yet?") from error
-    anchor, dtype = frozen_copy(model), getattr(torch, header.dtype)
+    require_module(model, "model")
+    weights, dtype = under("anchor/", tensors), getattr(torch, header.dtype)
+    # Earlier releases saved a wrapped anchor under its wrapper's names.
+    model = model if weights.keys() & tensors_of(model).keys() else unwrapped(model)
+    anchor = frozen_copy(model, header.shared)
     try:
-        weights = under("anchor/", tensors)
-        require_same_shapes(weights, tensors_of(anchor))
+        own = tensors_of(anchor)
+        for name, expected in header.shared.items():
+            if name not in own or checksum({"": own.pop(name)}) != expected:
+                raise FsdError(
+                    f"It shares {name!r} with the model that it was fitted on, and this model's "
+                    "is missing, or has other values or another dtype."
+                )
+        require_same_shapes(weights, own)
         with torch.no_grad():
-            for name, tensor in tensors_of(anchor).items():
+            for name, tensor in own.items():
                 tensor.copy_(weights[name])
         _check_signature(header, anchor, path)
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error}") from error
     state = follow(estimator, under("state/", tensors), dtype, anchor)
-    kept = ("distance", "seed", "count", "input_shape", "calls", "selection", "spans")
-    summary = Summary(estimator, state, anchor, **{name: getattr(header, name) for name in kept})
+    kept = ("distance", "seed", "count", "input_shape", "calls", "selection", "spans", "scale")
+    fields = {name: getattr(header, name) for name in kept}
+    summary = Summary(estimator, state, anchor, **fields, shared=tuple(header.shared))
     summary._require_independent(model)
     return summary
 

@@ -51,13 +51,13 @@ def in_passes(run: Callable[[slice], Tensor], rows: int, size: int) -> Tensor:
 
 
 def _numbers_computed(anchor: nn.Module, inputs: Tensor) -> int:
-    with torch.no_grad(), _Counter() as counter:
+    with torch.no_grad(), Counting() as counter:
         anchor(inputs)
     total: int = counter.total
     return total
 
 
-class _Counter(TorchFunctionMode):
+class Counting(TorchFunctionMode):
     """Counts the numbers in new tensors. Views and in-place results take no memory."""
 
     def __init__(self) -> None:

@@ -96,7 +96,7 @@ class Reference:
         truths = []
         for model in models:
             with torch.no_grad(), evaluating(model, context.device):
-                each = context.distance.per_example(outputs, forward(view(model), inputs))
+                each = context.distance.per_example(outputs, forward(view(model, True), inputs))
             mean = weights @ each
             variance = (weights * (each - mean)).square() @ (1 - chances)
             truths.append((float(mean), math.sqrt(variance)))

@@ -11,8 +11,8 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.reference import Reference, Reliability
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.reading import read_like
 from fsdbench.estimators.inputs.selection import Key, Keys
-from fsdbench.estimators.networks.handling import checked_forward
 from fsdbench.estimators.networks.modes import evaluating
 
 _CALLS = 16
@@ -40,7 +40,7 @@ def reliability(
     if not isinstance(summary, Summary):
         raise FsdError(f"reliability takes what fit returned, not a {type(summary).__name__}.")
     rows = checked("rows", Count | None, rows)
-    anchor, selection = summary.anchor, summary.selection
+    anchor = summary.anchor
     context = summary.context_for(anchor, 0)
     for model in models or ():
         summary.context_for(model, 0)
@@ -50,10 +50,11 @@ def reliability(
         evaluating(anchor, context.device),
         private_randomness(0, context.device),
     ):
-        checked_forward(selection.view(anchor), batches.sample(), "anchor")
+        batches, selection = read_like(summary.selection, anchor, batches, summary.distance)[:2]
         found = Reference.of(anchor, batches, context, models, rows, selection).compare(
-            lambda model: [float(summary(model, draw=k)) for k in range(_CALLS)]
+            lambda model: [float(summary(model, draw=k)) / summary.scale for k in range(_CALLS)]
         )
     if found is None:
         raise FsdError("No model has a positive, finite true FSD on this data.")
-    return found
+    truths, estimates = ([v * summary.scale for v in vs] for vs in (found.truths, found.estimates))
+    return Reliability(truths, estimates, found.errors)

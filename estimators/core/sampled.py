@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.options import Count
+from fsdbench.estimators.core.heads import Head
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.core.pool import Pool
+from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import Network, forward, pinned
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.tracing.gating import Gate, join_gates, record_gates, run_gated
@@ -30,12 +32,34 @@ class Probe:
         outputs: The anchor's outputs on them.
         gates: What replaces the model's activations, if anything does.
         gates_from: In place of `gates` that are too many to hold: the network that has them.
+        head: If it is set, `outputs` holds only what this turns into the anchor's outputs.
     """
 
     inputs: Tensor
     outputs: Tensor
     gates: tuple[Gate, ...] | None = None
     gates_from: nn.Module | None = None
+    head: Head | None = None
+
+    def distance(self, model: nn.Module, size: int, distance: Distance) -> Tensor:
+        """The mean distance between the anchor and the model on these inputs, in bounded memory.
+
+        Args:
+            model: The network to run on the inputs.
+            size: How many numbers it computes for each row.
+            distance: Between outputs.
+        """
+        if (head := self.head) is None:
+            return distance(self.outputs, self.run_bounded(model, size))
+        if fits_at_once(len(self.inputs), size):
+            return distance(head(self.outputs), self.run(model))
+        network = pinned(model, self.inputs.device)
+
+        def total(rows: slice) -> Tensor:
+            part = self.select(rows)
+            return len(part.inputs) * distance(head(part.outputs), part.run(network))[None]
+
+        return in_passes(total, len(self.inputs), size).sum() / len(self.inputs)
 
     def run(self, model: Network) -> Tensor:
         """The model's counterpart of `outputs`.
@@ -78,7 +102,7 @@ class Probe:
             rows: Which rows to keep.
         """
         gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
-        return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from)
+        return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from, self.head)
 
 
 def joinable_groups(probes: Mapping[int, Probe]) -> list[dict[int, Probe]]:
@@ -86,7 +110,9 @@ def joinable_groups(probes: Mapping[int, Probe]) -> list[dict[int, Probe]]:
     groups: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
     for key, probe in probes.items():
         gates = [(g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ()]
-        groups[probe.inputs.shape[1:], probe.inputs.dtype, probe.gates_from, *gates][key] = probe
+        groups[probe.inputs.shape[1:], probe.inputs.dtype, probe.gates_from, probe.head, *gates][
+            key
+        ] = probe
     return list(groups.values())
 
 
@@ -96,6 +122,7 @@ def join_probes(probes: list[Probe]) -> Probe:
         torch.cat([probe.outputs for probe in probes]),
         None if probes[0].gates is None else join_gates([probe.gates or () for probe in probes]),
         probes[0].gates_from,
+        probes[0].head,
     )
 
 
@@ -143,7 +170,7 @@ class SampledEstimator(Estimator):
     ) -> Tensor:
         probe = self.probe(state, anchor, context)
         size = row_size(anchor, probe.inputs, context)
-        return context.distance(probe.outputs, probe.run_bounded(model, size))
+        return probe.distance(model, size, context.distance)
 
 
 def shares_passes(estimator: Estimator) -> TypeGuard[SampledEstimator]:

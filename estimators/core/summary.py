@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.archive import is_foreign, write_archive
+from fsdbench.estimators.basics.archive import archive_bytes, checksum, is_foreign, write_archive
 from fsdbench.estimators.basics.errors import FsdError, Unsupported, is_interruption
 from fsdbench.estimators.basics.footprint import nbytes_beyond, nbytes_of
 from fsdbench.estimators.basics.options import Option, options_of
@@ -21,19 +21,27 @@ from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.catalog import name_of
 from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import Span, Spans, made_up_inputs
 from fsdbench.estimators.core.watch import ModelWatch, ValueWatch
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.selection import Selection
 from fsdbench.estimators.networks.checks import require_comparable
 from fsdbench.estimators.networks.copies import LeftOutOfAnchors, frozen_copy, require_independent
-from fsdbench.estimators.networks.handling import placement, require_finite, tensors_of
+from fsdbench.estimators.networks.handling import (
+    placement,
+    require_finite,
+    require_module,
+    tensors_of,
+)
 from fsdbench.estimators.networks.modes import (
     LOCK,
     WithoutAutocast,
     evaluating,
     has_wrapped_forward,
 )
+from fsdbench.estimators.networks.sharing import Shared, shareable
+from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
 
 FORMAT_VERSION = 2
 
@@ -55,6 +63,9 @@ class Header(BaseModel):
     """In version 1, `first_outputs`."""
     selection: Selection = Selection()
     spans: Spans | None = None
+    scale: PositiveFloat = 1
+    shared: dict[str, str] = {}
+    """The checksums of the anchor's tensors that are not in the file."""
 
 
 @dataclass(eq=False, repr=False)
@@ -72,6 +83,8 @@ class Summary(LeftOutOfAnchors):
         calls: The number that the next call will have.
         selection: `selection.view(network)` is what the estimator sees of a network.
         spans: The ranges of the inputs. With them, calls and `load` can check the model.
+        scale: Multiplies every estimate. Under `per="position"`, the examples to a position.
+        shared: The names of the anchor's tensors that have the live model's memory.
     """
 
     estimator: Estimator
@@ -84,46 +97,59 @@ class Summary(LeftOutOfAnchors):
     calls: int = 0
     selection: Selection = field(default_factory=Selection)
     spans: Spans | None = None
+    scale: float = 1
+    shared: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.name = name_of(self.estimator)
+        self._only_runs = shares_passes(self.estimator) and not self.estimator.blind_to_activations
         if self.spans is None and self.input_shape is not None and self.selection.parts is None:
             self.spans = (Span(self.input_shape, "float64"),)
+        self._context: Context
         self._adopt(self.state, self.anchor)
 
     def __call__(self, model: nn.Module, *, draw: int | None = None) -> Tensor:
         """The estimated FSD from the anchor: a 0-dim tensor, differentiable in the model.
 
         Args:
-            model: The anchor's architecture, with other weights.
+            model: The anchor's architecture with other weights. For an estimator that only runs
+                both networks, any whose outputs have the same shape.
             draw: Repeat the call of this number, and do not advance `calls`. A call's random
                 numbers depend on the seed and its number alone.
         """
         with LOCK:
             context = self.context_for(model, draw)
-            anchor, view = self.selection.view(self.anchor), self.selection.view(model)
+            anchor, view = self.selection.view(self.anchor), self._view(model)
             with evaluating(view, context.device), self._running_anchor():
                 estimate = partial(self.estimator.estimate, self.state, anchor, view, context)
-                value: object = self._models.observed(estimate, model)
+                value: object = self._models.observed(estimate, self._inner(model))
             if not isinstance(value, Tensor) or value.ndim != 0:
                 got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
-            self._values.check(value, model, self.name)
             if draw is None:
                 self.calls += 1
-        return value
+            return self._finished(value, model)
 
     def context_for(self, model: nn.Module, draw: int | None) -> Context:
         """The context of a call.
 
         Args:
-            model: It must have the anchor's parameters.
+            model: As in a call.
             draw: The call's number. None: the next.
         """
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
-        require_comparable(self.anchor, model, "Move the summary with summary.to(...).")
+        require_module(model, "model")
+        model, remedy = self._inner(model), "Move the summary with summary.to(...)."
+        if not self._only_runs:
+            require_whole(model, self.name)
+            require_comparable(self.anchor, model, remedy)
+        elif (device := placement(model)[1]) != self._context.device:
+            raise FsdError(
+                f"The model is on {device}, and the anchor on {self._context.device}. {remedy}"
+            )
         with LOCK:
+            self._shared.require_unchanged()
             self._models.check(model)
         return replace(self._context, draw=self.calls if draw is None else int(draw))
 
@@ -133,8 +159,8 @@ class Summary(LeftOutOfAnchors):
 
     @property
     def anchor_nbytes(self) -> int:
-        """The anchor's parameters and buffers."""
-        return sum(map(nbytes_of, tensors_of(self.anchor).values()))
+        """The anchor's parameters and buffers, but for those that it shares with the model."""
+        return sum(map(nbytes_of, self._own_tensors().values()))
 
     @property
     def nbytes(self) -> int:
@@ -153,9 +179,10 @@ class Summary(LeftOutOfAnchors):
             *args: Those of `Module.to`.
             **kwargs: Likewise.
         """
+        self._shared.require_unchanged(thorough=True)
         try:
             with torch.inference_mode(False):
-                anchor = frozen_copy(self.anchor).to(*args, **kwargs)
+                anchor = frozen_copy(self.anchor, self.shared).to(*args, **kwargs)
         except (AssertionError, RuntimeError, TypeError) as error:
             if is_interruption(error):
                 raise
@@ -171,9 +198,12 @@ class Summary(LeftOutOfAnchors):
         """
         if not self.estimator.inputs_only:
             raise Unsupported(f"{self.name} describes its anchor too, so it must be fitted again.")
+        require_module(anchor, "anchor")
+        anchor = self._inner(anchor)
         require_comparable(self.anchor, anchor, "Move the summary with summary.to(...).")
         require_finite(anchor, "anchor")
-        summary = replace(self, anchor=frozen_copy(anchor))
+        shared = tuple(shareable(anchor)) if self.shared else ()
+        summary = replace(self, anchor=frozen_copy(anchor, shared), shared=shared)
         summary._require_independent(anchor)
         return summary
 
@@ -186,8 +216,16 @@ class Summary(LeftOutOfAnchors):
         """
         if not overwrite and is_foreign(Path(path)):
             raise FsdError(f"{path} is not a summary. Choose another name, or pass overwrite=True.")
+        write_archive(Path(path), *self._contents())
+
+    def _as_bytes(self) -> bytes:
+        return archive_bytes(*self._contents())
+
+    def _contents(self) -> tuple[State, dict[str, Any]]:
+        self._shared.require_unchanged(thorough=True)
+        whole = tensors_of(self.anchor)
         tensors = {f"state/{name}": tensor for name, tensor in self.state.items()}
-        tensors |= {f"anchor/{name}": tensor for name, tensor in tensors_of(self.anchor).items()}
+        tensors |= {f"anchor/{name}": tensor for name, tensor in self._own_tensors().items()}
         header = Header(
             estimator=self.name,
             options=self.options,
@@ -200,8 +238,36 @@ class Summary(LeftOutOfAnchors):
             signature=self._models.signature,
             spans=self.spans,
             selection=self.selection,
+            scale=self.scale,
+            shared={name: checksum({"": whole[name]}) for name in self.shared},
         )
-        write_archive(Path(path), tensors, header.model_dump())
+        return tensors, header.model_dump()
+
+    def _own_tensors(self) -> State:
+        shared = set(self.shared)
+        return {name: t for name, t in tensors_of(self.anchor).items() if name not in shared}
+
+    def _inner(self, model: nn.Module) -> nn.Module:
+        """Without its wrappers, unless the anchor is from a file that has their names."""
+        return model if unwrapped(self.anchor) is not self.anchor else unwrapped(model)
+
+    def _view(self, model: nn.Module) -> nn.Module:
+        model = self._inner(model)
+        is_other = self._only_runs and (
+            type(model) is not type(self.anchor) or placement(model)[0] != self._context.dtype
+        )
+        return self.selection.view(model, always=is_other)
+
+    def _finished(self, value: Tensor, model: nn.Module) -> Tensor:
+        self._values.check(value, model, self.name)
+        return value if self.scale == 1 else value * self.scale
+
+    def _draw_as(self, rank: int) -> None:
+        """Each process of a distributed run gets random numbers of its own."""
+        seed = derive_seed(self.seed, "rank", rank) if rank else self.seed
+        if seed != self._context.seed:
+            self._context.cache.pop("pool", None)
+            self._context = replace(self._context, seed=seed)
 
     def __repr__(self) -> str:
         return (
@@ -224,6 +290,7 @@ class Summary(LeftOutOfAnchors):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
         self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
         self._context = replace(context, stream="call", cache=dict(cache))
+        self._shared = Shared(anchor, self.shared)
         self._wrapped = has_wrapped_forward(anchor.modules())
 
     def _restarted(self, estimator: Estimator, seed: int) -> "Summary":

@@ -28,32 +28,34 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
     if not summaries:
         raise FsdError("estimate_together needs at least one summary.")
     values: dict[int, Tensor] = {}
-    probes: dict[Selection, dict[int, Probe]] = defaultdict(dict)
+    probes: dict[tuple[Selection, nn.Module], dict[int, Probe]] = defaultdict(dict)
     sizes: dict[int, int] = {}
     with evaluating(model, placement(summaries[0].anchor)[1]):
         for index, summary in enumerate(summaries):
             estimator = summary.estimator
-            if shares_passes(estimator):
-                context = summary.context_for(model, None)
-                anchor = summary.selection.view(summary.anchor)
-                with summary._running_anchor():
-                    probe = estimator.probe(summary.state, anchor, context)
-                sizes[index] = row_size(anchor, probe.inputs, context)
-                summary.calls += 1
-                probes[summary.selection][index] = probe
-            else:
+            if not shares_passes(estimator):
                 values[index] = summary(model)
+                continue
+            context = summary.context_for(model, None)
+            anchor = summary.selection.view(summary.anchor)
+            with summary._running_anchor():
+                probe = estimator.probe(summary.state, anchor, context)
+            sizes[index] = row_size(anchor, probe.inputs, context)
+            summary.calls += 1
+            probes[summary.selection, summary._inner(model)][index] = probe
         for group in chain.from_iterable(map(joinable_groups, probes.values())):
             first, members = next(iter(group)), list(group.values())
-            view, size = summaries[first].selection.view(model), sizes[first]
+            view, size = summaries[first]._view(model), sizes[first]
             rows = [len(probe.inputs) for probe in members]
-            if fits_at_once(sum(rows), size):
-                outputs = list(join_probes(members).run(view).split(rows))
-            else:
-                outputs = [probe.run_in_passes(view, size) for probe in members]
-            for (index, probe), found in zip(group.items(), outputs, strict=True):
-                values[index] = summaries[index].distance(probe.outputs, found)
-                summaries[index]._values.check(values[index], model, summaries[index].name)
+            together = members[0].head is None and fits_at_once(sum(rows), size)
+            outputs = iter(join_probes(members).run(view).split(rows) if together else ())
+            for index, probe in group.items():
+                summary = summaries[index]
+                if together:
+                    value = summary.distance(probe.outputs, next(outputs))
+                else:
+                    value = probe.distance(view, size, summary.distance)
+                values[index] = summary._finished(value, model)
     return torch.stack([values[index] for index in range(len(summaries))])
 
 
@@ -64,7 +66,12 @@ def combined(summaries: Sequence[Summary], weights: Sequence[float]) -> Sum | No
     if "combine" not in next(kind for kind in kinds if {"combine", "estimate"} & kind.keys()):
         return None
     terms = [
-        Term(summary.state, summary.anchor, summary.context_for(summary.anchor, 0), weight)
+        Term(
+            summary.state,
+            summary.anchor,
+            summary.context_for(summary.anchor, 0),
+            weight * summary.scale,
+        )
         for summary, weight in zip(summaries, weights, strict=True)
     ]
     with torch.no_grad():

@@ -18,8 +18,10 @@ _LOSSES = {"softmax": ["cross-entropy"], "sigmoid": ["cross-entropy", "binary"]}
 
 
 def are_probabilities(outputs: Tensor) -> bool:
+    if outputs.min() < 0:
+        return False
     slack = max(1e-4, 2 * torch.finfo(outputs.dtype).eps)
-    return bool(outputs.min() >= 0 and (widened(outputs).sum(-1) - 1).abs().max() <= slack)
+    return bool((widened(outputs).sum(-1) - 1).abs().max() <= slack)
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,7 @@ class Distance:
         return False
 
     def __call__(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        if anchor_outputs.shape != outputs.shape:
-            raise FsdError(
-                f"The anchor's outputs have shape {tuple(anchor_outputs.shape)} "
-                f"and the model's have shape {tuple(outputs.shape)}."
-            )
-        self.require_outputs(outputs)
+        self.require_alike(anchor_outputs, outputs)
         dtype = torch.promote_types(outputs.dtype, torch.float32)
         z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
         value = self._mean(z0, z1)
@@ -73,17 +70,32 @@ class Distance:
         z0, z1 = (self._arranged(z.cpu().double()) for z in (anchor_outputs, outputs))
         return self.definition.pointwise(z0, z1).reshape(len(z0), -1).sum(1)
 
+    def at_positions(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """A value for each row of classes."""
+        return self._pointwise(self._tempered(anchor_outputs), self._tempered(outputs))
+
+    def require_alike(self, anchor_outputs: Tensor, outputs: Tensor) -> None:
+        if anchor_outputs.shape != outputs.shape:
+            raise FsdError(
+                f"The anchor's outputs have shape {tuple(anchor_outputs.shape)} "
+                f"and the model's have shape {tuple(outputs.shape)}."
+            )
+        self.require_outputs(outputs)
+
     def _mean(self, z0: Tensor, z1: Tensor) -> Tensor:
         z0, z1 = self._arranged(z0), self._arranged(z1)
         if self.provides("_total"):
             return self.definition._total(z0, z1) / len(z0)
+        return self._pointwise(z0, z1).sum() / len(z0)
+
+    def _pointwise(self, z0: Tensor, z1: Tensor) -> Tensor:
         values = self.definition.pointwise(z0, z1)
         if (shape := getattr(values, "shape", None)) != z0.shape[:-1]:
             raise FsdError(
                 f"{self.name}: pointwise must reduce just the last axis of {z0.shape}, "
                 f"but its result has shape {shape}."
             )
-        return values.sum() / len(z0)
+        return values
 
     def _arranged(self, outputs: Tensor) -> Tensor:
         """As the definition takes them. A lone axis is the batch, not the classes."""
@@ -178,5 +190,12 @@ class Distance:
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each example's loss, in float64: the one that has this distance as its divergence."""
         z = self._arranged(double(outputs))
-        terms = self.definition.loss(z, labels.to(z.device).reshape(self.label_shape(z)))
+        labels = labels.to(z.device).reshape(self.label_shape(z))
+        if (
+            self.definition.activation == "softmax"
+        ):  # A negative class marks a position without one.
+            terms = self.definition.loss(z, labels.clamp_min(0)).reshape(labels.shape)
+            terms = terms.where(labels >= 0, 0)
+        else:
+            terms = self.definition.loss(z, labels)
         return terms.reshape(len(z), -1).sum(1)

@@ -14,7 +14,9 @@ from fsdbench.estimators.basics.randomness import derive_seed, private_randomnes
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.influence.response import Influence, Response
 from fsdbench.estimators.inputs.batches import Batches, Data
-from fsdbench.estimators.inputs.selection import Key, Keys
+from fsdbench.estimators.inputs.picking import IGNORED
+from fsdbench.estimators.inputs.reading import read_like
+from fsdbench.estimators.inputs.selection import Key, Keys, Selection
 from fsdbench.estimators.networks.handling import checked_forward, placement
 from fsdbench.estimators.networks.modes import evaluating
 
@@ -71,16 +73,6 @@ def self_influence(
         raise FsdError(
             f"The loss's divergence is {distance.name!r} at temperature 1. Fit with that."
         )
-    response = Response(
-        summary.anchor,
-        lambda network, step: summary(network, draw=step),
-        summary.count,
-        distance.name,
-        damping,
-        lr,
-        steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE),
-        summary.selection,
-    )
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -89,7 +81,19 @@ def self_influence(
         warnings.catch_warnings(action="ignore", category=NotFiniteWarning),
     ):
         batches = Batches(examples, dtype, device, input_key=input_key, label_key=label_key)
-        inputs, labels = _read(batches, summary)
+        batches, selection = read_like(summary.selection, summary.anchor, batches, distance)[:2]
+        inputs, labels = _read(batches, selection, summary)
+        response = Response(
+            summary.anchor,
+            # The loss is summed over an example's positions, so its divergence must be too.
+            lambda network, step: summary(network, draw=step) / summary.scale,
+            summary.count,
+            distance.name,
+            damping,
+            lr,
+            steps or _EPOCHS * math.ceil(summary.count / _BATCH_SIZE),
+            selection,
+        )
         _require_one_order(examples, inputs, next(iter(batches))[0])
         if chains is None:
             found = response.solve(inputs, labels)
@@ -104,14 +108,16 @@ def self_influence(
     return found
 
 
-def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:
+def _read(batches: Batches, selection: Selection, summary: Summary) -> tuple[Tensor, Tensor]:
     pairs = list(batches)
     if pairs[0][1] is None:
         raise FsdError("Influence is a change in loss, so it needs labels. Pass (inputs, labels).")
-    if batches.parts != summary.selection.parts:
+    names = ([part.name for part in s.parts or ()] for s in (selection, summary.selection))
+    is_ragged = batches.may_have_padding
+    if next(names) != next(names) or (selection.parts != summary.selection.parts and not is_ragged):
         raise FsdError("The examples' inputs have other names, shapes or types than the summary's.")
     inputs, labels = (torch.cat(column) for column in zip(*pairs, strict=True))
-    outputs = checked_forward(summary.selection.view(summary.anchor), inputs, "anchor")
+    outputs = checked_forward(selection.view(summary.anchor), inputs, "anchor")
     rows = outputs.reshape(len(inputs), -1)
     _refuse(rows.isnan().any(1), "gives NaN as an output")
     _refuse(~labels.isfinite(), "has a label that is NaN or infinite")
@@ -125,6 +131,7 @@ def _read(batches: Batches, summary: Summary) -> tuple[Tensor, Tensor]:
         )
     if activation == "softmax":
         wrong = (labels != labels.long()) | (labels.long() < 0) | (labels.long() >= classes)
+        wrong &= (labels != IGNORED) | (labels[0].numel() == 1)
         _refuse(wrong, f"has a label that is no class number from 0 to {classes - 1}")
     elif activation == "sigmoid":
         _refuse((labels < 0) | (labels > 1), "has a label that is not between 0 and 1")

@@ -1,17 +1,20 @@
 """The user's data as a checked stream of fixed-size batches."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from operator import length_hint
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fsdbench.estimators.basics.errors import FsdError, warn
 from fsdbench.estimators.basics.progress import report
-from fsdbench.estimators.inputs.selection import Key, Keys, Part, join, pick, require_key
+from fsdbench.estimators.inputs.picking import Picked, Picker
+from fsdbench.estimators.inputs.selection import COUNTED, Key, Keys, Part, join, require_key
 
 BATCH_ROWS = 512
 # A loader holds up to three copies of its batch, which counts where images are large.
@@ -54,17 +57,66 @@ class Batches:
         self.parts: tuple[Part, ...] | None = None
         """The several inputs within a row, once a batch has been read. None if there is one."""
         self._source = _as_source(data, input_key is not None)
-        self._input_key, self._label_key = input_key, label_key
+        self.picker = Picker(input_key, label_key)
         self._dtype, self._device, self._rows = dtype, device, rows
         self._count: int | None = None
         self._length = _stated_length(data)
         self._had_rows = False
 
     def __iter__(self) -> Iterator[Batch]:
+        return self._checked(_regroup(self._read(), self._rows))
+
+    def unpadded(self) -> Iterator[tuple[Tensor, Tensor | None, tuple[Part, ...] | None]]:
+        """With the parts of each batch. Where lengths may differ, the source's batches are kept."""
+        batches = self._read() if self._is_ragged else _regroup(self._read(), self._rows)
+        return ((inputs, labels, self.parts) for inputs, labels in self._checked(batches))
+
+    def using(self, picker: Picker) -> "Batches":
+        """The same data, read in another way.
+
+        Args:
+            picker: That way.
+        """
+        twin = copy.copy(self)
+        twin.picker = picker
+        return twin
+
+    def first_item(self) -> Any:
+        """The source's first batch, as it is."""
+        for item in self._source:
+            self._had_rows = self._had_rows or not isinstance(self._source, list)
+            return item
+        raise FsdError("The data has no rows.")
+
+    def picked(self) -> Iterator[Picked]:
+        """The source's own batches."""
+        return map(self.picker, self._source)
+
+    def placed(self, picked: Picked, rows: int) -> tuple[Tensor, tuple[Part, ...] | None]:
+        """A batch's first rows as they would be yielded, and their parts.
+
+        Args:
+            picked: The batch.
+            rows: How many.
+        """
+        inputs, parts = self._as_rows(picked, 0)
+        return self._moved(inputs[:rows]), parts
+
+    @property
+    def may_have_padding(self) -> bool:
+        return self.picker.pad_id is not None
+
+    @property
+    def _is_ragged(self) -> bool:
+        return self.may_have_padding and self.picker.widths is None
+
+    def _moved(self, inputs: Tensor) -> Tensor:
+        return inputs.to(self._device, self._dtype if inputs.is_floating_point() else inputs.dtype)
+
+    def _checked(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         seen = 0
-        for inputs, labels in _regroup(self._read(), self._rows):
-            dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
-            inputs = inputs.to(self._device, dtype)
+        for given, labels in batches:
+            inputs = self._moved(given)
             _require_finite(inputs, seen)
             report("rows", seen, self._count or self._length)
             seen += len(inputs)
@@ -84,44 +136,63 @@ class Batches:
 
     def sample(self) -> Tensor:
         """A few inputs, enough to see how a network treats them."""
-        return next(iter(self))[0][:3].clone()  # A view would keep the whole batch alive.
+        return next(self.unpadded())[0][:3].clone()  # A view would keep the whole batch alive.
 
     def _read(self) -> Iterator[Batch]:
         """The source's own batches, for as long as their rows look like the first."""
         first, seen = None, 0
-        for item in self._source:
-            given, labels = _select(item, self._input_key, self._label_key)
-            inputs, parts = self._as_rows(given, seen)
+        for picked in self.picked():
+            (inputs, parts), labels = self._as_rows(picked, seen), picked.labels
             if labels is not None and len(labels) != len(inputs):
                 raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
             form = _describe(inputs, parts, labels)
             first = first or form
-            if form != first:
+            if form != first and not self._is_ragged:
                 raise FsdError(
                     f"Row {seen} of the data has {form}, but row 0 has {first}. "
                     "Pad or resize all examples to one shape."
                 )
             self.parts = parts
             seen += len(inputs)
-            yield inputs, labels
+            if len(inputs):
+                yield inputs, labels
 
-    def _as_rows(self, given: Any, offset: int) -> tuple[Tensor, tuple[Part, ...] | None]:
-        named: list[tuple[str | None, Any]]
-        if isinstance(given, Mapping) and given:
-            named = [(name, given[name]) for name in sorted(given)]
-        elif isinstance(given, tuple | list) and given:
-            named = [(None, values) for values in given]
-        else:
-            return _as_tensor(given, "inputs"), None
-        tensors = []
-        for name, values in named:
-            tensor = _as_tensor(values, "inputs" if name is None else f"inputs {name!r}")
-            tensors.append(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
-            _require_finite(tensors[-1], offset)
+    def _as_rows(self, picked: Picked, offset: int) -> tuple[Tensor, tuple[Part, ...] | None]:
+        if not picked.several and picked.counted is None:
+            return picked.inputs[0], None
+        named = picked.inputs | ({} if picked.counted is None else {COUNTED: picked.counted})
+        device = next(iter(named.values())).device
+        tensors, parts = [], []
+        for key, given in named.items():
+            tensor = given.to(device, self._dtype if given.is_floating_point() else given.dtype)
+            _require_finite(tensor, offset)
+            tensors.append(tensor)
+            parts.append(Part.of(key if isinstance(key, str) else None, tensor))
         if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
             raise FsdError(f"The data's inputs have different numbers of rows: {lengths}.")
-        parts = tuple(Part.of(name, one) for (name, _), one in zip(named, tensors, strict=True))
-        return join(tensors), parts
+        return join(tensors), tuple(parts)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """A Hugging Face `Dataset`, as dicts of columns."""
+
+    table: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.table.iter(batch_size=_LOADER_ROWS)
+
+
+def _collate(rows: list[Any]) -> Any:
+    """Tokenized examples stay lists of rows, which may differ in length."""
+    if isinstance(rows[0], Mapping) and "input_ids" in rows[0]:
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        if not all(
+            isinstance(ids, Tensor) and ids.shape == rows[0]["input_ids"].shape
+            for ids in columns["input_ids"]
+        ):
+            return columns
+    return default_collate(rows)
 
 
 def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
@@ -130,8 +201,16 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
         raise FsdError(f"The data is a one-shot iterator ({type(data).__name__}). {_ONE_SHOT}")
     if isinstance(data, DataLoader):
         return data
+    if hasattr(data, "column_names") and hasattr(data, "iter"):
+        return _Columns(data)
     if isinstance(data, Dataset):
-        return DataLoader(data, batch_size=_LOADER_ROWS)
+        return DataLoader(data, batch_size=_LOADER_ROWS, collate_fn=_collate)
+    if isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data):
+        # Examples have ids in a row, and batches have rows of ids.
+        ids = data[0].get("input_ids", [[]])
+        if len(ids) and np.ndim(ids[0]) == 0:
+            return DataLoader(cast(Any, data), batch_size=_LOADER_ROWS, collate_fn=_collate)
+        return data
     if isinstance(data, Tensor | np.ndarray | Mapping):
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
@@ -154,7 +233,9 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
 
 def _stated_length(data: Any) -> int | None:
     """Only for showing progress: a loader may give fewer rows than its data set has."""
-    while isinstance(data, tuple | list | Mapping) and data:
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return None
+    while isinstance(data, tuple | Mapping) and data:
         data = next(iter(data.values() if isinstance(data, Mapping) else data))
     data = data.dataset if isinstance(data, DataLoader) else data
     return length_hint(data) or None
@@ -173,44 +254,6 @@ def _is_pair(inputs: object, labels: object) -> bool:
 def _look_alike(first: Any, second: Any) -> bool:
     both = all(isinstance(one, Tensor | np.ndarray) for one in (first, second))
     return both and (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype)
-
-
-def _select(item: Any, input_key: Keys | None, label_key: Key | None) -> tuple[Any, Tensor | None]:
-    """A batch's inputs and labels. Without keys, they are its first item and its second."""
-
-    def take(key: Key, argument: str = "input_key") -> Any:
-        return pick(item, key, argument, "a batch of the data")
-
-    labels = None
-    if input_key is None:
-        if isinstance(item, Mapping):
-            raise FsdError(
-                f"The data yields dicts with the keys {list(item)}. Name the network's inputs "
-                "with input_key, and the labels, if any, with label_key."
-            )
-        inputs, labels, *_ = [*item, None] if isinstance(item, tuple | list) else [item, None]
-    elif isinstance(input_key, str | int):
-        inputs = take(input_key)
-    elif isinstance(input_key[0], str):
-        inputs = {key: take(key) for key in input_key}
-    else:
-        inputs = [take(key) for key in input_key]
-    if label_key is not None:
-        labels = take(label_key, "label_key")
-    return inputs, None if labels is None else _as_tensor(labels, "labels")
-
-
-def _as_tensor(values: object, role: str) -> Tensor:
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        # torch takes neither read-only memory, negative strides nor foreign byte orders.
-        native = np.require(values, values.dtype.newbyteorder("="), ["C", "W"])
-        values = torch.from_numpy(native)
-    if not isinstance(values, Tensor):
-        kind = getattr(values, "dtype", type(values).__name__)
-        raise FsdError(f"The data's {role} must be a numeric tensor or array, not {kind}.")
-    if values.ndim == 0:
-        raise FsdError(f"The data's {role} have no batch axis.")
-    return values.detach()
 
 
 def _describe(inputs: Tensor, parts: tuple[Part, ...] | None, labels: Tensor | None) -> str:

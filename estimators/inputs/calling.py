@@ -1,4 +1,4 @@
-"""Finding out how a network must be called on some data."""
+"""Finding out whether a network packs its sequences, and which input has their lengths."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,18 +10,17 @@ from torch.nn.utils.rnn import PackedSequence
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.packing import Packing, lengths_in, of_length
-from fsdbench.estimators.inputs.selection import Key, Selection, join, split
+from fsdbench.estimators.inputs.selection import Selection, join, split
 from fsdbench.estimators.networks.handling import checked_forward, placement
 
 
 @torch.no_grad()
-def choose_selection(
-    anchor: nn.Module, data: Batches, sample: Tensor, output_key: Key | None
+def with_packing(
+    selection: Selection, anchor: nn.Module, data: Batches, sample: Tensor
 ) -> Selection:
     """For an anchor in eval mode. It takes a pass over the data if the anchor packs sequences."""
     first = sample[:1]
-    selection = Selection(data.parts, output_key)
-    view = selection.view(anchor)
+    view = selection.view(anchor, always=True)
     if (packed := _first_packed(view, first)) is None:
         return selection
 

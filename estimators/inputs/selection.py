@@ -8,17 +8,24 @@ import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from functools import partial
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
+from pydantic import StrictInt, StrictStr
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.inputs.packing import Packing
 from fsdbench.estimators.networks.handling import contents, placement
+from fsdbench.estimators.networks.wrappers import find_layer
 
 Key: TypeAlias = str | int
 Keys: TypeAlias = Key | Sequence[Key]
+
+COUNTED = "counted positions"
+"""The name of a row's last part, if that is a mask for the outputs and no input."""
+LOGITS = "logits"
 
 
 def require_key(key: object, argument: str, several: bool = False) -> None:
@@ -90,13 +97,29 @@ class Selection:
     """None: the network takes the inputs as they are."""
     output_key: Key | None = None
     packing: Packing | None = None
+    class_axis: int | None = None
+    layer: str | None = None
+    mask_key: StrictStr | StrictInt | Literal[False] | None = None
+    """As the caller gave it, for reading other data alike."""
 
-    def view(self, network: nn.Module) -> nn.Module:
-        """The network as a function from one tensor to one tensor."""
-        plain = self.parts is None and self.output_key is None and self.packing is None
-        return (
-            network if plain and not isinstance(network, nn.DataParallel) else View(network, self)
-        )
+    def view(self, network: nn.Module, always: bool = False, masked: bool = True) -> nn.Module:
+        """The network as a function from one tensor to one tensor.
+
+        `always`: even where it is one already, so that it gets its inputs in its own dtype.
+        `masked`: outputs are 0 where they do not count, and so add nothing to any distance.
+        """
+        choices = self.parts, self.output_key, self.packing, self.class_axis, self.layer
+        plain = choices == (None,) * len(choices)
+        if plain and not always and not isinstance(network, nn.DataParallel):
+            return network
+        return View(network, self, masked)
+
+    def counted(self, rows: Tensor) -> Tensor | None:
+        """The positions of these rows' outputs that count. None: all."""
+        if self.parts is None or self.parts[-1].name != COUNTED:
+            return None
+        *_, mask = split(rows, self.parts, torch.float32)
+        return mask
 
 
 class View(nn.Module):
@@ -105,9 +128,11 @@ class View(nn.Module):
     _network: nn.Module
     _runner: nn.Module
 
-    def __init__(self, network: nn.Module, selection: Selection) -> None:
+    def __init__(self, network: nn.Module, selection: Selection, masked: bool) -> None:
         super().__init__()
-        self._selection, self.training = selection, False
+        self._selection, self._masked, self.training = selection, masked, False
+        self.picked_logits = False
+        """Whether it has taken the network's `logits`, though no key asked for them."""
         # Assigned the usual way, the network would become a child, and prefix every name.
         vars(self).update(
             _network=network,
@@ -122,23 +147,70 @@ class View(nn.Module):
         return self._network.named_modules(*args, **kwargs)
 
     def forward(self, inputs: Tensor) -> Any:
-        parts, packing = self._selection.parts, self._selection.packing
-        values = [inputs] if parts is None else [*split(inputs, parts, placement(self._network)[0])]
-        if packing is None:
-            return self._outputs(values)
-        values, positions = packing.arrange(values)
-        outputs = self._outputs(values)
-        if isinstance(outputs, Tensor) and outputs.shape[:1] == values[0].shape[:1]:
-            return outputs[positions]
-        return outputs  # The caller says what is wrong with them.
+        selection, real = self._selection, placement(self._network)[0]
+        parts, packing, counted = selection.parts, selection.packing, None
+        if parts is None:
+            values = [inputs.to(real) if inputs.is_floating_point() else inputs]
+        else:
+            values = [*split(inputs, parts, real)]
+            if parts[-1].name == COUNTED:
+                parts, counted = parts[:-1], values.pop()
+        values, positions = (values, None) if packing is None else packing.arrange(values)
+        outputs = self._picked(self._run(values, parts))
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != values[0].shape[:1]:
+            return outputs  # The caller says what is wrong with them.
+        outputs = self._classes_last(outputs if positions is None else outputs[positions])
+        if counted is None or not self._masked or outputs.shape[: counted.ndim] != counted.shape:
+            return outputs
+        return outputs.where(
+            counted.reshape(*counted.shape, *[1] * (outputs.ndim - counted.ndim)), 0
+        )
 
-    def _outputs(self, values: list[Tensor]) -> Any:
-        parts, key = self._selection.parts, self._selection.output_key
-        outputs = self._runner(*values) if parts is None else self._call(tuple(values), parts)
+    def _run(self, values: list[Tensor], parts: Sequence[Part] | None) -> Any:
+        """What the network returns, or else what its `layer` does."""
+        run = (
+            partial(self._runner, *values) if parts is None else partial(self._call, values, parts)
+        )
+        if (name := self._selection.layer) is None:
+            return run()
+        results = []
+
+        def keep(_: nn.Module, __: Any, result: Any) -> None:
+            # The next layer may work in place.
+            results.append(result.clone() if isinstance(result, Tensor) else result)
+
+        with find_layer(self._runner, name).register_forward_hook(keep):
+            run()
+        if len(results) != 1:
+            raise FsdError(f"The layer {name!r} runs {len(results)} times in a pass, not once.")
+        return results[0]
+
+    def _picked(self, outputs: Any) -> Any:
+        """A student may return as a plain tensor what its teacher calls `logits`."""
+        key = self._selection.output_key
+        if isinstance(outputs, Tensor) and key in (None, LOGITS):
+            return outputs
+        has_logits = LOGITS in outputs if isinstance(outputs, Mapping) else hasattr(outputs, LOGITS)
+        if key is None and has_logits:
+            key, self.picked_logits = LOGITS, True
+        elif key is None and self._selection.layer is not None:
+            # A block of a transformer gives its hidden states first.
+            return next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
         return outputs if key is None else pick(outputs, key, "output_key", "the network's output")
 
-    def _call(self, values: tuple[Tensor, ...], parts: Sequence[Part]) -> Any:
+    def _classes_last(self, outputs: Tensor) -> Tensor:
+        if (axis := self._selection.class_axis) is None:
+            return outputs
+        if not 0 < abs(axis) < outputs.ndim:
+            raise FsdError(
+                f"class_axis={axis} does not suit outputs of shape {tuple(outputs.shape)}, whose "
+                "axis 0 is the batch."
+            )
+        return outputs.movedim(axis, -1)
+
+    def _call(self, given: list[Tensor], parts: Sequence[Part]) -> Any:
         """By keyword or by position; as one dict or tuple if `forward` takes nothing else."""
+        values = tuple(given)
         named = {p.name: v for p, v in zip(parts, values, strict=True) if p.name is not None}
         args = () if named else values
         try:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Collection
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -18,6 +19,11 @@ from fsdbench.estimators.networks.modes import LOCK
 _FREEZING = -1  # A key in deepcopy's memo that is no object's id.
 
 
+def is_freezing(memo: dict[int, Any]) -> bool:
+    """Whether `deepcopy`, which has this memo, is making an anchor."""
+    return _FREEZING in memo
+
+
 class LeftOutOfAnchors:
     """For what a model may hold that holds anchors itself. A frozen copy gets a blank in its place.
 
@@ -25,7 +31,7 @@ class LeftOutOfAnchors:
     """
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
-        if _FREEZING in memo:
+        if is_freezing(memo):
             return object()
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
@@ -41,13 +47,18 @@ def freeze(network: nn.Module) -> nn.Module:
     return network
 
 
-def frozen_copy(network: nn.Module) -> nn.Module:
+def frozen_copy(network: nn.Module, shared: Collection[str] = ()) -> nn.Module:
+    """The parameters and buffers that are named in `shared` keep the original's memory."""
     require_module(network, "anchor")
     try:
         with LOCK, torch.inference_mode(False), torch.no_grad():
             # `deepcopy` refuses results that a module has kept, such as a pruned weight.
             kept = tensors_in([vars(module) for module in network.modules()])
             memo: dict[int, Any] = {id(t): t.clone() for t in kept if not t.is_leaf}
+            for name, tensor in tensors_of(network).items() if shared else ():
+                if name in shared:
+                    alias, is_parameter = tensor.detach(), isinstance(tensor, nn.Parameter)
+                    memo[id(tensor)] = nn.Parameter(alias, False) if is_parameter else alias
             memo[_FREEZING] = True
             twin = copy.deepcopy(network, memo)
             for module in twin.modules():

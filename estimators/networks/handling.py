@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -30,6 +29,8 @@ def placement(network: nn.Module) -> tuple[torch.dtype, torch.device]:
     for parameter in network.parameters():
         if parameter.is_floating_point():
             return parameter.dtype, parameter.device
+    if any(type(module).__module__.startswith("torch.ao.") for module in network.modules()):
+        return torch.float32, torch.device("cpu")  # Its quantized weights are packed away.
     raise FsdError("The network has no floating-point parameters.")
 
 
@@ -61,10 +62,11 @@ def forward(network: Network, inputs: Tensor) -> Tensor:
 
 def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
     """`forward`, for a network and inputs that have not yet been seen to suit each other."""
-    return forward(partial(_checked_call, network, role), inputs)
+    return forward(lambda rows: checked_call(network, rows, role), inputs)
 
 
-def _checked_call(network: nn.Module, role: str, inputs: Tensor) -> Tensor:
+def checked_call(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
+    """The same on the very rows that are given."""
     try:
         outputs: object = network(inputs)
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:

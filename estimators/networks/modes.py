@@ -15,7 +15,7 @@ LOCK = threading.RLock()
 """Threads take turns, since a network's mode and several of torch's switches are shared by all."""
 
 # Statistics are small. A larger buffer is a table, which is not worth copying at every call.
-_MAX_STATISTIC = 2**17
+MAX_STATISTIC = 2**17
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
         for module in modules
         for name, buffer in module._buffers.items()
         if buffer is not None and not nn.parameter.is_lazy(buffer)
-        if buffer.numel() <= _MAX_STATISTIC
+        if buffer.numel() <= MAX_STATISTIC
     ]
     copies: dict[int, Tensor] = {id(buffer): buffer.clone() for _, _, buffer in swapped}
     try:

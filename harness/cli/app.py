@@ -14,6 +14,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli import scale_flags
 from fsdbench.harness.cli.data_flags import with_reading_flags
+from fsdbench.harness.cli.drift import drift
 from fsdbench.harness.cli.measure import measure
 from fsdbench.harness.cli.regressions import baseline, compare
 from fsdbench.reports import ReportError
@@ -231,6 +232,7 @@ tune.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 )
 app.command()(tune)
 app.command()(measure)
+app.command()(drift)
 app.command()(compare)
 app.command()(baseline)
 

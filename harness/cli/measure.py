@@ -1,10 +1,6 @@
 """The `fsdbench measure` command. Heavy modules are imported once it runs."""
 
 import glob
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +9,7 @@ import typer
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli.data_flags import with_reading_flags
-from fsdbench.reports.render.text import printable
+from fsdbench.harness.cli.output import parse_key, printing_to_stderr, say
 
 if TYPE_CHECKING:
     from fsdbench.datasets.readers.reading import ReadOptions
@@ -77,10 +73,10 @@ def measure(
         require_writable(out / measurements.FILES[0])
         inputs = [Path(name).expanduser() for name in (data, reading.labels) if name]
         measurements.check_folder(out, inputs)
-    with _printing_to_stderr():
+    with printing_to_stderr():
         plugins = selection.load_plugins(plugin or ())
         for message in (*plugins.warnings, *plugins.failures):
-            _say(message)
+            say(message)
         request = Request(
             methods=selection.choose_methods(estimators, plugins),
             distance=Distance(distance, temperature),
@@ -91,35 +87,27 @@ def measure(
             data=data,
             reading=reading,
             split=split,
-            output_key=_parse_key(output_key),
+            output_key=parse_key(output_key),
             samples=samples,
             seed=seed,
             float64=float64,
             key=key,
             unpickle=unpickle,
         )
-        result = run_measurement(request, _say)
+        result = run_measurement(request, say)
     if as_json:
         print(measurements.as_json(result))
     else:
         measurements.print_tables(result)
     if out is not None:
         written = measurements.write_folder(result, out)
-        _say(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
+        say(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
         for note in written.notes:
-            _say(note)
+            say(note)
     elif result.is_scored:
-        _say("Pass --out DIR for Figure 3a and the tables as CSV.")
+        say("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
         raise typer.Exit(1)
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)
-
-
-def _parse_key(text: str | None) -> str | int | None:
-    return int(text) if text and text.removeprefix("-").isdecimal() else text
 
 
 def _expand(names: list[str]) -> list[str]:
@@ -130,19 +118,3 @@ def _expand(names: list[str]) -> list[str]:
         matches = [] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
         expanded += matches or [name]
     return list(dict.fromkeys(expanded))
-
-
-@contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Keeps standard output for the results, whatever the user's code or its children print."""
-    stdout = sys.stdout
-    stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)

@@ -111,10 +111,11 @@ class SharedPass:
 
     def _value(self, group: _Group, slot: int) -> Tensor:
         probe = group.slots[slot]
-        outputs = probe.run_bounded(self._network, self._row_size)
-        if group.columns is not None:
-            outputs = outputs.gather(1, group.columns)
-        return group.tasks * self._distance(probe.outputs, outputs)
+        if group.columns is None:
+            return group.tasks * probe.distance(self._network, self._row_size, self._distance)
+        outputs = probe.run_bounded(self._network, self._row_size).gather(1, group.columns)
+        wanted = probe.outputs if probe.head is None else probe.head(probe.outputs)
+        return group.tasks * self._distance(wanted, outputs)
 
     def _fill(self, refill: int) -> Iterator[_Group]:
         drawn = {t: self._draw(t, refill, self._slots * self._rows) for t in self._summaries}

@@ -108,7 +108,6 @@ def test_several_inputs(name, by, dtype):
         ({}, r"dicts with the keys \['x'\].*input_key"),
         ({"input_key": "image"}, r"input_key asks for 'image'.*\['x'\]"),
         ({"input_key": "x", "label_key": "y"}, "label_key asks for 'y'"),
-        ({"input_key": "x"}, r"\['hidden', 'logits'\].*output_key"),
         ({"input_key": "x", "output_key": "z"}, "output_key asks for 'z'"),
         ({"input_key": len}, "must be a name or a position"),
     ],
@@ -116,6 +115,14 @@ def test_several_inputs(name, by, dtype):
 def test_a_missing_or_wrong_key_is_named(keys, message):
     with pytest.raises(FsdError, match=message):
         fit("coreset", Packed(mlp(4, 5, 3), PACKINGS["dict"][0]), {"x": labelled()[0]}, **keys)
+
+
+def test_logits_need_no_key_and_other_outputs_do():
+    inputs, network = labelled()[0], Packed(mlp(4, 5, 3), PACKINGS["dict"][0])
+    assert fit("coreset", network, inputs).selection.output_key == "logits"
+    network.register_forward_hook(lambda _, __, outputs: {"scores": outputs["logits"]})
+    with pytest.raises(FsdError, match=r"\['scores'\].*output_key"):
+        fit("coreset", network, inputs)
 
 
 @pytest.mark.parametrize("name", ["ewc", "kfac"])

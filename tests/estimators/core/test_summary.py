@@ -100,8 +100,11 @@ def test_to_moves_state_and_caches_and_keeps_the_draws(anchor, name):
     expected, before = summary(model, draw=0).item(), summary.nbytes
     kept = [*summary.state.values(), *anchor.parameters()]
     doubles = sum(tensor.nbytes for tensor in kept if tensor.dtype == torch.float64)
-    with pytest.raises(FsdError, match=r"summary\.to"):
-        summary(model.float())
+    if name in ("coreset", "exact", "mixture"):
+        assert summary(model.float(), draw=0).item() == pytest.approx(expected, rel=1e-3)
+    else:
+        with pytest.raises(FsdError, match=r"summary\.to"):
+            summary(model.float())
     assert summary.to(torch.float32) is summary
     assert summary(model, draw=0).dtype == torch.float32
     assert summary(model, draw=0).item() == pytest.approx(expected, rel=1e-3)
@@ -161,8 +164,8 @@ def test_batch_norm_is_evaluated_in_eval_mode_and_modes_survive_an_error():
 def test_a_different_model_is_named(anchor, other, message):
     with pytest.raises(FsdError, match=message):
         fit("weights", anchor, labelled())(other)
-    with pytest.raises(FsdError, match=message):
-        true_fsd(anchor, other, labelled())
+    with pytest.raises(FsdError, match=r"the model's have shape \(60, 2\)"):
+        true_fsd(anchor, mlp(4, 5, 2), labelled())
 
 
 def test_a_diverged_anchor_is_named(anchor):

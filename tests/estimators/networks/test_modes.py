@@ -100,7 +100,7 @@ def test_accelerates_bfloat16_changes_no_value(name):
 
 
 def test_no_advice_rounds_the_anchor():
-    summary = fit("exact", anchor := mlp(4, 32, 3).float(), INPUTS)
+    summary = fit("ntk", anchor := mlp(4, 32, 3).float(), INPUTS)
     rounded = copy.deepcopy(anchor).bfloat16()
     with pytest.raises(FsdError, match=r"cast the model to torch\.float32") as caught:
         summary(rounded)

@@ -4,12 +4,14 @@ import os
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from digits import ROOT
 from sklearn.datasets import load_wine
+from transformers_zoo import gpt2, save_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PLACEHOLDERS = {"DATASET": "split-mnist", "METHOD": "ewc", "docs/results": "published"}
@@ -68,6 +70,11 @@ def files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_a_pages_commands_in_their_order(page, files, command, tiny):
+    if page.name == "drift.md":
+        for name in ("base-model", "fine-tuned-model"):
+            gpt2().save_pretrained(name)
+            save_tokenizer(name)
+        Path("sentences.txt").write_text("w3 w4 w5")
     for words in commands(page):
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)

@@ -1,0 +1,132 @@
+"""Several summaries as one module, which a training framework can move, save and restore."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributed, nn
+
+from fsdbench.estimators.basics.archive import archive_bytes, parse_archive
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.core.loading import restore
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.core.together import estimate_together
+from fsdbench.estimators.networks.copies import is_freezing
+from fsdbench.estimators.networks.handling import placement
+
+_FORMAT_VERSION = 1
+
+
+class Penalty(nn.Module):
+    """The weighted sum of summaries' estimates. It has no parameters.
+
+    Args:
+        *summaries: Each gets a strength of 1.
+        architecture: For summaries that are restored from a state dict, a network that has their
+            anchors' code. None: the first model that the penalty is called on.
+    """
+
+    def __init__(self, *summaries: Summary, architecture: nn.Module | None = None) -> None:
+        super().__init__()
+        self._summaries: list[Summary] = []
+        self._saved: list[bytes] = []
+        """Restored summaries that still wait for an architecture. They come before the others."""
+        self._architecture = [architecture]  # In a list, so that it is no child.
+        self.strengths: list[float] = []
+        for summary in summaries:
+            self.add(summary)
+
+    def add(self, summary: Summary, strength: float = 1.0) -> Self:
+        """One more term.
+
+        Args:
+            summary: From `fit` or `load`. It is not copied.
+            strength: Its weight in the sum.
+        """
+        if not isinstance(summary, Summary):
+            raise FsdError(f"A Penalty takes what fit returned, not a {type(summary).__name__}.")
+        if not isinstance(strength, int | float) or not 0 <= strength < math.inf:
+            raise FsdError(f"A strength must be a number from 0 up, not {strength!r}.")
+        self._summaries.append(summary)
+        self.strengths.append(float(strength))
+        return self
+
+    @property
+    def summaries(self) -> list[Summary]:
+        if self._saved:
+            raise FsdError("The restored summaries have no code yet. Call the penalty on a model.")
+        return list(self._summaries)
+
+    def forward(self, model: nn.Module) -> Tensor:
+        """A 0-dim tensor. Without any summary it is 0.
+
+        Args:
+            model: The network to compare with each anchor.
+        """
+        if self._saved:
+            self._revive([self._architecture[0] or model] * len(self._saved))
+        if not self._summaries:
+            return torch.zeros((), device=placement(model)[1])
+        in_group = distributed.is_available() and distributed.is_initialized()
+        for summary in self._summaries:
+            summary._draw_as(distributed.get_rank() if in_group else 0)
+        values = estimate_together(self._summaries, model)
+        weighted = (value * weight for value, weight in zip(values, self.strengths, strict=True))
+        return torch.stack(list(weighted)).sum()
+
+    def get_extra_state(self) -> Tensor:
+        """One tensor of bytes, which every checkpoint format can hold."""
+        files = [*self._saved, *(summary._as_bytes() for summary in self._summaries)]
+        tensors = {str(n): _as_tensor(file) for n, file in enumerate(files)}
+        header = {"kind": "penalty", "format_version": _FORMAT_VERSION, "strengths": self.strengths}
+        return _as_tensor(archive_bytes(tensors, header))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Replaces all summaries. Those that share frozen tensors find them in the model again.
+
+        Args:
+            state: What `get_extra_state` gave.
+        """
+        tensors, header = parse_archive(state.cpu().numpy().tobytes(), "The penalty's state")
+        if (header.get("kind"), header.get("format_version")) != ("penalty", _FORMAT_VERSION):
+            raise FsdError("This fsdbench cannot read the penalty's state. Upgrade it.")
+        anchors = [summary.anchor for summary in self._summaries]
+        self._saved = [tensors[str(n)].numpy().tobytes() for n in range(len(tensors))]
+        self._summaries, self.strengths = [], header["strengths"]
+        if self._architecture[0] is None and len(anchors) == len(self._saved):
+            # They may differ from the model, as a teacher does from its student.
+            with suppress(FsdError):
+                self._revive(anchors)
+
+    def extra_repr(self) -> str:
+        return f"strengths={self.strengths}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Penalty":
+        """The anchor of a model that holds a penalty gets an empty one."""
+        twin = memo[id(self)] = Penalty()
+        if not is_freezing(memo):
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _revive(self, architectures: list[nn.Module]) -> None:
+        revived = []
+        for number, (file, network) in enumerate(zip(self._saved, architectures, strict=True), 1):
+            title = f"summary {number} of the penalty"
+            revived.append(restore(*parse_archive(file, title), network, title))
+        self._summaries, self._saved = revived + self._summaries, []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `half` call."""
+        for summary in self._summaries:
+            dtype, device = placement(summary.anchor)
+            moved = fn(torch.empty(0, dtype=dtype, device=device))
+            if (moved.dtype, moved.device) != (dtype, device):
+                summary.to(moved.device, moved.dtype)
+        return self
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
