@@ -108,6 +108,10 @@ def test_influence():
 @pytest.mark.parametrize("page", ["README.md", "docs/continual-results.md"])
 def test_continual_accuracies(page):
     for label, cells in rows_of(page, "Single head"):
+        if stored := cells.pop("Stored", None):
+            assert_shows(
+                stored, one("continual_scores", label=label, dataset="permuted-mnist")["nbytes"]
+            )
         for heading, cell in cells.items():
             rows = select("continual_scores", label=label, dataset=BENCHMARKS[heading])
             assert_shows(cell, *rows[["accuracy", "accuracy_std"]].stack().dropna())
