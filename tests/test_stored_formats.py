@@ -10,10 +10,11 @@ import pytest
 from digits import ROOT
 from disks import files_in
 from problems import mlp
+from safetensors.torch import load_file
 from torch import nn
 from zoo import Packed
 
-from fsdbench.estimators import load
+from fsdbench.estimators import Penalty, load
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
@@ -97,3 +98,13 @@ def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
     for name in [*derived, "leaderboard.csv", "claims.csv"]:
         found, expected = (pd.read_csv(at / "tables" / name) for at in (folder, published))
         pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)
+
+
+def test_a_version_1_penalty_with_a_masked_summary_gives_its_value():
+    penalty = Penalty()
+    penalty.load_state_dict(load_file(SUMMARIES.with_name("penalty-v1.safetensors")))
+    penalty(mlp(4, 5, 3))
+    model = copy.deepcopy(penalty.summaries[0].anchor)
+    for parameter in model.parameters():
+        parameter.data += 0.1
+    assert penalty(model).item() == pytest.approx(0.0017306816411792702, rel=1e-9)
