@@ -48,8 +48,8 @@ def rearrangement(inputs: Array, task: int) -> Rearrangement:
 
 
 def _exchange_tokens(inputs: Array, random: np.random.RandomState) -> Rearrangement:
-    """0 stays, since it is usually the padding."""
-    ids = np.setdiff1d(inputs, [0])
+    """0 and −1 stay, since they are usually the padding."""
+    ids = np.setdiff1d(inputs, [0, -1])
     others = ids[_another_order(len(ids), "token ids beside 0", random)]
 
     def exchange(x: Array) -> Array:

@@ -53,6 +53,7 @@ class TaskSequence(ABC):
         shape: Of one input, unless it is a row of `features` numbers.
         multi_head: Whether each task has its own outputs. Its labels still count from 0.
         loss: What the network is trained with.
+        distance: What experiments measure unless the user names another.
         notes: What the user should know of how the data was read.
         source: A hash of the code that made the tasks. The harness fills it in.
     """
@@ -67,6 +68,7 @@ class TaskSequence(ABC):
     shape: tuple[int, ...] | None = None
     multi_head: bool = False
     loss: Loss = "cross-entropy"
+    distance: str = "euclidean"
     notes: tuple[str, ...] = ()
     source: str = ""
 

@@ -66,7 +66,9 @@ class Measurement:
     @property
     def distance_title(self) -> str:
         tempered = f" at temperature {self.temperature:g}" * (self.temperature != 1)
-        return f"{self.distance} distance{tempered}"
+        layer, per = (self.provenance.get(name) for name in ("layer", "per"))
+        where = " per position" * (per == "position") + (f" at {layer}" if layer else "")
+        return f"{self.distance} distance{where}{tempered}"
 
     @property
     def is_scored(self) -> bool:
@@ -181,6 +183,7 @@ def _files_in(folder: Path) -> OwnedFiles:
 
 def _records(result: Measurement) -> list[dict[str, Any]]:
     common = {name: getattr(result, name) for name in ("anchor", "distance", "temperature", "seed")}
+    common |= {name: result.provenance.get(name) for name in ("per", "layer")}
     return [dataclasses.asdict(row) | {"ratio": row.ratio} | common for row in result.rows]
 
 

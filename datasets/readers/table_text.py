@@ -42,10 +42,7 @@ class TableText:
         self.path, self._skip = path, options.skip_rows
         # Spreadsheets' minus sign, the byte-order marks of joined files, and DOS's end of file.
         self._text = text.replace("\u2212", "-").replace("\ufeff", "").replace("\x1a", "")
-        given = {"tab": "\t", r"\t": "\t", "space": SPACE}.get(options.delimiter or "")
-        self.delimiter = given or options.delimiter or self._find_delimiter()
-        if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
-            raise FsdError(f"--delimiter takes one character, tab or space: {self.delimiter!r}.")
+        self.delimiter = named_delimiter(options) or self._find_delimiter()
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows(self.delimiter, strict=True)
@@ -88,6 +85,15 @@ class TableText:
         rows = rows[numeric[len(numeric) // 4] :] if numeric else rows[-1:]
         splits = 2 * sum(len(cells) > 1 for cells in rows) >= len(rows)
         return [cell for cells in rows for cell in cells if splits]
+
+
+def named_delimiter(options: ReadOptions) -> str | None:
+    if not (name := options.delimiter):
+        return None
+    delimiter = {"tab": "\t", r"\t": "\t", "space": SPACE}.get(name, name)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise FsdError(f"--delimiter takes one character, tab or space: {delimiter!r}.")
+    return delimiter
 
 
 def first_rows(rows: Iterable[Row]) -> list[Row]:

@@ -62,16 +62,19 @@ def as_array(path: Path, tensor: Tensor) -> Array:
     return (tensor.float() if is_narrow else tensor).detach().to_dense().numpy()
 
 
+def require_checksums(archive: zipfile.ZipFile) -> None:
+    """torch writes them, unless it is told to leave them zero, but does not read them."""
+    if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+        raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+
+
 def _load(path: Path) -> object:
     with opened(path) as stream, warnings.catch_warnings(action="ignore"):
         start = stream.read(32)
         if start.startswith(b"PK"):
             with zipfile.ZipFile(stream) as archive:
-                members = archive.infolist()
-                require_room(path, [sum(member.file_size for member in members) // 4], 4)
-                # torch writes checksums, unless it is told not to, but does not read them.
-                if any(member.CRC for member in members) and (damaged := archive.testzip()):
-                    raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+                require_room(path, [sum(member.file_size for member in archive.infolist()) // 4], 4)
+                require_checksums(archive)
         stream.seek(0)
         try:
             if is_safetensors(start):

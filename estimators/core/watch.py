@@ -17,7 +17,7 @@ from fsdbench.estimators.core.interface import Estimator
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import Spans, disagree, signature
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.handling import CALLS_BETWEEN_READS, placement, tensors_of
 from fsdbench.estimators.networks.settings import Settings, first_difference, settings_of
 
 ROUNDING = 1e-4
@@ -25,7 +25,6 @@ ROUNDING = 1e-4
 
 # An attribute that has changed this often is a counter or a kept result, and no longer counts.
 _MAX_CHANGES = 8
-_CALLS_BETWEEN_READS = 100
 
 
 @dataclass
@@ -169,7 +168,7 @@ class ValueWatch:
         if not value.is_cpu:
             self._unread = total = total * 0 if self._unread is None else self._unread + total * 0
             self._calls += 1
-            if self._calls % _CALLS_BETWEEN_READS != 1:
+            if self._calls % CALLS_BETWEEN_READS != 1:
                 return
             self._unread = None
         if not math.isfinite(total.tolist()):  # type: ignore[arg-type]

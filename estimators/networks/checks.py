@@ -75,15 +75,15 @@ def require_same_shapes(anchor: Mapping[str, Tensor], model: Mapping[str, Tensor
     """Name the first tensor that the two networks do not have in common."""
     for name, expected in anchor.items():
         if name not in model:
-            raise FsdError(f"The model lacks the anchor's {name!r}.")
+            raise Unsupported(f"The model lacks the anchor's {name!r}.")
         if model[name].shape != expected.shape:
-            raise FsdError(
+            raise Unsupported(
                 f"{name!r} has shape {tuple(model[name].shape)} in the model "
                 f"and {tuple(expected.shape)} in the anchor."
             )
     for name in model:
         if name not in anchor:
-            raise FsdError(f"The anchor lacks the model's {name!r}.")
+            raise Unsupported(f"The anchor lacks the model's {name!r}.")
 
 
 def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None:

@@ -14,6 +14,9 @@ from fsdbench.estimators.networks.modes import evaluating
 
 Network: TypeAlias = Callable[[Tensor], Tensor]
 
+CALLS_BETWEEN_READS = 100
+"""How seldom a check reads values from an accelerator, since that waits for it."""
+
 # Rows per forward pass where a large tensor goes through a network; fewer if they are images.
 CHUNK_ROWS = 1024
 _CHUNK_PIXEL_VALUES = 2**20
@@ -32,6 +35,11 @@ def placement(network: nn.Module) -> tuple[torch.dtype, torch.device]:
     if any(type(module).__module__.startswith("torch.ao.") for module in network.modules()):
         return torch.float32, torch.device("cpu")  # Its quantized weights are packed away.
     raise FsdError("The network has no floating-point parameters.")
+
+
+def version_of(tensor: Tensor) -> int:
+    """torch's count of changes in place. It keeps none under inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def tensors_of(network: nn.Module) -> dict[str, Tensor]:

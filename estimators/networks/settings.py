@@ -8,6 +8,8 @@ from typing import TypeAlias
 
 from torch import Tensor, nn
 
+from fsdbench.estimators.networks.handling import version_of
+
 Settings: TypeAlias = dict[tuple[str, str], object]
 """By the module's name and the attribute's. The module's class stands under ""."""
 
@@ -32,7 +34,7 @@ def settings_of(network: nn.Module) -> Settings:
 def _token(value: object) -> object:
     """Changes when the value does, and does not keep it alive."""
     if isinstance(value, Tensor):
-        return id(value), value.is_inference() or value._version
+        return id(value), version_of(value)
     if isinstance(value, list | tuple | set | dict) and len(value) <= _MAX_ITEMS:
         items = value.values() if isinstance(value, Mapping) else value
         return tuple(item if type(item) in _PLAIN else id(item) for item in items)

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.networks.handling import tensors_of
+from fsdbench.estimators.networks.handling import CALLS_BETWEEN_READS, tensors_of, version_of
 from fsdbench.estimators.networks.modes import MAX_STATISTIC
 
 _WATCHED_VALUES = 64
-_CALLS_BETWEEN_READS = 100
 
 
 def shareable(network: nn.Module) -> list[str]:
@@ -32,22 +31,20 @@ class Shared:
 
     def __init__(self, anchor: nn.Module, names: Iterable[str]) -> None:
         tensors = tensors_of(anchor)
-        self._marks = {name: (t := tensors[name], _version(t), _some(t).clone()) for name in names}
+        self._marks = {
+            name: (t := tensors[name], version_of(t), _some(t).clone()) for name in names
+        }
         self._calls = 0
 
     def require_unchanged(self, thorough: bool = False) -> None:
-        reads, self._calls = thorough or self._calls % _CALLS_BETWEEN_READS == 0, self._calls + 1
+        reads, self._calls = thorough or self._calls % CALLS_BETWEEN_READS == 0, self._calls + 1
         for name, (tensor, version, values) in self._marks.items():
             is_read = reads or tensor.is_cpu
-            if _version(tensor) != version or (is_read and not _some(tensor).equal(values)):
+            if version_of(tensor) != version or (is_read and not _some(tensor).equal(values)):
                 raise FsdError(
                     f"{name!r} has changed, and the summary shares it with the model, so its "
                     "anchor is lost. Fit it again, or without share_frozen."
                 )
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _some(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import typer
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli import scale_flags
-from fsdbench.harness.cli.data_flags import with_reading_flags
+from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
 from fsdbench.harness.cli.drift import drift
 from fsdbench.harness.cli.measure import measure
 from fsdbench.harness.cli.regressions import baseline, compare
@@ -69,7 +69,7 @@ def run(
     seeds: Annotated[str | None, typer.Option(help="A list such as 20,21, not a count.")] = None,
     distance: Annotated[
         str | None,
-        typer.Option(help="Such as euclidean or kl. Default: euclidean; tuned in continual."),
+        typer.Option(help="Default: euclidean; kl for text; tuned in continual."),
     ] = None,
     jobs: scale_flags.Jobs = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -78,8 +78,13 @@ def run(
         str | None, typer.Option(help="A registered network in place of the data set's.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:FACTORY", help="Your network.")
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FACTORY", help="Your network. Or a pretrained model's folder or name."
+        ),
     ] = None,
+    max_length: MaxLength = None,
+    trust_remote_code: TrustRemoteCode = False,
     float64: Annotated[bool, typer.Option("--float64", help="Run it in double precision.")] = False,
     anchor: Annotated[
         str | None, typer.Option(metavar="CKPT", help="Weights for task 1. Default: train them.")
@@ -92,7 +97,7 @@ def run(
     ] = False,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Your task 1: .npz, .npy, a table, IDX or images."),
+        typer.Option(metavar="FILE", help="Your task 1: arrays, a table, images or text."),
     ] = None,
     later: Annotated[
         list[Path] | None,
@@ -155,6 +160,8 @@ def run(
         anchor=anchor,
         key=key,
         unpickle=unpickle,
+        max_length=max_length,
+        trust_remote_code=trust_remote_code,
     )
     plugins = selection.load_plugins(plugin or ())
     _warn(*plugins.warnings, *plugins.failures)

@@ -10,6 +10,13 @@ import typer
 
 from fsdbench.estimators import FsdError
 
+MaxLength = Annotated[
+    int | None, typer.Option(min=2, help="Tokens in an example of text. Default: 512; in run, 64.")
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run code that a model brings with it.")
+]
+
 
 class _Flag(NamedTuple):
     metavar: str

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness.cli.data_flags import with_reading_flags
+from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
 from fsdbench.harness.cli.output import parse_key, printing_to_stderr, say
 from fsdbench.reports.render.text import printable
 
@@ -45,9 +45,7 @@ def drift(
         str | None, typer.Option(metavar="KEY", help="Picks from a dict or tuple output.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The most rows in a pass.")] = None,
-    max_length: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in an example. Default: up to 512.")
-    ] = None,
+    max_length: MaxLength = None,
     worst: Annotated[int, typer.Option(min=0, help="How many of the worst inputs to show.")] = 5,
     dtype: Annotated[
         str | None, typer.Option(help="Such as float32, for both. Default: each as it was saved.")
@@ -57,9 +55,7 @@ def drift(
     unpickle: Annotated[
         bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
     ] = False,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run code that a model brings with it.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     *,
     reading: "ReadOptions",
 ) -> None:
@@ -68,6 +64,7 @@ def drift(
 
     from fsdbench.harness.cli.selection import parse_device
     from fsdbench.harness.measure.drifts import Comparison
+    from fsdbench.harness.measure.examples import Source
     from fsdbench.harness.measure.pairs import Pairs
     from fsdbench.harness.models.factories import ModelFactory
     from fsdbench.harness.models.pretrained import load_pretrained
@@ -95,10 +92,11 @@ def drift(
         }
         options |= {"class_axis": class_axis, "batch_size": batch_size}
         options |= {"output_key": parse_key(output_key)}
-        limits = max_length, worst, trust_remote_code
-        found = Comparison((anchor, other), (first, second), data, reading, options, *limits).run(
-            say
-        )
+        source = Source(data, reading, max_length=max_length, trust_remote_code=trust_remote_code)
+        examples = source.read(first, [] if model else [anchor, other])
+        for note in examples.notes:
+            say(note)
+        found = Comparison((anchor, other), (first, second), examples, options, worst).run()
     print(json.dumps(found, indent=1) if as_json else "\n".join(map(printable, _lines(found))))
 
 

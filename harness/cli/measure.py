@@ -8,7 +8,7 @@ import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
-from fsdbench.harness.cli.data_flags import with_reading_flags
+from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
 from fsdbench.harness.cli.output import parse_key, printing_to_stderr, say
 
 if TYPE_CHECKING:
@@ -17,18 +17,21 @@ if TYPE_CHECKING:
 
 @with_reading_flags
 def measure(
-    model: Annotated[
-        str, typer.Option(metavar="FILE.py:FACTORY", help="A class or function for the network.")
+    anchor: Annotated[
+        str, typer.Option(metavar="CKPT", help="The weights or pretrained model to measure from.")
     ],
-    anchor: Annotated[str, typer.Option(metavar="CKPT", help="The weights to measure from.")],
     other: Annotated[
         list[str], typer.Option(metavar="CKPT...", help="The weights to measure to. Repeatable.")
     ],
     data: Annotated[
-        Path, typer.Option(metavar="FILE", help=".npz, .npy, a table, IDX or an image folder.")
+        Path, typer.Option(metavar="FILE", help="Arrays, a table, an image folder or text.")
     ],
     # An option takes one value, so the rest of `--other a b c` arrives as arguments.
     more: Annotated[list[str] | None, typer.Argument(metavar="CKPT", hidden=True)] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FACTORY", help="The code. Pretrained models need none."),
+    ] = None,
     estimators: Annotated[
         str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
     ] = None,
@@ -40,13 +43,22 @@ def measure(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
     ] = None,
-    distance: Annotated[str, typer.Option(help="Such as euclidean or kl.")] = "euclidean",
+    distance: Annotated[
+        str | None, typer.Option(help="Default: kl for the logits of a text model, else euclidean.")
+    ] = None,
+    per: Annotated[
+        str | None, typer.Option(help="example or position. Default: position for text.")
+    ] = None,
+    layer: Annotated[str | None, typer.Option(help="Compare this submodule's output.")] = None,
     temperature: Annotated[float, typer.Option(help="For a distance of logits.")] = 1.0,
     output_key: Annotated[
         str | None,
         typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, help="Draws, for estimators that sample.")] = 4000,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=1, help="Draws, for estimators that sample. Default: 4000; 64 of text."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     float64: Annotated[bool, typer.Option("--float64", help="Run in double precision.")] = False,
@@ -57,18 +69,22 @@ def measure(
         bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
     ] = False,
     split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
+    max_length: MaxLength = None,
+    trust_remote_code: TrustRemoteCode = False,
     *,
     reading: "ReadOptions",
 ) -> None:
     """Compare every estimator with the true FSD between your checkpoints."""
-    from fsdbench.estimators.distances import Distance
     from fsdbench.harness.cli import selection
     from fsdbench.harness.measure.estimates import Request, run_measurement
+    from fsdbench.harness.measure.examples import Source
     from fsdbench.harness.models.factories import ModelFactory
     from fsdbench.reports import measurements
 
     if split not in ("train", "test"):
         raise FsdError.unknown("split", split, ["train", "test"])
+    if model is None and (key is not None or unpickle):
+        raise FsdError("--key and --unpickle are for plain checkpoints, which need --model.")
     if out is not None:
         require_writable(out / measurements.FILES[0])
         inputs = [Path(name).expanduser() for name in (data, reading.labels) if name]
@@ -79,14 +95,15 @@ def measure(
             say(message)
         request = Request(
             methods=selection.choose_methods(estimators, plugins),
-            distance=Distance(distance, temperature),
+            distance=distance,
+            temperature=temperature,
+            per=per,
+            layer=layer,
             device=selection.parse_device(device),
-            factory=ModelFactory.parse(model),
+            factory=None if model is None else ModelFactory.parse(model),
             anchor=anchor,
             others=_expand([*other, *(more or ())]),
-            data=data,
-            reading=reading,
-            split=split,
+            source=Source(data, reading, split, max_length, trust_remote_code),
             output_key=parse_key(output_key),
             samples=samples,
             seed=seed,

@@ -36,6 +36,9 @@ class Costs(Experiment):
     """Rows per call, for estimators that sample or store examples."""
     fit_repeats: int
     call_repeats: int
+    calls: int | None = None
+    """In a timed block, for a large network. A call then repeats one draw, and is charged its
+    share of the time that a draw takes. None: whole cycles of the sample pool."""
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         anchor, machine = request.anchor(seed), processor(request.device)
@@ -70,7 +73,11 @@ class Metering(Job):
 
     def cost(self) -> Cost:
         fits = (2 + self.settings.fit_repeats) * self.method.fit_cost(self.anchor.size(1))
-        calls = 100 * (3 + self.settings.call_repeats) * self.method.call_cost()
+        calls = (
+            (self.settings.calls or 100)
+            * (3 + self.settings.call_repeats)
+            * self.method.call_cost()
+        )
         return self.anchor.cost_of(fits + calls)
 
     def run(self, *needed: Result) -> Result:
@@ -96,12 +103,14 @@ class Metering(Job):
             trained = [p for p in network.parameters() if p.requires_grad]
             torch.autograd.grad(value, trained, allow_unused=True)
 
+        draw = None if settings.calls is None else 0
+
         def value() -> None:
             with torch.no_grad():
-                summary(model)
+                summary(model, draw=draw)
 
         def gradient() -> None:
-            differentiate(summary(model), model)
+            differentiate(summary(model, draw=draw), model)
 
         def plain() -> None:
             differentiate(evaluated(batch).square().sum(), evaluated)
@@ -110,14 +119,17 @@ class Metering(Job):
         with Meter(device) as fitting:
             summary = fit()
         summary.context_for(model, 0)  # The check of a new model is no part of a call.
-        cached, calls = summary.working_nbytes, _whole_cycles(summary)
+        cached, calls = summary.working_nbytes, settings.calls or _whole_cycles(summary)
+        drawing = 0.0 if draw is None else _drawing_seconds(summary, device)
         gradients, values = (_metered(work, calls, device) for work in (gradient, value))
         plain()
         seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
-        (reference,) = best_seconds([plain], _MIN_CALLS, settings.call_repeats, device)
-        rounds = block_seconds([value, plain, gradient], _CALLS_A_ROUND, _ROUNDS, device)
+        plain_calls, few = settings.calls or _MIN_CALLS, settings.calls or _CALLS_A_ROUND
+        (reference,) = best_seconds([plain], plain_calls, settings.call_repeats, device)
+        count = _ROUNDS if draw is None else settings.call_repeats
+        rounds = block_seconds([value, plain, gradient], few, count, device)
         fits = [
-            (*best_seconds([fit], 1, 1, device), *best_seconds([plain], _CALLS_A_ROUND, 3, device))
+            (*best_seconds([fit], 1, 1, device), *best_seconds([plain], few, 3, device))
             for _ in range(settings.fit_repeats)
         ]
         with torch.no_grad():
@@ -141,8 +153,8 @@ class Metering(Job):
             "value_flops": round(values.flops / calls),
             "gradient_flops": round(gradients.flops / calls),
             "fit_seconds": min(taken for taken, _ in fits),
-            "value_seconds": seconds[0],
-            "gradient_seconds": seconds[1],
+            "value_seconds": seconds[0] + drawing,
+            "gradient_seconds": seconds[1] + drawing,
             "reference_seconds": reference,
             "threads": torch.get_num_threads(),
             "processor": processor(device),
@@ -161,6 +173,15 @@ def _whole_cycles(summary: Summary) -> int:
     """Calls to a block, so that each block pays for its share of pool refills."""
     cycle = summary.estimator.cycle if isinstance(summary.estimator, SampledEstimator) else 1
     return cycle * -(-_MIN_CALLS // cycle)
+
+
+def _drawing_seconds(summary: Summary, device: str) -> float:
+    """A call's share of one draw, which this leaves in the pool."""
+    if not isinstance(estimator := summary.estimator, SampledEstimator):
+        return 0.0
+    context = summary.context_for(summary.anchor, 0)
+    fill = partial(estimator.probe, summary.state, summary.anchor, context)
+    return best_seconds([fill], 1, 1, device)[0] / estimator.reuse
 
 
 def _metered(work: Callable[[], None], calls: int, device: str) -> Meter:

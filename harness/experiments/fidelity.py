@@ -14,8 +14,9 @@ from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor, Truth
+from fsdbench.harness.training.anchors import Anchor, distinct_state
 from fsdbench.harness.training.loop import train
+from fsdbench.harness.training.truth import Truth
 
 
 @register_experiment("fidelity")
@@ -96,7 +97,7 @@ class FinetuneRun(Job):
                 {"task": self.task, "lr": self.lr, "steps": step, "true_fsd": true_fsd}
             )
             result.tensors.update(
-                {f"{step}/{name}": tensor.clone() for name, tensor in model.state_dict().items()}
+                {f"{step}/{name}": tensor.clone() for name, tensor in distinct_state(model).items()}
             )
         return result
 

@@ -18,9 +18,10 @@ from fsdbench.harness.engine.jobs import Job, Result, Row
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor, Truth
+from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training, accuracy, train
 from fsdbench.harness.training.losses import score_name
+from fsdbench.harness.training.truth import Truth
 
 NO_PENALTY = Method("none", {}, keeps_examples=False)
 

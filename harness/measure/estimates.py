@@ -7,14 +7,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.datasets.readers.files import UserData, read_data
-from fsdbench.datasets.readers.inputs import dims
-from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
@@ -26,30 +23,35 @@ from fsdbench.estimators.inputs.selection import Key, Selection, pick
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.handling import contents, placement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.harness.measure.pairs import Pairs
+from fsdbench.harness.measure.examples import Examples, Source
+from fsdbench.harness.measure.pairs import Pairs, PretrainedPairs
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.shapes import has_embedding, outputs_of, shape_for
+from fsdbench.harness.models.shapes import outputs_of
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.measurements import Measurement, Row
 
 Say = Callable[[str], None]
-Examples = tuple[Tensor, Tensor | None]
+AnyPairs = Pairs | PretrainedPairs
 
 _TRIAL_ROWS = 8
+_SAMPLES = {"example": 4000, "position": 64}
 
 
 @dataclass(frozen=True)
 class Request:
-    factory: ModelFactory
+    factory: ModelFactory | None
+    """None: the anchor and the others are pretrained models."""
     anchor: str
     others: Sequence[str]
-    data: Path
-    reading: ReadOptions
-    split: str
+    source: Source
     methods: Sequence[Method]
-    distance: Distance
+    distance: str | None
+    """It, `per` and `samples` follow from the kind of data if they are None."""
+    temperature: float
+    per: str | None
+    layer: str | None
     output_key: Key | None
-    samples: int
+    samples: int | None
     seed: int
     device: str
     float64: bool
@@ -66,83 +68,84 @@ def run_measurement(request: Request, say: Say) -> Measurement:
         for remark in remarks:
             say(remark)
 
-    pairs = Pairs(
-        request.factory,
-        request.anchor,
-        request.others,
-        device=request.device,
-        float64=request.float64,
-        key=request.key,
-        unpickle=request.unpickle,
-    )
+    pairs = _pairs(request)
     note(*pairs.notes)
-    dtype, _ = placement(pairs.anchor)
-    data = read_data(
-        request.data,
-        float64=dtype == torch.float64,
-        has_embedding=has_embedding(pairs.anchor),
-        **vars(request.reading),
-    )
-    note(*data.notes)
-    inputs, labels = _split(request, data)
+    source, factory = request.source, request.factory
     with full_precision():
-        inputs, remarks = shape_for(
-            pairs.anchor,
-            inputs,
-            fixed=bool(request.reading.shape),
-            moved_channels=data.moved_channels,
-        )
-        note(*remarks)
-        _check_outputs(request, pairs, inputs[:_TRIAL_ROWS])
-        part = f" of the {request.split} split" * (data.test_inputs is not None)
-        note(f"Measuring on {len(inputs):,} examples{part}, of shape {dims(inputs.shape[1:])}.")
-        truths = {name: _truth(request, pairs, name, inputs) for name in request.others}
+        examples = source.read(pairs.anchor, [] if factory else [request.anchor, *request.others])
+        note(*examples.notes)
+        usual = examples.distance if request.layer is None else "euclidean"
+        distance = Distance(request.distance or usual, request.temperature)
+        choices: dict[str, Any] = {
+            "distance": distance.name,
+            "temperature": distance.temperature,
+            "output_key": request.output_key,
+            "per": request.per or examples.per,
+            "layer": request.layer,
+        }
+        if factory is not None and request.layer is None:
+            _check_outputs(request, pairs, distance, examples.data[0][:_TRIAL_ROWS])
+        note(f"Measuring on {examples.description}.")
+        truths = {name: _truth(pairs, name, examples, choices) for name in request.others}
         rows = []
         for number, method in enumerate(request.methods, 1):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
-                found = _estimates(request, pairs, method, (inputs, labels), truths, say)
+                found = _estimates(request, pairs, method, examples, choices, truths, say)
             cautions = (str(w.message) for w in caught if issubclass(w.category, UserWarning))
             note(*(f"{method.label}: {caution}" for caution in dict.fromkeys(cautions)))
             outcomes = dict.fromkeys(f"{r.status}. {r.message}".removesuffix(". ") for r in found)
             say(f"[{number}/{len(request.methods)}] {method.label}: {'; '.join(outcomes)}")
             rows += found
     return Measurement(
-        model=request.factory.name,
+        model=factory.name if factory else type(pairs.anchor).__name__,
         anchor=request.anchor,
-        data=str(request.data),
-        examples=len(inputs),
-        distance=request.distance.name,
-        temperature=request.distance.temperature,
+        data=str(source.path),
+        examples=len(examples.order),
+        distance=distance.name,
+        temperature=distance.temperature,
         seed=request.seed,
         rows=rows,
         notes=notes,
         provenance={
-            "model_source": request.factory.source,
-            "data_fingerprint": data.fingerprint,
-            "reading": dataclasses.asdict(request.reading) | {"split": request.split},
+            "model_source": factory and factory.source,
+            "data_fingerprint": examples.fingerprint,
+            "reading": dataclasses.asdict(source.reading)
+            | {"split": source.split, "max_length": source.max_length},
             "key": request.key,
             "output_key": request.output_key,
-            "dtype": str(dtype),
+            "per": choices["per"],
+            "layer": request.layer,
+            "dtype": str(placement(pairs.anchor)[0]),
             "device": request.device,
             "versions": {name: version(name) for name in ("fsdbench", "torch", "numpy")},
         },
     )
 
 
-def _split(request: Request, data: UserData) -> Examples:
-    if request.split == "train":
-        return data.inputs, data.labels
-    if data.test_inputs is None:
-        raise FsdError(f"{request.data} has no test split.")
-    return data.test_inputs, data.test_labels
+def _pairs(request: Request) -> AnyPairs:
+    anchor, others, device, float64 = (
+        request.anchor,
+        request.others,
+        request.device,
+        request.float64,
+    )
+    if request.factory is None:
+        trusts = request.source.trust_remote_code
+        return PretrainedPairs(
+            anchor, others, device=device, float64=float64, trust_remote_code=trusts
+        )
+    key, unpickle = request.key, request.unpickle
+    return Pairs(
+        request.factory, anchor, others, device=device, float64=float64, key=key, unpickle=unpickle
+    )
 
 
-def _check_outputs(request: Request, pairs: Pairs, inputs: Tensor) -> None:
+def _check_outputs(request: Request, pairs: AnyPairs, distance: Distance, inputs: Tensor) -> None:
     """Find the faults of the model and of `--output-key` before any estimator runs."""
     dtype, device = placement(pairs.anchor)
     inputs = two_or_more(next(iter(Batches(inputs, dtype, device)))[0])
-    request.distance.require_logits(_outputs(pairs.anchor, inputs, request.output_key))
+    distance.require_logits(_outputs(pairs.anchor, inputs, request.output_key))
     view = Selection(output_key=request.output_key).view
     with private_randomness(0, device), evaluating(pairs.anchor, device):
         require_deterministic(
@@ -167,32 +170,26 @@ def _outputs(network: nn.Module, inputs: Tensor, key: Key | None) -> Tensor:
     return outputs
 
 
-def _truth(request: Request, pairs: Pairs, name: str, inputs: Tensor) -> float:
-    model, distance = pairs.other(name), request.distance
+def _truth(pairs: AnyPairs, name: str, examples: Examples, choices: dict[str, Any]) -> float:
+    model = pairs.other(name)
     try:
-        return true_fsd(
-            pairs.anchor,
-            model,
-            inputs,
-            distance=distance.name,
-            temperature=distance.temperature,
-            output_key=request.output_key,
-        )
+        return true_fsd(pairs.anchor, model, examples.data, **choices)
     except Exception as error:
         raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
 
 
 def _estimates(
     request: Request,
-    pairs: Pairs,
+    pairs: AnyPairs,
     method: Method,
     examples: Examples,
+    choices: dict[str, Any],
     truths: dict[str, float],
     say: Say,
 ) -> list[Row]:
     # `samples=None` already means every stored example.
     if method.options.get("samples") is not None:
-        method = method.with_samples(request.samples)
+        method = method.with_samples(request.samples or _SAMPLES[examples.per])
     rows = [
         Row(name, method.name, method.label, format_options(method.options), truth)
         for name, truth in truths.items()
@@ -210,11 +207,9 @@ def _estimates(
         summary = fit(
             create(method.name, **method.options),
             pairs.anchor,
-            examples,
-            distance=request.distance.name,
-            temperature=request.distance.temperature,
+            examples.data,
             seed=request.seed,
-            output_key=request.output_key,
+            **choices,
         )
     except (Exception, SystemExit) as error:
         return [stopped(row, error) for row in rows]

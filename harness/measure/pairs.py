@@ -8,10 +8,12 @@ from torch import nn
 
 from fsdbench.datasets.readers.reading import listed
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.networks.handling import placement
 from fsdbench.harness.models.checkpoints import load_checkpoint, split_key
 from fsdbench.harness.models.factories import ModelFactory
+from fsdbench.harness.models.pretrained import load_pretrained, merged
 
 
 class Pairs:
@@ -66,10 +68,60 @@ class Pairs:
         stamp = (status.st_mtime_ns, status.st_size)
         if self._stamps.setdefault(name, stamp) != stamp:
             raise FsdError(f"{name} changed during the measurement. Measure a copy of it.")
-        for key, parameter in network.named_parameters():
-            if not parameter.isfinite().all():
-                raise FsdError(f"{name} holds NaN or infinity in {key!r}. Did training diverge?")
+        _require_finite(network, name)
         return notes
+
+
+class PretrainedPairs:
+    """The same for models that bring their own code, and so need not have one architecture.
+
+    Estimators that read weights need them under the anchor's names and in its dtype. So adapters
+    are merged, after 16-bit weights have been widened.
+    """
+
+    def __init__(
+        self,
+        anchor: str,
+        others: Sequence[str],
+        *,
+        device: str,
+        float64: bool,
+        trust_remote_code: bool,
+    ) -> None:
+        self._device, self._trusts = device, trust_remote_code
+        self._dtype = torch.float64 if float64 else torch.float32
+        self._held: dict[str, nn.Module] = {}
+        self._contents: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.anchor = self._load(anchor)
+        for name in others:
+            self.other(name)
+
+    def other(self, name: str) -> nn.Module:
+        if name not in self._held:
+            self._held.clear()
+            self._held[name] = self._load(name)
+        return self._held[name]
+
+    def forget(self) -> None:
+        self._held.clear()
+
+    def _load(self, name: str) -> nn.Module:
+        network = load_pretrained(name, self._trusts)
+        if name not in self._contents and (saved := placement(network)[0]).itemsize < 4:
+            self.notes.append(f"{name}: Its {saved} weights are run in {self._dtype}.")
+        network = merged(network.to(self._dtype))
+        content = checksum(network.state_dict())
+        if self._contents.setdefault(name, content) != content:
+            raise FsdError(f"{name} changed during the measurement. Measure a copy of it.")
+        _require_finite(network, name)
+        return network.to(self._device)
+
+
+def _require_finite(network: nn.Module, name: str) -> None:
+    for key, parameter in network.named_parameters():
+        if not parameter.isfinite().all():
+            raise FsdError(f"{name} holds NaN or infinity in {key!r}. Did training diverge?")
 
 
 def _build(factory: ModelFactory, seed: int, float64: bool) -> nn.Module:

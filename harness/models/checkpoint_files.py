@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fsdbench.datasets.readers.tensors import LEGACY_MAGIC, is_safetensors
+from fsdbench.datasets.readers.tensors import LEGACY_MAGIC, is_safetensors, require_checksums
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 
@@ -97,15 +97,12 @@ def _require_size(path: Path, nbytes: int) -> None:
 
 
 def _require_intact(path: Path) -> None:
-    """torch writes checksums but does not read them, so damaged weights would load."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         _require_size(path, sum(member.file_size for member in members))
         if not any(member.filename.endswith("/data.pkl") for member in members):
             raise FsdError(f"{path} is a zip archive, but not a checkpoint. {_ADVICE}")
-        # torch can be told to write no checksums, and then leaves them zero.
-        if any(member.CRC for member in members) and (damaged := archive.testzip()):
-            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+        require_checksums(archive)
 
 
 def _require_whole_pickles(path: Path, start: bytes) -> None:

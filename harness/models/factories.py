@@ -19,6 +19,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.networks.wrappers import unwrapped
 from fsdbench.harness.identity.code import Code
 
 
@@ -102,11 +103,9 @@ class ModelFactory:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """The same function without DataParallel and torch.compile, which estimators cannot enter."""
-    # By name, because the compiler is slow to import.
-    compiled = type(module).__name__ == "OptimizedModule"
-    if compiled or type(module) is nn.DataParallel:
-        return _unwrapped(module.get_submodule("_orig_mod" if compiled else "module"))
+    """The same function with no wrapper at any depth, since estimators cannot enter them."""
+    if type(module := unwrapped(module)) is nn.DataParallel:
+        return _unwrapped(module.module)
     for name, child in list(module._modules.items()):
         if child is not None and (inner := _unwrapped(child)) is not child:
             setattr(module, name, inner)

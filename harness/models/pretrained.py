@@ -1,8 +1,9 @@
 """Models from `save_pretrained` folders, adapters, the Hugging Face hub and timm."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,61 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
             return loader.from_pretrained(name, trust_remote_code=trust_remote_code)
         base = _base_of(name)
     return load_tokenizer(base, trust_remote_code) if base else None
+
+
+def load_shared_tokenizer(names: Sequence[str], trust_remote_code: bool = False) -> Any:
+    """The first model's that has one. The others must give its tokens the same numbers."""
+    loaded = ((name, load_tokenizer(name, trust_remote_code)) for name in names)
+    found = {name: tokenizer for name, tokenizer in loaded if tokenizer is not None}
+    if not found:
+        return None
+    (first, shared), *others = found.items()
+    for name, tokenizer in others:
+        theirs = tokenizer.get_vocab()
+        if any(theirs.get(token, number) != number for token, number in shared.get_vocab().items()):
+            raise FsdError(f"The tokenizers of {first} and {name} number their tokens differently.")
+    return shared
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """How a model's training images were prepared. The fields are those of `ReadOptions`."""
+
+    resize: Sequence[int]
+    crop: Sequence[int]
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def image_settings(name: str, network: nn.Module) -> ImageSettings | None:
+    """From timm's configuration, or from the file of transformers' image processor."""
+    if config := getattr(network, "pretrained_cfg", None):
+        side = config["input_size"][-1]
+        return ImageSettings(
+            [int(side / config["crop_pct"])], [side], config["mean"], config["std"]
+        )
+    with _loading(name):
+        if not _file(name, "preprocessor_config.json"):
+            return image_settings(base, network) if (base := _base_of(name)) else None
+        found = _library("transformers").AutoImageProcessor.from_pretrained(name).to_dict()
+    resize = _sides(found["size"]) if found.get("do_resize") else []
+    crop = _sides(found["crop_size"]) if found.get("do_center_crop") else []
+    if len(resize) == 1 and not crop:  # Images in one batch need one size.
+        resize, crop = [int(resize[0] / (found.get("crop_pct") or 1))], resize
+    if not found.get("do_normalize"):
+        return ImageSettings(resize, crop, (), ())
+    return ImageSettings(resize, crop, found["image_mean"], found["image_std"])
+
+
+def merged(network: Any) -> nn.Module:
+    """With any adapter added into the weights, which then have the base model's names."""
+    can_merge = hasattr(network, "peft_config") and hasattr(network, "merge_and_unload")
+    whole: nn.Module = network.merge_and_unload().requires_grad_() if can_merge else network
+    return whole
+
+
+def _sides(size: dict[str, int]) -> list[int]:
+    return [size["shortest_edge"]] if size.get("shortest_edge") else [size["height"], size["width"]]
 
 
 def _from_transformers(name: str, trust_remote_code: bool) -> nn.Module:

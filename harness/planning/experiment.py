@@ -58,6 +58,8 @@ class Entry:
     distance: str | None = None
     """These two are the request's, unless they are set."""
     further_tables: tuple[str, ...] = ()
+    replaces: tuple[Method, ...] = ()
+    """The method with other options, whose rows are outdated by these."""
 
 
 @dataclass(frozen=True)

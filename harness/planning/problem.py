@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import DATASETS, Task, TaskSequence, load_dataset
 from fsdbench.datasets.builtin.downloads import NotDownloaded
 from fsdbench.datasets.given import GivenTasks, given_tasks
-from fsdbench.datasets.readers.files import UserData, read_data
+from fsdbench.datasets.readers.files import UserData
 from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
@@ -29,11 +29,19 @@ from fsdbench.harness.identity.code import Code
 from fsdbench.harness.identity.names import Names
 from fsdbench.harness.models.checkpoints import load_checkpoint
 from fsdbench.harness.models.factories import ModelFactory
+from fsdbench.harness.models.images import read_prepared
+from fsdbench.harness.models.plain import PretrainedFactory
+from fsdbench.harness.models.pretrained import ImageSettings, image_settings, load_tokenizer
+from fsdbench.harness.models.sequences import takes_tokens
 from fsdbench.harness.models.shapes import has_embedding, shape_for
+from fsdbench.harness.planning.text_tasks import text_tasks
 from fsdbench.harness.training.anchors import Weights
 
 USERS_DATA = "own"
 """Stands for all data from files and plugins, in a profile's overrides."""
+
+PRETRAINED = "pretrained"
+"""The same for the user's pretrained model, on any data."""
 
 _MAX_NAME_CHARACTERS = 32
 
@@ -54,6 +62,8 @@ class Choice:
     anchor: str | None = None
     key: str | None = None
     unpickle: bool = False
+    max_length: int | None = None
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         given = {name for name, value in vars(self).items() if value not in (None, False, ())}
@@ -63,11 +73,18 @@ class Choice:
                 raise FsdError(f"Give {' or '.join(map(_flag, pair.split()))}, not both.")
         needs = dict.fromkeys(["later", "loss", *vars(self.reading)], "data")
         needs |= {"float64": "model", "key": "anchor", "unpickle": "anchor"}
+        needs |= {"max_length": "data", "trust_remote_code": "model"}
         for name, needed in needs.items():
             if name in given and needed not in given:
                 raise FsdError(f"{_flag(name)} has no effect without {_flag(needed)}.")
         if "data" in given and not given & {"model", "network"}:
             raise FsdError("--data needs a network: --model FILE.py:FACTORY, or --network NAME.")
+        if self.is_pretrained and self.anchor is not None:
+            raise FsdError("A pretrained --model is its own anchor. Leave out --anchor.")
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model is not None and not re.search(r"\.py(:|$)", self.model)
 
     @property
     def is_left_to_the_profile(self) -> bool:
@@ -113,8 +130,16 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
     names that are in use.
     """
     notes: list[str] = []
-    sample, architecture, data_code = None, None, Code()
-    if choice.model is not None:
+    sample, architecture, pretrained, data_code = None, None, None, Code()
+    if choice.model is not None and choice.is_pretrained:
+        dtype = torch.float64 if choice.float64 else torch.float32
+        pretrained = PretrainedFactory.of(choice.model, choice.trust_remote_code, dtype)
+        architecture, sample = (
+            Architecture(pretrained.name, pretrained.code, pretrained),
+            pretrained(),
+        )
+        notes.append(f"The anchor is {choice.model}, in {dtype}, for every seed.")
+    elif choice.model is not None:
         build = _from_factory(ModelFactory.parse(choice.model), choice, notes)
         hashes = (
             digest([part, str(build.dtype)]) for part in dataclasses.astuple(build.factory.code)
@@ -124,9 +149,15 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
             sample = build()
     elif choice.network is not None:
         architecture = Architecture.named(choice.network)
-    if choice.data is not None:
+    if pretrained is not None and takes_tokens(pretrained.original):
+        data, kind = _from_texts(choice, pretrained), USERS_DATA
+    elif choice.max_length is not None:
+        raise FsdError("--max-length applies only to a pretrained model that takes text.")
+    elif choice.data is not None:
         assert architecture is not None
-        data, kind = _from_files(choice.data, choice, architecture.name, sample, notes), USERS_DATA
+        images = image_settings(pretrained.source, pretrained.original) if pretrained else None
+        data = _from_files(choice.data, choice, architecture.name, sample, images, notes)
+        kind = USERS_DATA
     else:
         data, kind = _from_catalog(dataset, choice.data_dir, notes), dataset
         if not is_built_in(DATASETS[dataset]):
@@ -138,6 +169,8 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
         if choice.anchor is None
         else _weights(choice.anchor, choice, architecture, data, notes)
     )
+    if pretrained is not None:
+        weights, kind = Weights(pretrained.code.key, {}), PRETRAINED
     built_in = kind != USERS_DATA and architecture.name == data.network and weights is None
     name = (
         data.name if built_in else _name(data, data_code, architecture, weights, names or Names())
@@ -175,19 +208,37 @@ def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSeq
     return data
 
 
+def _from_texts(choice: Choice, model: PretrainedFactory) -> TaskSequence:
+    if choice.data is None:
+        raise FsdError(f"{model.name} takes text. Name a file of it with --data.")
+    if choice.loss not in (None, "cross-entropy"):
+        raise FsdError("A model of text is trained with cross-entropy. Leave out --loss.")
+    tokenizer = load_tokenizer(model.source, model.trust_remote_code)
+    paths = [path.expanduser() for path in (choice.data, *choice.later)]
+    return text_tasks(
+        paths, choice.reading, model.name, model.original, tokenizer, choice.max_length
+    )
+
+
 def _from_files(
-    first: Path, choice: Choice, network: str, sample: nn.Module | None, notes: list[str]
+    first: Path,
+    choice: Choice,
+    network: str,
+    sample: nn.Module | None,
+    images: ImageSettings | None,
+    notes: list[str],
 ) -> TaskSequence:
     """`sample` is the user's model. A registered network is made to fit the data instead."""
     paths = [first, *choice.later]
     like, tasks = None, []
     for path in paths:
-        read = read_data(
-            path,
+        read = read_prepared(
+            path.expanduser(),
+            choice.reading,
+            images,
             float64=sample is not None and placement(sample)[0] == torch.float64,
             has_embedding=sample is not None and has_embedding(sample),
             like=like,
-            **vars(choice.reading),
         )
         like = like or read
         tasks.append(_task(path, read, choice.reading, sample, notes))

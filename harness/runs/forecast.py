@@ -13,7 +13,7 @@ from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import STEP_ROWS
 from fsdbench.harness.engine.jobs import Job
 from fsdbench.harness.engine.meters import best_seconds
-from fsdbench.harness.training.loop import adam
+from fsdbench.harness.training.loop import adam, rows_that_fit
 
 _OVERHEAD = 1.5
 """Of gathering batches, checking and testing."""
@@ -38,14 +38,13 @@ class Forecast:
         inputs = first.inputs[torch.arange(STEP_ROWS) % len(first.inputs)].to(self._device)
         if inputs.is_floating_point():
             inputs = inputs.to(placement(network)[0])
+        inputs = inputs[: max(2, rows_that_fit(network, inputs))]
         optimizer = adam(network.parameters(), 0)
 
         def step() -> None:
             optimizer.zero_grad()
-            outputs = network(inputs)
-            tensors = outputs.values() if isinstance(outputs, dict) else outputs
-            (outputs if isinstance(outputs, torch.Tensor) else next(iter(tensors))).sum().backward()
+            network(inputs).sum().backward()
             optimizer.step()
 
         with threadpool_limits(1), private_randomness(0, inputs.device):
-            return best_seconds([step], 1, 6, self._device)[0]
+            return best_seconds([step], 1, 6, self._device)[0] * STEP_ROWS / len(inputs)

@@ -65,7 +65,7 @@ def plan_requests(
             problem.architecture,
             methods,
             seeds,
-            distance,
+            distance if "distance" in named else data.distance,
             device,
             problem.weights,
             plugins,

@@ -32,7 +32,6 @@ from fsdbench.reports.folder.reading import (
     table_path,
 )
 from fsdbench.reports.folder.schema import declared_tables
-from fsdbench.reports.folder.studies import read_options
 from fsdbench.reports.folder.writing import replace_together
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
@@ -49,6 +48,8 @@ class Piece:
     outcome: Outcome
     rows: list[Row]
     method: Method | None = None
+    replaces: Sequence[str] = ()
+    """Other `options` under which the same result may stand."""
 
 
 def store_of(folder: Path) -> JobStore:
@@ -134,14 +135,9 @@ def add_pieces(
                 old = records.get((experiment, key))
                 if old and piece.outcome.was_stored and _is_unchanged(piece, earlier, old):
                     record["run"] = old["run"]  # It names the machine that did the work.
-                outdated = {
-                    name
-                    for (table, name), other in records.items()
-                    if table == experiment and _is_other_search(other, piece.columns)
-                }
-                records = {
-                    k: r for k, r in records.items() if k[0] != experiment or k[1] not in outdated
-                }
+                outdated = {piece_key(piece.columns | {"options": o}) for o in piece.replaces}
+                for name in outdated - {key}:
+                    records.pop((experiment, name), None)
                 rows = [row for row in rows if piece_key(row) not in {key, *outdated}]
                 rows += [{**piece.columns, **row} for row in piece.rows]
             outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
@@ -153,16 +149,6 @@ def add_pieces(
     if former_names:
         manifest["former_names"] = manifest.get("former_names", {}) | dict(former_names)
     replace_together([*tables, (folder / "run.json", _as_json(manifest))])
-
-
-def _is_other_search(old: Row, new: Row) -> bool:
-    """Whether they are one cell, and differ only in that a search chose the schedule of one."""
-    if any(old[name] != new[name] for name in PIECE if name != "options"):
-        return False
-    first, second = (read_options(row["options"]).items() for row in (old, new))
-    differing = first ^ second
-    is_subset = first <= second or second <= first
-    return is_subset and bool(differing) and {name for name, _ in differing} <= {"lr", "epochs"}
 
 
 def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from fsdbench.estimators.basics.options import format_options
 from fsdbench.harness.engine.executor import execute
 from fsdbench.harness.engine.jobs import Row, digest
 from fsdbench.harness.engine.provenance import provenance
@@ -56,7 +57,8 @@ def _pieces(plan: Plan, outcomes: dict[str, Outcome], store: JobStore) -> Iterat
         origin = {"source": source, "keeps_examples": method.keeps_examples}
         rows = store.read(entry.job).rows if outcome.status == "done" else []
         rows = [row for row in rows if row.pop("table", table) == table]
-        yield Piece(table, columns, origin, outcome, rows, method)
+        replaces = [format_options(other.options) for other in entry.replaces]
+        yield Piece(table, columns, origin, outcome, rows, method, replaces)
 
 
 def _nodes(pieces: list[Piece], device: str) -> dict[str, str]:

@@ -10,13 +10,12 @@ from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.datasets.tasks import Split
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.handling import placement
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import Cost, task_size
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.models.heads import task_view
-from fsdbench.harness.training.loop import Training, accuracy, outputs_of, train
+from fsdbench.harness.training.loop import Training, accuracy, train
 from fsdbench.harness.training.losses import constant_score
 
 
@@ -26,6 +25,7 @@ class Weights:
 
     checksum: str
     tensors: dict[str, Tensor] = field(compare=False)
+    """Empty for a pretrained network, which is built with them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class Anchor(Job):
             "score": accuracy(model, scored, self.data.loss),
             "constant_score": constant_score(self.data.loss, scored.labels),
         }
-        return Result([row], model.state_dict())
+        return Result([row], distinct_state(model))
 
     def examples(self, task: int, split: Split = "train") -> Examples:
         """On the network's device, with real inputs in its dtype."""
@@ -89,13 +89,14 @@ class Anchor(Job):
     def network(self, result: Result, prefix: str = "") -> nn.Module:
         """Task 1's view of a new network with the weights that a job stored under `prefix`."""
         model = self.initial_network()
-        model.load_state_dict({name: result.tensors[prefix + name] for name in model.state_dict()})
+        stored = {name: result.tensors[prefix + name] for name in distinct_state(model)}
+        model.load_state_dict(stored, strict=False)
         return model
 
     def initial_network(self) -> nn.Module:
         """Task 1's view of a new network, with the user's weights if there are any."""
         network = self.architecture.new(self.data, self.seed)
-        if self.weights is not None:
+        if self.weights is not None and self.weights.tensors:
             network.load_state_dict(self.weights.tensors)
         return task_view(network, self.data, 1).to(self.device)
 
@@ -104,12 +105,8 @@ class Anchor(Job):
         return placement(self.initial_network())[0]
 
 
-class Truth:
-    """`true_fsd` for many models, with the anchor's outputs computed once."""
-
-    def __init__(self, anchor: nn.Module, examples: Examples, distance: str) -> None:
-        self._inputs, self._distance = examples.inputs, Distance(distance)
-        self._outputs = outputs_of(anchor, examples.inputs).double()
-
-    def __call__(self, model: nn.Module) -> float:
-        return float(self._distance(self._outputs, outputs_of(model, self._inputs).double()))
+def distinct_state(model: nn.Module) -> dict[str, Tensor]:
+    """`state_dict`, with a tied parameter under just its first name."""
+    every = dict(model.named_parameters(remove_duplicate=False))
+    repeats = every.keys() - dict(model.named_parameters()).keys()
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}

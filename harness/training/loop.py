@@ -25,6 +25,7 @@ Decay: TypeAlias = Literal["none", "cosine"]
 
 # Input values per forward pass, for images: their activations are many times their size.
 _CHUNK_VALUES = 2**17
+_HELD_OUTPUTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,17 @@ def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
 
 def accuracy(model: nn.Module, examples: Examples, loss: Loss = "cross-entropy") -> float:
     """In percent. For real targets it is R²."""
-    return score_of(loss, outputs_of(model, examples.inputs), examples.labels)
+    inputs, labels = examples
+    if loss != "cross-entropy" or labels.ndim == 1:
+        return score_of(loss, outputs_of(model, inputs), labels)
+    chunks = inputs.split(rows_that_fit(model, inputs))
+    predicted = torch.cat([outputs_of(model, chunk).argmax(-1) for chunk in chunks])
+    return 100 * int((predicted == labels).sum()) / labels.numel()
+
+
+def rows_that_fit(model: nn.Module, inputs: Tensor) -> int:
+    """How many rows' outputs may be held at once."""
+    return max(1, _HELD_OUTPUTS // outputs_of(model, inputs[:2])[0].numel())
 
 
 def hold_buffers(model: nn.Module, inputs: Tensor) -> None:

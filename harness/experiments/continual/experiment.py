@@ -88,12 +88,13 @@ class Continual(Experiment):
                     yield entry
             job = kind(self._setup(request, configured, seed), configured, tuned, chosen_by)
             searched = isinstance(tuned, Search) or (tuned and tuned.point.lr is not None)
-            shown = configured.shown_if_searched if searched else configured.shown
-            yield Entry(shown, job, distance=_distance(request))
+            forms = configured.shown, configured.shown_if_searched
+            yield Entry(forms[bool(searched)], job, distance=_distance(request), replaces=forms)
 
     def search(self, request: Request, configured: ConfiguredMethod) -> Entry:
         job = Search.of(self._setup(request, configured, SEED), configured, Budget(**self.tuning))
-        return Entry(configured.shown_if_searched, job, "tuning", SEED, _distance(request))
+        shown, distance = configured.shown_if_searched, _distance(request)
+        return Entry(shown, job, "tuning", SEED, distance, replaces=(configured.shown,))
 
     def configured_methods(self, request: Request, seed: int) -> Iterator[ConfiguredMethod]:
         """Those to which the profile gives this seed, unless the user has said otherwise."""

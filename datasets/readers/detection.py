@@ -1,0 +1,88 @@
+"""Which format a file has. Its first bytes decide, not its name."""
+
+import zipfile
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from fsdbench.datasets.readers.idx import is_idx
+from fsdbench.datasets.readers.streams import opened
+from fsdbench.datasets.readers.tensors import LEGACY_MAGIC, is_safetensors
+from fsdbench.estimators import FsdError
+
+Format: TypeAlias = Literal[
+    "npy", "idx", "npz", "sparse", "tensors", "parquet", "spreadsheet", "text"
+]
+
+_UNSUPPORTED = {
+    (b"\x89PNG", b"\xff\xd8\xff"): "one image. Name its folder",
+    (b"\x89HDF", b"CDF\x01", b"CDF\x02"): "an HDF5 or NetCDF file. Save it with numpy.savez",
+    (b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT"): "a MATLAB file. Save its arrays with numpy.savez",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file. Save it as Parquet",
+    (b"RDX2\n", b"RDX3\n", b"X\n\0\0"): "a file of R's. Save it as CSV or Parquet",
+    (b"SQLite format 3\0",): "an SQLite database. Save a table as CSV",
+    (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a"): "packed by zstd, 7-Zip or RAR. Unpack it",
+    (b"\xd0\xcf\x11\xe0",): "an old or encrypted spreadsheet. Save it as CSV or .xlsx",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle. Save it with numpy.savez",
+    (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
+def format_of(path: Path) -> Format:
+    """A format that nothing here reads is an error that names it."""
+    start = _first_bytes(path)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _format_of_zip(path)
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if is_idx(start):
+        return "idx"
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    if is_safetensors(start) or LEGACY_MAGIC in start[:32]:
+        return "tensors"
+    for marks, what in _UNSUPPORTED.items():
+        if start.startswith(marks):
+            raise FsdError(f"{path} is {what}.")
+    if start[257:263] in (b"ustar\0", b"ustar "):
+        raise FsdError(f"{path} is a tar archive. Unpack it.")
+    if path.suffix.lower() in (".npy", ".npz"):
+        raise FsdError(f"{path} is damaged: it does not begin as a {path.suffix} file does.")
+    return "text"
+
+
+def array_names(path: Path) -> list[str]:
+    """Of a .npz file."""
+    return [member.removesuffix(".npy") for member in _members(path) if member.endswith(".npy")]
+
+
+def _format_of_zip(path: Path) -> Format:
+    members = _members(path)
+    if "xl/workbook.xml" in members:
+        return "spreadsheet"
+    if any(member.endswith("/data.pkl") for member in members):
+        return "tensors"
+    if not (names := array_names(path)):
+        raise FsdError(
+            f"{path} is a zip archive without NumPy arrays. Unpack a table or a folder of images, "
+            "and save a spreadsheet as CSV or .xlsx."
+        )
+    return "sparse" if {"format", "shape", "data"} <= set(names) else "npz"
+
+
+def _members(path: Path) -> list[str]:
+    with opened(path) as stream, zipfile.ZipFile(stream) as archive:
+        return archive.namelist()
+
+
+def _first_bytes(path: Path) -> bytes:
+    if not path.exists():
+        raise FsdError(f"There is no data file {path}.")
+    if not path.is_file():
+        raise FsdError(
+            f"{path} is not a plain file. Data is read more than once, so save it first."
+        )
+    with opened(path) as stream:
+        start = stream.read(512)
+    if not start:
+        raise FsdError(f"{path} is empty.")
+    return start
