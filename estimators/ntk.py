@@ -14,12 +14,13 @@ from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
+from fsdbench.estimators.core.pool import choose_rows
 from fsdbench.estimators.curvature.detached import detached, require_unmoved
 from fsdbench.estimators.curvature.linearized_chains import LinearizedChains
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import call_with, displacement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
-from fsdbench.estimators.statistics.examples import choose_coreset, choose_rows, pack, unpack
+from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.tracing.calls import entered_layers, trace
 from fsdbench.estimators.tracing.chain import read_chain
 

@@ -100,11 +100,16 @@ def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
         pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)
 
 
-def test_a_version_1_penalty_with_a_masked_summary_gives_its_value():
+@pytest.mark.parametrize(
+    ("version", "value"), [(1, 0.0017306816411792702), (2, 0.3491914090901676)]
+)
+def test_a_saved_penalty_gives_its_value(version, value):
+    """The first has a masked summary, and the second has one pool for two summaries."""
     penalty = Penalty()
-    penalty.load_state_dict(load_file(SUMMARIES.with_name("penalty-v1.safetensors")))
+    penalty.load_state_dict(load_file(SUMMARIES.with_name(f"penalty-v{version}.safetensors")))
     penalty(mlp(4, 5, 3))
     model = copy.deepcopy(penalty.summaries[0].anchor)
     for parameter in model.parameters():
         parameter.data += 0.1
-    assert penalty(model).item() == pytest.approx(0.0017306816411792702, rel=1e-9)
+    assert penalty(model).item() == pytest.approx(value, rel=1e-9)
+    assert penalty.samples == {1: None, 2: 12}[version]

@@ -1,5 +1,6 @@
 """Running a network on many rows in bounded memory, with gradients too."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,19 @@ WHOLE_LIMIT = 2**27
 """The most activations, over all rows, that a call keeps for its backward pass."""
 PASS_LIMIT = 2**24
 """The activations of each pass, in a call that has more."""
+_LARGE_NETWORK = 2**25
+"""Parameters that, with their gradients and Adam's two averages, take up `WHOLE_LIMIT`."""
 
 
 def row_size(anchor: nn.Module, inputs: Tensor, context: Context) -> int:
-    """How many numbers the anchor computes for one example. Measured once for each summary."""
+    """What one example counts toward the limits: the numbers that the anchor computes for it.
+
+    They count for less in a network so large that training it takes more memory than the limit.
+    Its passes would otherwise be spent on reading the weights.
+    """
     if "row size" not in context.cache:
-        context.cache["row size"] = measure_row_size(anchor, inputs)
+        allowance = max(1, sum(p.numel() for p in anchor.parameters()) / _LARGE_NETWORK)
+        context.cache["row size"] = math.ceil(measure_row_size(anchor, inputs) / allowance)
     size: int = context.cache["row size"]
     return size
 

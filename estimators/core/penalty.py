@@ -4,20 +4,26 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, distributed, nn
 
 from fsdbench.estimators.basics.archive import archive_bytes, parse_archive
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.core.loading import restore
+from fsdbench.estimators.core.sampled import shares_passes
+from fsdbench.estimators.core.shared_pass import SharedPass
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.core.together import estimate_together
 from fsdbench.estimators.networks.copies import is_freezing
 from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.modes import LOCK
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+
+_Term: TypeAlias = tuple[Summary, float]
 
 
 class Penalty(nn.Module):
@@ -27,10 +33,18 @@ class Penalty(nn.Module):
         *summaries: Each gets a strength of 1.
         architecture: For summaries that are restored from a state dict, a network that has their
             anchors' code. None: the first model that the penalty is called on.
+        samples: Rows a call for all sampled summaries together, from one pool, so that a call takes
+            no longer as tasks are added. None: each has its own `samples` and its own pool.
     """
 
-    def __init__(self, *summaries: Summary, architecture: nn.Module | None = None) -> None:
+    def __init__(
+        self, *summaries: Summary, architecture: nn.Module | None = None, samples: int | None = None
+    ) -> None:
         super().__init__()
+        checked("samples", Count | None, samples)
+        self.samples = samples
+        self._pass: tuple[list[object], list[float], int, SharedPass] | None = None
+        """With what it was made for."""
         self._summaries: list[Summary] = []
         self._saved: list[bytes] = []
         """Restored summaries that still wait for an architecture. They come before the others."""
@@ -73,15 +87,26 @@ class Penalty(nn.Module):
         in_group = distributed.is_available() and distributed.is_initialized()
         for summary in self._summaries:
             summary._draw_as(distributed.get_rank() if in_group else 0)
-        values = estimate_together(self._summaries, model)
-        weighted = (value * weight for value, weight in zip(values, self.strengths, strict=True))
-        return torch.stack(list(weighted)).sum()
+        pooled: list[_Term] = []
+        others: list[_Term] = []
+        for term in zip(self._summaries, self.strengths, strict=True):
+            (pooled if self.samples and shares_passes(term[0].estimator) else others).append(term)
+        values = [self._from_one_pool(pooled, model)] if pooled else []
+        if others:
+            each = estimate_together([summary for summary, _ in others], model)
+            values += [value * weight for value, (_, weight) in zip(each, others, strict=True)]
+        return values[0] if len(values) == 1 else torch.stack(values).sum()
 
     def get_extra_state(self) -> Tensor:
         """One tensor of bytes, which every checkpoint format can hold."""
         files = [*self._saved, *(summary._as_bytes() for summary in self._summaries)]
         tensors = {str(n): _as_tensor(file) for n, file in enumerate(files)}
-        header = {"kind": "penalty", "format_version": _FORMAT_VERSION, "strengths": self.strengths}
+        header = {
+            "kind": "penalty",
+            "format_version": _FORMAT_VERSION,
+            "strengths": self.strengths,
+            "samples": self.samples,
+        }
         return _as_tensor(archive_bytes(tensors, header))
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -91,11 +116,13 @@ class Penalty(nn.Module):
             state: What `get_extra_state` gave.
         """
         tensors, header = parse_archive(state.cpu().numpy().tobytes(), "The penalty's state")
-        if (header.get("kind"), header.get("format_version")) != ("penalty", _FORMAT_VERSION):
+        version = header.get("format_version")
+        if header.get("kind") != "penalty" or version not in range(1, _FORMAT_VERSION + 1):
             raise FsdError("This fsdbench cannot read the penalty's state. Upgrade it.")
         anchors = [summary.anchor for summary in self._summaries]
         self._saved = [tensors[str(n)].numpy().tobytes() for n in range(len(tensors))]
         self._summaries, self.strengths = [], header["strengths"]
+        self.samples = header.get("samples")
         if self._architecture[0] is None and len(anchors) == len(self._saved):
             # They may differ from the model, as a teacher does from its student.
             with suppress(FsdError):
@@ -110,6 +137,23 @@ class Penalty(nn.Module):
         if not is_freezing(memo):
             vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+    def _from_one_pool(self, terms: list[_Term], model: nn.Module) -> Tensor:
+        assert self.samples is not None
+        summaries, weights = [summary for summary, _ in terms], [weight for _, weight in terms]
+        wanted = [summary._placed for summary in summaries], weights, self.samples
+        with LOCK:
+            for summary in summaries:
+                summary._require_fitting(model)
+            if self._pass is None or self._pass[:3] != wanted:
+                rows = -(-self.samples // len(terms))
+                self._pass = *wanted, SharedPass(summaries, weights, rows)
+            call = max(summary.calls for summary in summaries)
+            value = self._pass[3](model, call)
+            for summary in summaries:
+                summary.calls = call + 1
+        summaries[0]._values.check(value, model, "Penalty")
+        return value
 
     def _revive(self, architectures: list[nn.Module]) -> None:
         revived = []

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from fsdbench.estimators.basics.footprint import tensors_in
+from fsdbench.estimators.core.interface import Context
 
 POOL_LIMIT = 2**29
 """Bytes that a pool may hold, unless one draw alone has more."""
@@ -41,3 +43,12 @@ class Pool(Generic[Draw]):
             nbytes = sum(tensor.nbytes for tensor in tensors_in(self.held[slot]))
             self.capacity = max(1, POOL_LIMIT // nbytes)
         return self.held[slot][1]
+
+
+def choose_rows(stored: int, samples: int, context: Context) -> Tensor:
+    """`samples` random row numbers. No row comes again before every row has come."""
+    rounds = [
+        torch.randperm(stored, generator=context.generator, device=context.device)
+        for _ in range(-(-samples // stored))
+    ]
+    return torch.cat(rounds)[:samples]

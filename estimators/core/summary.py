@@ -139,6 +139,10 @@ class Summary(LeftOutOfAnchors):
         """
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
+        self._require_fitting(model)
+        return replace(self._context, draw=self.calls if draw is None else int(draw))
+
+    def _require_fitting(self, model: nn.Module) -> None:
         require_module(model, "model")
         model, remedy = self._inner(model), "Move the summary with summary.to(...)."
         if not self._only_runs:
@@ -151,7 +155,6 @@ class Summary(LeftOutOfAnchors):
         with LOCK:
             self._shared.require_unchanged()
             self._models.check(model)
-        return replace(self._context, draw=self.calls if draw is None else int(draw))
 
     @property
     def options(self) -> dict[str, Option]:
@@ -267,7 +270,7 @@ class Summary(LeftOutOfAnchors):
         seed = derive_seed(self.seed, "rank", rank) if rank else self.seed
         if seed != self._context.seed:
             self._context.cache.pop("pool", None)
-            self._context = replace(self._context, seed=seed)
+            self._context, self._placed = replace(self._context, seed=seed), object()
 
     def __repr__(self) -> str:
         return (
@@ -291,6 +294,8 @@ class Summary(LeftOutOfAnchors):
         self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
         self._context = replace(context, stream="call", cache=dict(cache))
         self._shared = Shared(anchor, self.shared)
+        self._placed = object()
+        """Is replaced whenever earlier draws no longer serve."""
         self._wrapped = has_wrapped_forward(anchor.modules())
 
     def _restarted(self, estimator: Estimator, seed: int) -> "Summary":

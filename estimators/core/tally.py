@@ -10,11 +10,8 @@ from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.drift import Drift
 from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.distances.averaged import chunk_rows
 from fsdbench.estimators.inputs.picking import IGNORED
-
-# Values that are compared at once. More would leave a CPU's cache.
-_CHUNK = {"cpu": 2**18}
-_LARGE_CHUNK = 2**24
 
 
 class Tally:
@@ -37,10 +34,9 @@ class Tally:
         counted = counted.reshape(*counted.shape, *[1] * (len(shape) - counted.ndim)).expand(shape)
         targets = self._targets(labels, old)
         old, new = old.flatten(0, -2), new.flatten(0, -2)
-        step = max(1, _CHUNK.get(old.device.type, _LARGE_CHUNK) // old.shape[1])
         values = [torch.zeros(0, dtype=torch.float64, device="cpu")]
-        for places in counted.flatten().nonzero()[:, 0].split(step):
-            z0, z1 = old[places], new[places]
+        for places in counted.flatten().nonzero()[:, 0].split(chunk_rows(old)):
+            z0, z1 = old.index_select(0, places), new.index_select(0, places)
             values.append(self._distance.at_positions(double(z0), double(z1)).cpu())
             self._agreeing += int((z0.argmax(1) == z1.argmax(1)).sum())
             if targets is not None:

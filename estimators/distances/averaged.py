@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,30 @@ from fsdbench.estimators.distances.interface import DISTANCES, OutputDistance
 
 # The training losses whose outputs are logits that this activation can take.
 _LOSSES = {"softmax": ["cross-entropy"], "sigmoid": ["cross-entropy", "binary"]}
+_LARGE_VOCABULARY = 2**12
+
+
+def chunk_rows(outputs: Tensor) -> int:
+    """Positions to compare at once. On a CPU, more would leave its cache."""
+    return max(1, (2**18 if outputs.is_cpu else 2**24) // outputs.shape[-1])
+
+
+class _WithGradient(torch.autograd.Function):
+    """A sum of distances that was computed elsewhere, as a function of the model's outputs."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, old: Tensor, new: Tensor, definition: Any) -> Tensor:
+        ctx.save_for_backward(old, new)
+        ctx.definition = definition
+        return total.to(new.device, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        old, new = ctx.saved_tensors
+        step = chunk_rows(new)
+        pairs = zip(old.split(step), new.split(step), strict=True)
+        parts = [ctx.definition._gradient(*pair) * upstream[0] for pair in pairs]
+        return None, None, torch.cat(parts), None
 
 
 def are_probabilities(outputs: Tensor) -> bool:
@@ -57,6 +82,8 @@ class Distance:
         self.require_alike(anchor_outputs, outputs)
         dtype = torch.promote_types(outputs.dtype, torch.float32)
         z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
+        if dtype == torch.float32 and self._has_vocabulary(z0, z1):
+            return self._mean_in_chunks(z0, z1)
         value = self._mean(z0, z1)
         if dtype == torch.float64 or not self.definition.float64_value:
             return value
@@ -87,6 +114,20 @@ class Distance:
         if self.provides("_total"):
             return self.definition._total(z0, z1) / len(z0)
         return self._pointwise(z0, z1).sum() / len(z0)
+
+    def _has_vocabulary(self, z0: Tensor, z1: Tensor) -> bool:
+        is_large = z1.ndim > 1 and z1.shape[-1] >= _LARGE_VOCABULARY and z1.numel() > 0
+        is_plain = not z0.requires_grad and not torch._C._are_functorch_transforms_active()
+        return is_large and is_plain and self.provides("_gradient")
+
+    def _mean_in_chunks(self, z0: Tensor, z1: Tensor) -> Tensor:
+        """The value in float64, a few positions at a time, and the gradient in closed form."""
+        old, new = self._tempered(z0).flatten(0, -2), self._tempered(z1).flatten(0, -2)
+        step = chunk_rows(new)
+        pairs = zip(old.split(step), new.detach().split(step), strict=True)
+        total = torch.stack([self._pointwise(*map(double, pair)).sum() for pair in pairs]).sum()
+        attached: Tensor = _WithGradient.apply(total.to(new.dtype), old, new, self.definition)  # type: ignore[no-untyped-call]
+        return attached / len(z0)
 
     def _pointwise(self, z0: Tensor, z1: Tensor) -> Tensor:
         values = self.definition.pointwise(z0, z1)

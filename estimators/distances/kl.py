@@ -1,7 +1,5 @@
 """ρ = KL(p ‖ softmax z₁) for p = softmax z₀, with H = diag p − ppᵀ."""
 
-import math
-
 from torch import Tensor
 
 from fsdbench.estimators.distances.interface import OutputDistance, register_distance
@@ -9,7 +7,7 @@ from fsdbench.estimators.distances.interface import OutputDistance, register_dis
 
 def divergence_terms(log_p: Tensor, log_q: Tensor) -> Tensor:
     # A class masked with −∞ has no mass and adds nothing; its gap alone would be NaN.
-    gap = (log_p - log_q).masked_fill(log_p == -math.inf, 0)
+    gap = (log_p - log_q).masked_fill(log_p.isneginf(), 0)
     return log_p.exp() * gap
 
 
@@ -38,6 +36,9 @@ class Kl(OutputDistance):
 
     def _total(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
         return divergence_terms(anchor_outputs.log_softmax(-1), outputs.log_softmax(-1)).sum()
+
+    def _gradient(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) - anchor_outputs.softmax(-1)
 
     def _hessian_times(self, outputs: Tensor, vector: Tensor) -> Tensor:
         return softmax_jacobian_times(outputs, vector)

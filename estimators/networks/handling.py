@@ -111,7 +111,8 @@ def contents(container: object) -> str:
 
 def require_finite(network: nn.Module, role: str) -> None:
     for name, parameter in network.named_parameters():
-        if not parameter.isfinite().all():
+        # A sum is much quicker, but may overflow.
+        if not parameter.detach().sum().isfinite() and not parameter.isfinite().all():
             raise FsdError(f"The {role}'s parameter {name!r} holds NaN or infinity.")
 
 

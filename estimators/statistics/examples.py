@@ -1,4 +1,4 @@
-"""Stored examples: choosing them from a stream, keeping them small, and taking minibatches."""
+"""Stored examples: choosing them from a stream, and keeping them small."""
 
 import torch
 from torch import Tensor
@@ -68,12 +68,3 @@ def unpack(state: State) -> Tensor:
     codes, levels = state["codes"], state["levels"]
     channels = torch.arange(len(levels), device=levels.device)[:, None]
     return levels[channels, codes.reshape(len(codes), len(levels), -1).long()].reshape(codes.shape)
-
-
-def choose_rows(stored: int, samples: int, context: Context) -> Tensor:
-    """`samples` random row numbers. No row comes again before every row has come."""
-    rounds = [
-        torch.randperm(stored, generator=context.generator, device=context.device)
-        for _ in range(-(-samples // stored))
-    ]
-    return torch.cat(rounds)[:samples]

@@ -35,7 +35,7 @@ from fsdbench.harness.learners.interface import (
     weights,
 )
 from fsdbench.harness.learners.paper_costs import paper_datapoints
-from fsdbench.harness.learners.penalties import SharedPass, summed
+from fsdbench.harness.learners.penalties import shared, summed
 from fsdbench.harness.training.loop import adam
 
 
@@ -126,7 +126,7 @@ class Penalized(PenaltyOptions, Learner):
                 anchor = freeze(scenario.view(scenario.network(state, prefix), past))
                 summaries[past] = Summary(estimator, kept, anchor, distance, seed)
         if shares and isinstance(samples, int):
-            return SharedPass(summaries, samples, network, scenario)
+            return shared(summaries, samples, network, scenario)
         return summed(summaries, dict.fromkeys(old, 1), self.visits, network, scenario)
 
     def datapoints(self, state: State) -> int | None:

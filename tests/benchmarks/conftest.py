@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from fsdbench.estimators import available, load_plugin
 
 _REFERENCE_CALLS = 8
-_PASSES = pytest.StashKey()
+_PASSES, _SIZES = pytest.StashKey(), pytest.StashKey()
 # A title, the benchmarks above and below the line, and the bound. A * means the fastest.
 _TARGETS = [
     ("bgln-d: Algorithm 2 as printed ÷ ours", "printed[bgln-d]", "gradient[bgln-d-mlp]", "≥ 4"),
@@ -29,6 +29,14 @@ _TARGETS = [
         )
         for name in ("bgln-s", "mixture")
         for rows in (128, 256)
+    ),
+    ("distilgpt2: drift ÷ two forward passes", "drift[ours]", "drift[two passes]", "≤ 1.25"),
+    ("distilgpt2: a penalty ÷ plain PyTorch", "text_penalty[ours]", "text_penalty[plain]", "≤ 1"),
+    (
+        "distilgpt2: a penalty ÷ its own step",
+        "text_penalty[ours]",
+        "text_penalty[own step]",
+        "≤ 1.3",
     ),
     ("50 removals: one by one ÷ together", "removals[1]", "removals[50]", "≥ 2"),
     ("ewc's fit: the fastest peer ÷ ours", "peer_fit[ewc-*]", "fit[ewc-mlp]", "≥ 1.3"),
@@ -92,11 +100,17 @@ def timed(benchmark, request):
     torch.set_flush_denormal(False)
 
 
+@pytest.fixture
+def sized(request):
+    """`sized(title, value, bound)` adds a line to the targets' table."""
+    return lambda *line: request.config.stash.setdefault(_SIZES, []).append(line)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     """Reported, and never asserted: a busy machine must not fail a build."""
-    passes = config.stash.get(_PASSES, {})
-    if not passes:
+    passes, lines = config.stash.get(_PASSES, {}), config.stash.get(_SIZES, [])
+    if not passes and not lines:
         return
 
     def fastest(pattern):
@@ -111,7 +125,8 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section("Targets")
     for title, above, below, bound in _TARGETS:
         if None not in (both := (fastest(above), fastest(below))):
-            ratio = both[0] / both[1]
-            limit = float(bound[2:] or ratio)
-            missed = ratio < limit if bound.startswith("≥") else ratio > limit
-            terminalreporter.line(f"{title:44}{ratio:8.2f}  {bound:6}{'  MISSED' * missed}")
+            lines.append((title, both[0] / both[1], bound))
+    for title, value, bound in lines:
+        limit = float(bound[2:] or value)
+        missed = value < limit if bound.startswith("≥") else value > limit
+        terminalreporter.line(f"{title:44}{value:8.2f}  {bound:6}{'  MISSED' * missed}")

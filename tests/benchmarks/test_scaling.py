@@ -11,10 +11,8 @@ from problems import mlp
 from speed_problems import problem
 from torch.nn import functional
 
-from fsdbench.estimators import fit, true_fsd
+from fsdbench.estimators import Penalty, fit, true_fsd
 from fsdbench.estimators.influence.response import Response
-from fsdbench.harness.learners.interface import Scenario
-from fsdbench.harness.learners.penalties import SharedPass
 
 _OLD_TASKS, _SAMPLES = 9, 256
 
@@ -27,19 +25,18 @@ def test_step(timed, name, batch):
     model, penalty = copy.deepcopy(model).train(), None
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     if name != "plain":
-        old = {task: fit(name, anchor, (inputs, labels), seed=task) for task in range(_OLD_TASKS)}
-        scenario = Scenario(None, 10, 10, False, "cross-entropy", (784,), 0, inputs.device)
-        penalty = SharedPass(old, -(-_SAMPLES // _OLD_TASKS), model, scenario)
+        old = [fit(name, anchor, (inputs, labels), seed=task) for task in range(_OLD_TASKS)]
+        penalty = Penalty(*old, samples=_SAMPLES)
 
     def step():
         rows = torch.randint(len(inputs), (batch,))
         loss = functional.cross_entropy(model(inputs[rows]), labels[rows])
         optimizer.zero_grad()
-        (loss if penalty is None else loss + penalty()).backward()
+        (loss if penalty is None else loss + penalty(model)).backward()
         optimizer.step()
         return loss
 
-    assert timed(step, 32 if penalty is None else penalty.cycle, 6).isfinite()
+    assert timed(step, 32 if penalty is None else 32 * old[0].estimator.reuse, 6).isfinite()
 
 
 @pytest.mark.parametrize("scale", [1, 10])

@@ -196,3 +196,17 @@ def test_loading_needs_the_distance_to_be_registered(add_distance, tmp_path):
     del DISTANCES["mine"]
     with pytest.raises(FsdError, match=r"Unknown distance 'mine'.*plugin"):
         load(path, anchor)
+
+
+@pytest.mark.parametrize("step", [1e-4, 1])
+def test_kl_over_a_vocabulary_has_the_value_and_derivatives_of_double_precision(step):
+    z0 = 3 * torch.randn(3, 40, 5000, dtype=torch.float32)
+    z1 = (z0 + step * torch.randn_like(z0)).requires_grad_()
+    z0[..., 0] = z1.data[..., 0] = -torch.inf
+    p, q = ((z.double()[..., 1:] / 2).log_softmax(-1) for z in (z0, z1))
+    values = Distance("kl", 2.0)(z0, z1), (p.exp() * (p - q)).sum() / 3
+    assert values[0].item() == pytest.approx(values[1].item(), rel=1e-4)
+    slopes = [torch.autograd.grad(value, z1, create_graph=True)[0] for value in values]
+    assert (slopes[0] - slopes[1]).norm() < 1e-2 * slopes[1].norm()
+    bends = [torch.autograd.grad(slope[..., 1].sum(), z1)[0] for slope in slopes]
+    assert (bends[0] - bends[1]).norm() < 1e-4 * bends[1].norm()

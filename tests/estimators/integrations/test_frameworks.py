@@ -43,6 +43,35 @@ def test_it_is_the_weighted_sum_and_goes_on_after_a_restore():
     assert Penalty()(model) == 0
 
 
+def test_one_pool_deals_out_every_summarys_rows_at_its_own_weight():
+    model, data = mlp(4, 6, 3), torch.randn(8, 4, dtype=torch.float64)
+    kinds = [
+        ("exact", "kl", 2),
+        ("coreset", "kl", 2),
+        ("exact", "kl", 1),
+        ("exact", "euclidean", 1),
+    ]
+    penalty, expected = Penalty(samples=16), 0
+    for name, distance, strength in [*kinds, ("ewc", "kl", 3)]:
+        penalty.add(summary := fit(name, moved(model), data, distance=distance), strength)
+        expected += strength * summary(model, draw=0)
+    first = penalty(model)
+    assert first.item() != pytest.approx(expected.item())
+    restored = Penalty()
+    restored.load_state_dict(through_a_file(penalty.state_dict()))
+    second = penalty(model)
+    assert restored(model).item() == second.item()
+    assert_same((first + second) / 2, expected, model)  # Two calls of 4 rows have all 8.
+    assert penalty.float()(model.float()).dtype == torch.float32
+
+
+def test_one_pool_leaves_out_padding():
+    model = moved(anchor := gpt2(), 0.1)
+    summary = fit("exact", anchor, OLD, distance="kl", per="position")
+    expected = summary(model, draw=0).item()
+    assert Penalty(summary, samples=9)(model).item() == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_teachers_architecture_is_given_as_an_argument():
     teacher, student = mlp(4, 9, 3), mlp(4, 2, 3)
     penalty = Penalty(fit("coreset", teacher, labelled()))

@@ -9,8 +9,9 @@ from continual_setups import blob_setup, final_accuracy, states
 from problems import NAMES, assert_same, moved
 
 from fsdbench.estimators import Unsupported, create, fit
+from fsdbench.estimators.core import shared_pass
+from fsdbench.estimators.core.shared_pass import SharedPass
 from fsdbench.estimators.distances import Distance
-from fsdbench.harness.learners import penalties
 from fsdbench.harness.learners.bounds import Finetune, Joint
 from fsdbench.harness.learners.penalized import Penalized
 
@@ -83,7 +84,7 @@ def test_a_step_is_one_pass_of_the_same_size_at_every_task(spec):
 
 
 def test_a_pool_is_drawn_anew_after_its_reuses(monkeypatch):
-    monkeypatch.setattr(penalties, "_MAX_SLOTS", 2)
+    monkeypatch.setattr(shared_pass, "_MAX_SLOTS", 2)
     penalty = before_task_3(penalized("mixture[samples=8,reuse=3]"), True)[3]
     values = [penalty().item() for _ in range(8)]
     assert values[:2] == values[2:4] == values[4:6]
@@ -134,11 +135,9 @@ def test_ntk_compares_the_probabilities_of_the_linearized_network(multi_head):
 
 
 def test_bgln_s_compares_the_probabilities_on_its_draws(monkeypatch):
-    drawn, draw = [], penalties.SharedPass._draw
-    monkeypatch.setattr(penalties, "_MAX_SLOTS", 1)
-    monkeypatch.setattr(
-        penalties.SharedPass, "_draw", lambda *given: drawn.append(draw(*given)) or drawn[-1]
-    )
+    drawn, draw = [], SharedPass._draw
+    monkeypatch.setattr(shared_pass, "_MAX_SLOTS", 1)
+    monkeypatch.setattr(SharedPass, "_draw", lambda *given: drawn.append(draw(*given)) or drawn[-1])
     _, _, network, penalty = before_task_3(penalized("bgln-s", distance="probability"), False)
     found = penalty()
     gaps = [probe.run(network).softmax(1) - probe.outputs.softmax(1) for probe in drawn[-2:]]

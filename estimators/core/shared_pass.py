@@ -1,0 +1,112 @@
+"""The sum of several sampled estimates, from one pool and one forward pass."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.footprint import tensors_in
+from fsdbench.estimators.core.passes import row_size
+from fsdbench.estimators.core.pool import POOL_LIMIT, Pool, choose_rows
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator, join_probes, joinable_groups
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.networks.modes import evaluating
+
+_MAX_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Summaries of one weight, whose probes can go through the network together."""
+
+    first: int
+    weight: float
+    """Of the mean over all its rows."""
+    slots: list[Probe]
+    """Each has the same number of rows from every summary, one summary after another."""
+    columns: Tensor | None
+    """(rows, classes): where each row's head is."""
+
+
+class SharedPass:
+    """The pool holds one large draw from each summary, dealt out to the slots of many calls.
+
+    Args:
+        summaries: Of estimators that `shares_passes`.
+        weights: One for each.
+        rows: From each summary, in each call.
+        heads: For a network with all tasks' outputs, the columns that each anchor has.
+    """
+
+    def __init__(
+        self,
+        summaries: Sequence[Summary],
+        weights: Sequence[float],
+        rows: int,
+        heads: Sequence[slice] | None = None,
+    ) -> None:
+        self._summaries, self._weights, self._rows, self._heads = summaries, weights, rows, heads
+        trial = self._draw(0, 0, rows)
+        nbytes = len(summaries) * sum(tensor.nbytes for tensor in tensors_in(trial))
+        self._slots = max(1, min(_MAX_SLOTS, POOL_LIMIT // (2 * nbytes)))
+        self.cycle = self._slots * min(_sampler(summary).reuse for summary in summaries)
+        """Calls from one refill of the pool to the next."""
+        self._pool: Pool[list[_Group]] = Pool(1, self.cycle)
+        self._sizes: dict[int, int] = {}
+
+    def __call__(self, model: nn.Module, call: int) -> Tensor:
+        """The weighted sum. Its rows depend on the number of the `call` alone."""
+        groups = self._pool.take(call, lambda refill: list(self._fill(refill)))
+        with evaluating(model, groups[0].slots[0].inputs.device):
+            first, *others = (self._value(model, group, call % self._slots) for group in groups)
+        return sum(others, first)
+
+    def _value(self, model: nn.Module, group: _Group, slot: int) -> Tensor:
+        summary, probe = self._summaries[group.first], group.slots[slot]
+        view, size = summary._view(model), self._sizes[group.first]
+        if group.columns is None:
+            return group.weight * probe.distance(view, size, summary.distance)
+        outputs = probe.run_bounded(view, size).gather(1, group.columns)
+        wanted = probe.outputs if probe.head is None else probe.head(probe.outputs)
+        return group.weight * summary.distance(wanted, outputs)
+
+    def _fill(self, refill: int) -> Iterator[_Group]:
+        alike: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
+        for index, summary in enumerate(self._summaries):
+            key = summary.selection, summary.distance, self._weights[index] * summary.scale
+            alike[key][index] = self._draw(index, refill, self._slots * self._rows)
+        for drawn in alike.values():
+            yield from map(self._dealt, joinable_groups(drawn))
+
+    def _dealt(self, probes: dict[int, Probe]) -> _Group:
+        first, pool = next(iter(probes)), join_probes(list(probes.values()))
+        shape, device = (len(probes), self._slots, self._rows), pool.inputs.device
+        by_slot = torch.arange(math.prod(shape), device=device).view(shape).transpose(0, 1)
+        pool, size = pool.select(by_slot.flatten()), len(probes) * self._rows
+        slots = [pool.select(slice(at, at + size)) for at in range(0, len(pool.inputs), size)]
+        summary, columns = self._summaries[first], None
+        if (heads := self._heads) is not None:
+            each = torch.stack([torch.arange(heads[i].start, heads[i].stop) for i in probes])
+            columns = each.repeat_interleave(self._rows, 0).to(device)
+        anchor, context = summary.selection.view(summary.anchor), summary._context
+        self._sizes[first] = row_size(anchor, pool.inputs, context)
+        return _Group(first, len(probes) * self._weights[first] * summary.scale, slots, columns)
+
+    def _draw(self, index: int, refill: int, rows: int) -> Probe:
+        """Exactly `rows`, in random order. A store of fewer examples gives each several times."""
+        summary = self._summaries[index]
+        context = summary.context_for(summary.anchor, refill)
+        estimator = dataclasses.replace(_sampler(summary), samples=rows)
+        anchor = summary.selection.view(summary.anchor)
+        with torch.no_grad(), evaluating(anchor, context.device):
+            probe = estimator.draw(summary.state, anchor, context)
+        return probe.select(choose_rows(len(probe.inputs), rows, context))
+
+
+def _sampler(summary: Summary) -> SampledEstimator:
+    assert isinstance(summary.estimator, SampledEstimator)
+    return summary.estimator
