@@ -16,7 +16,8 @@ from fsdbench.datasets.builtin.mnist_tasks import (
     RotatedDigits,
 )
 from fsdbench.datasets.builtin.placeholder import Placeholder
-from fsdbench.datasets.builtin.split_cifar import split_cifar
+from fsdbench.datasets.builtin.prose import gpt2_text, text_small, text_tiny
+from fsdbench.datasets.builtin.split_cifar import few_cifar, split_cifar
 from fsdbench.datasets.builtin.toys import toy_curve, toy_plane
 from fsdbench.datasets.builtin.uci import TABLES, embedded_housing, uci_table
 from fsdbench.datasets.given import Task, given_tasks
@@ -156,6 +157,17 @@ DATASETS |= {
         shape=(1, 28, 28),
         multi_head=True,
     ),
+    "resnet-cifar": Entry(
+        "Part of Split CIFAR's first two tasks, for a pretrained ResNet-18.",
+        "resnet-18",
+        few_cifar,
+        placeholder=_size(3072, 10, 2000, tasks=2, shape=(3, 32, 32), multi_head=True),
+    ),
+    "text-tiny": Entry(
+        "Python's manual, then its code, as bytes.", "transformer-1x32", text_tiny, embedded=True
+    ),
+    "text-small": Entry("WikiText-2, then Shakespeare, as bytes.", "transformer-2x64", text_small),
+    "gpt2-text": Entry("The same texts, for a pretrained distilgpt2.", "distilgpt2", gpt2_text),
     "toy-curve": Entry(
         "Two stretches of one curve, for regression.", "mlp-2x100", toy_curve, embedded=True
     ),

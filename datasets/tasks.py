@@ -54,6 +54,7 @@ class TaskSequence(ABC):
         multi_head: Whether each task has its own outputs. Its labels still count from 0.
         loss: What the network is trained with.
         distance: What experiments measure unless the user names another.
+        score: Of cross-entropy. `likelihood` is exp(−loss), which suits the next token.
         notes: What the user should know of how the data was read.
         source: A hash of the code that made the tasks. The harness fills it in.
     """
@@ -69,6 +70,7 @@ class TaskSequence(ABC):
     multi_head: bool = False
     loss: Loss = "cross-entropy"
     distance: str = "euclidean"
+    score: Literal["accuracy", "likelihood"] = "accuracy"
     notes: tuple[str, ...] = ()
     source: str = ""
 

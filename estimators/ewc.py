@@ -30,13 +30,12 @@ class Ewc(CurvatureEstimator):
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():
-            curvature = Curvature(anchor, data.sample(), context, self.probes, by_example=True)
+            curvature = Curvature(anchor, data.sample(), context, self.probes)
             diagonal = Diagonal(curvature, curvature.parameters)
             for inputs in curvature.pieces(data):
                 outputs, activations, chunks = curvature.signals(inputs)
                 for gradients in chunks:
-                    for layer, a, g in zip(curvature.layers, activations, gradients, strict=True):
-                        diagonal.add_layer(layer, a, g)
+                    diagonal.add_layers(activations, gradients)
                 diagonal.add_others(inputs, outputs)
         dtype = wide(context.dtype)
         means = {name: (total / curvature.count).to(dtype) for name, total in diagonal.sums.items()}

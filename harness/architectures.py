@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
 from fsdbench.datasets import TaskSequence
+from fsdbench.datasets.builtin.prose import GPT2
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
@@ -16,6 +17,9 @@ from fsdbench.estimators.basics.registry import Registry, description_of, module
 from fsdbench.estimators.networks.handling import checked_forward, placement
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.identity.code import Code
+from fsdbench.harness.models.enlarged import Enlarged
+from fsdbench.harness.models.plain import pretrained_copy
+from fsdbench.harness.models.transformer import Transformer
 
 HIDDEN_WIDTHS = {
     f"mlp-{depth}x{width}": (width,) * depth
@@ -146,6 +150,33 @@ def small_cnn(data: TaskSequence) -> nn.Module:
         *_block(nn.Conv2d(channels, 8, 5, stride=2, padding=2), nn.Conv2d(8, 8, 3)),
         *_dense(8 * pooled[0] * pooled[1], 64, data.outputs),
     )
+
+
+@register_network("transformer-1x32")
+def transformer_1x32(data: TaskSequence) -> nn.Module:
+    """A causal transformer: one block, 32 wide."""
+    return Transformer(data.classes, data.features, 32, 1)
+
+
+@register_network("transformer-2x64")
+def transformer_2x64(data: TaskSequence) -> nn.Module:
+    """A causal transformer: two blocks, 64 wide."""
+    return Transformer(data.classes, data.features, 64, 2)
+
+
+@register_network("distilgpt2")
+def distilgpt2(data: TaskSequence) -> nn.Module:
+    """Pretrained, with 82 million parameters."""
+    return pretrained_copy(GPT2)
+
+
+@register_network("resnet-18")
+def resnet_18(data: TaskSequence) -> nn.Module:
+    """Pretrained on ImageNet, with a new head. It enlarges images to 64 pixels."""
+    _image_shape(data, smallest=1)
+    network: Any = pretrained_copy("timm/resnet18.a1_in1k")
+    network.reset_classifier(data.outputs)
+    return Enlarged(network, 64)
 
 
 def _mlp(data: TaskSequence, hidden: tuple[int, ...]) -> nn.Module:

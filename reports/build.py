@@ -17,6 +17,13 @@ from fsdbench.reports.render.page import render_beside, render_page
 from fsdbench.reports.render.tables import Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import Report
 from fsdbench.reports.render.theme import themed
+from fsdbench.reports.sections.leaderboard import overview_table
+
+_OVERVIEW = (
+    "The best estimator on each data set. To measure, it has the lowest factor: the typical ratio "
+    "between estimate and truth. To penalize, it holds the true FSD lowest while a second task is "
+    "learned. A lead may be small; each leaderboard says how clear it is."
+)
 
 
 def build_report(folder: Path) -> Report:
@@ -49,7 +56,10 @@ def build_report(folder: Path) -> Report:
     if claims["measured"].any():
         summary.append(f"Checks of the papers' claims: {tally(claims)}.")
 
-    values = {"claims_table": table, "tally": tally(claims), "how_judged": HOW_JUDGED}
+    if (overview := overview_table(studies)) is not None:
+        files.add_table("overview", "", overview, _OVERVIEW)
+    values: dict[str, object] = {"overview": overview, "overview_caption": _OVERVIEW}
+    values |= {"claims_table": table, "tally": tally(claims), "how_judged": HOW_JUDGED}
     page = render_page(read_manifest(folder), chapters=shown, claims=claims, **values)
     contents = files.contents | {"index.html": page}
     written = OwnedFiles(folder, REPORT_RECORD, unrecorded=contents).replace_all(contents)

@@ -1,6 +1,6 @@
 """Split CIFAR: CIFAR-10, then CIFAR-100's first 50 fine labels in tens, with a head for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from fsdbench.datasets.tasks import Examples, Split, TaskSequence, fingerprint, 
 from fsdbench.estimators import FsdError
 
 _CLASSES = 10
+_FEW = {"train": 2000, "test": 500}
 _OFFICIAL_IMAGES = 60_000 + 30_000
 
 
@@ -51,6 +52,24 @@ def split_cifar(name: str, network: str, data_dir: Path) -> SplitImages:
         multi_head=True,
         notes=notes,
     )
+
+
+def few_cifar(name: str, network: str, data_dir: Path) -> SplitImages:
+    """Some images of the first two tasks, for a network that is dear to run."""
+    whole = split_cifar(name, network, data_dir)
+    parts = [
+        {split: _some(images, _FEW[split]) for split, images in part.items()}
+        for part in whole.parts[:2]
+    ]
+    note = (
+        f"Each of two tasks has {_FEW['train']:,} training images and {_FEW['test']} test images."
+    )
+    return replace(whole, parts=parts, tasks=2, notes=(note,))
+
+
+def _some(images: Images, count: int) -> Images:
+    rows = np.random.RandomState(0).permutation(len(images.labels))[:count]
+    return Images(images.pixels[rows], images.labels[rows])
 
 
 def _task(cifar: Cifar, first: int) -> dict[Split, Images]:

@@ -1,4 +1,4 @@
-"""What every estimator must do, checked on a tiny float64 problem."""
+"""What every estimator must do, checked on the first tiny float64 problem that it takes."""
 
 import copy
 import pickle
@@ -21,6 +21,7 @@ from fsdbench.estimators.core.fitting import fit, fit_batches
 from fsdbench.estimators.core.interface import Estimator
 from fsdbench.estimators.core.loading import load
 from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.core.toys import TOYS, Toy
 from fsdbench.estimators.distances import DISTANCES, Distance
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.networks.handling import placement, tensors_of
@@ -39,18 +40,21 @@ class Finding:
 
 def check(estimator: Estimator) -> list[Finding]:
     """Every check under each distance. A distance that the estimator refuses is skipped."""
-    findings = [found for name in DISTANCES.available() for found in _check(estimator, name)]
-    if all(finding.status == "skipped" for finding in findings):
-        reason = "It refuses a plain ReLU network under every distance, so nothing was checked."
-        findings.append(Finding("fits", "any", "failed", reason))
-    return findings
+    refusals = []
+    for toy in TOYS:
+        findings = [f for name in DISTANCES.available() for f in _check(estimator, name, toy)]
+        if any(finding.status != "skipped" for finding in findings):
+            return findings
+        refusals.append(findings[0])
+    reason = "It refuses an MLP, a CNN and a language model, so nothing was checked."
+    return [*refusals, Finding("fits", "any", "failed", reason)]
 
 
-def _check(estimator: Estimator, distance: str) -> list[Finding]:
+def _check(estimator: Estimator, distance: str, toy: Callable[[int], Toy]) -> list[Finding]:
     def attempt(name: str, run: Callable[["_Problem"], object]) -> Finding:
         try:
             with private_randomness(0):
-                run(_Problem(estimator, distance))
+                run(_Problem(estimator, distance, toy(_ROWS)))
         except (Exception, SystemExit) as error:
             refused = name == "fits" and isinstance(error, Unsupported)
             return Finding(name, distance, "skipped" if refused else "failed", describe(error))
@@ -63,16 +67,11 @@ def _check(estimator: Estimator, distance: str) -> list[Finding]:
 
 
 class _Problem:
-    """Labelled data with a constant column, an anchor in train mode, and a model near it."""
+    """A toy, and a model near its anchor."""
 
-    def __init__(self, estimator: Estimator, distance: str) -> None:
+    def __init__(self, estimator: Estimator, distance: str, toy: Toy) -> None:
         self.estimator, self.distance = estimator, distance
-        self.labels = torch.randint(3, (_ROWS,))
-        self.inputs = torch.randn(_ROWS, 6).double() + torch.randn(3, 6)[self.labels]
-        self.inputs[:, 2] = 0.5
-        self.anchor = nn.Sequential(
-            nn.Linear(6, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 7), nn.ReLU(), nn.Linear(7, 3)
-        ).double()
+        self.anchor, self.inputs, self.other_inputs, self.labels = toy
         self.model = copy.deepcopy(self.anchor)
         with torch.no_grad():
             for parameter in self.model.parameters():
@@ -164,7 +163,8 @@ def _batch_size(problem: _Problem) -> None:
 def _untouched(problem: _Problem) -> None:
     for network in (problem.anchor, problem.model):
         network[0].eval()
-        network[0].weight.grad = torch.ones(8, 6, dtype=torch.float64)
+        first = next(network.parameters())
+        first.grad = torch.ones_like(first)
 
     def snapshot() -> dict[str, object]:
         facts: dict[str, object] = {
@@ -199,7 +199,7 @@ def _save_and_load(problem: _Problem) -> None:
         summary.save(path)
         expected = problem.value(summary)
         # Another fit overwrites whatever the estimator keeps outside its state.
-        problem.fit((2 * problem.inputs + 1, problem.labels))
+        problem.fit((problem.other_inputs, problem.labels))
         loaded = load(path, problem.model)
     _require_close(problem.value(loaded), expected, "The next call after saving and loading")
 

@@ -3,12 +3,13 @@
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.options import build, options_of
 from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
@@ -18,6 +19,7 @@ from fsdbench.estimators.core.signature import choose_spans
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import BATCH_ROWS, Batches, Data
+from fsdbench.estimators.inputs.picking import ATTENTION_MASK
 from fsdbench.estimators.inputs.reading import Choices, Reading, padded
 from fsdbench.estimators.inputs.selection import Key, Keys
 from fsdbench.estimators.networks.checks import require_deterministic
@@ -37,7 +39,7 @@ def fit(
     estimator: str | Estimator,
     /,
     anchor: nn.Module,
-    data: Data,
+    data: Data | None,
     *,
     distance: str = "euclidean",
     temperature: float = 1.0,
@@ -60,7 +62,7 @@ def fit(
         estimator: A name, `name[key=value,...]` or an instance.
         anchor: The network to measure from. It is copied, and nothing of the caller's changes.
         data: A tensor, an `(inputs, labels)` pair, a dict, a `Dataset` or a `DataLoader`. It is
-            streamed and not kept.
+            streamed and not kept. `self-sample` needs none.
         distance: The name of the distance between outputs.
         temperature: Divides both networks' outputs, for a distance that expects logits.
         seed: For all the random numbers of fitting and of later calls.
@@ -91,11 +93,17 @@ def fit(
     choices = Choices(
         input_key, label_key, output_key, mask_key, class_axis, layer, per, batch_size
     )
+    if data is None and chosen.needs_data:
+        raise FsdError(f"{name_of(chosen)} needs data. Only self-sample does without.")
     rows = batch_size or BATCH_ROWS
-    batches = Batches(data, *placement(anchor), rows, input_key=input_key, label_key=label_key)
+    inputs = chosen.stand_in(anchor, None) if data is None else data
+    batches = Batches(inputs, *placement(anchor), rows, input_key=input_key, label_key=label_key)
     rho, shared = Distance(distance, temperature), shareable(anchor) if share_frozen else []
     with showing(f"Fitting {name_of(chosen)}" if progress else None):
-        return fit_batches(chosen, anchor, batches, rho, int(seed), choices, tuple(shared))
+        summary = fit_batches(chosen, anchor, batches, rho, int(seed), choices, tuple(shared))
+    if data is None:
+        summary.count = 0
+    return summary
 
 
 def fit_batches(
@@ -118,6 +126,8 @@ def fit_batches(
         private_randomness(derive_seed(seed, "data"), device),
     ):
         reading = padded(anchor, choices.read(anchor, batches, distance))
+        if not estimator.needs_data:
+            count, reading = _standing_in(estimator, anchor, reading, distance, choices)
         batches, selection, sample = reading[:3]
         view = selection.view(anchor)
         require_independent(view, original, sample)
@@ -127,13 +137,28 @@ def fit_batches(
         state = _checked_copy(
             estimator.summarize(view, batches, context), name_of(estimator), device
         )
-        count = batches.count()
-        scale = count / _positions(reading) if choices.per == "position" else 1
+        count = batches.count() if estimator.needs_data else count
+        scale = batches.count() / _positions(reading) if choices.per == "position" else 1
         # This fails for a loader around a one-shot stream, which has lost rows by now.
         spans = choose_spans(view, next(iter(batches))[0], selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
     known = distance, seed, count, shape, 0, selection, spans, scale, shared
     return Summary(estimator, state, freeze(anchor), *known)
+
+
+def _standing_in(
+    estimator: Estimator, anchor: nn.Module, given: Reading, distance: Distance, choices: Choices
+) -> tuple[int, Reading]:
+    """The examples that were given, and the estimator's own inputs in their place."""
+    if choices.mask_key not in (None, False, ATTENTION_MASK) or given.sample.is_floating_point():
+        raise Unsupported(
+            f"{name_of(estimator)} makes up token ids, and counts all their positions. It cannot "
+            "stand for real-valued inputs, or follow a mask_key."
+        )
+    count = given.batches.count()
+    inputs = estimator.stand_in(anchor, _positions(given) / count)
+    plain = replace(choices, input_key=None, label_key=None, mask_key=None)
+    return count, plain.read(anchor, Batches(inputs, *placement(anchor)), distance)
 
 
 def _positions(reading: Reading) -> int:

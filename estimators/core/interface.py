@@ -111,6 +111,12 @@ class Estimator(ABC):
     lasting_cache: ClassVar[bool] = False
     """Whether `prepare` depends on neither the seed nor `samples`, so that its work can be kept."""
 
+    needs_data: ClassVar[bool] = True
+    """False: `fit` takes None as the data, and `summarize` always gets `stand_in` in its place."""
+
+    later_options: ClassVar[tuple[str, ...]] = ()
+    """Options that earlier results lack. Tables leave them out while they have their defaults."""
+
     paper_memory: ClassVar[str | None] = None
     """The memory cost that the BGLN paper states for it, in the paper's symbols."""
 
@@ -126,6 +132,15 @@ class Estimator(ABC):
             data: Yields `(inputs, labels or None)`, and can be read any number of times.
             context: The distance, the device and the random numbers.
         """
+
+    def stand_in(self, anchor: nn.Module, positions: float | None) -> Tensor:
+        """A few inputs like those that it will run the networks on, if `needs_data` is false.
+
+        Args:
+            anchor: The caller's network. Do not change it.
+            positions: How many count in an example of the data, on average. None without data.
+        """
+        raise NotImplementedError
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         """Working caches derived from the state, which `estimate` finds in `context.cache`.

@@ -3,6 +3,7 @@
 A gradient sums over positions and over a parameter's uses before it is squared.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -11,12 +12,39 @@ from torch import Tensor
 from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
+from fsdbench.estimators.curvature.gauss_newton import Curvature
 from fsdbench.estimators.curvature.layers import Layer
+from fsdbench.estimators.curvature.taps import MAX_VALUES
 from fsdbench.estimators.networks.handling import call_with
 
 # Per-example gradients of a layer are formed about this many numbers at a time, to stay in cache.
 _BLOCK = 2**19
+
+_Signals = tuple[Tensor, Tensor]
+
+
+def add_squares(total: Tensor, a: Tensor, g: Tensor) -> Tensor:
+    """Add (Σ gaᵀ)² for each example and column to `total`, of shape ([groups,] out, in).
+
+    Returns the like sum of (Σ g)², which is a bias's.
+    """
+    if a.shape[-2] == 1:
+        # With one position, the square of gaᵀ is g²(a²)ᵀ: no example needs its own gradient.
+        g_squared = g.squeeze(-2).square().sum(0)
+        add_to(total, g_squared.mT @ a.squeeze(-2).square())
+        return g_squared.sum(-2)
+    height = max(1, _BLOCK // total[..., 0, :].numel())
+    for band, g_band in zip(total.split(height, -2), g.split(height, -1), strict=True):
+        squares, rows = a.new_zeros(band.shape), max(1, _BLOCK // band.numel())
+        for column in g_band:
+            for g_part, a_part in zip(column.split(rows, -3), a.split(rows, -3), strict=True):
+                each = g_part.mT @ a_part
+                if rows == 1:
+                    squares.addcmul_(each.squeeze(-3), each.squeeze(-3))
+                else:
+                    squares += each.square_().sum(-3)
+        add_to(band, squares)
+    return g.sum(-2).square().sum((0, -2))
 
 
 class Diagonal:
@@ -30,23 +58,49 @@ class Diagonal:
         }
         self._can_vmap = True
 
-    def add_layer(self, layer: Layer, a: Tensor, g: Tensor) -> None:
-        if layer.kind == "normalization":
-            weight, bias = ((g * a).sum(2).square().sum((0, 1)), g.sum(2).square().sum((0, 1)))
-        elif a.shape[-2] == 1:
-            # With one position, the square of gaᵀ is g²(a²)ᵀ: no example needs its own gradient.
-            g_squared = g.squeeze(-2).square().sum(0)
-            weight, bias = g_squared.mT @ a.squeeze(-2).square(), g_squared.sum(-2)
+    def add_layers(self, activations: list[Tensor], gradients: list[Tensor]) -> None:
+        """From the a and g of all the curvature's layers."""
+        lookups: defaultdict[str, list[_Signals]] = defaultdict(list)
+        heads: dict[str, _Signals] = {}
+        for layer, a, g in zip(self._curvature.layers, activations, gradients, strict=True):
+            if layer.weight not in self.sums:
+                continue
+            if layer.kind == "embedding":
+                counted = g if layer.padding_row is None else g * (a != layer.padding_row)
+                lookups[layer.weight].append((a, counted))
+            else:
+                self._add_layer(layer, a, g)
+                heads[layer.weight] = a, g
+        for name, uses in lookups.items():
+            ids, g = (torch.cat(each, -2) for each in zip(*uses, strict=True))
+            self._add_table(self.sums[name], ids.squeeze(-1).long(), g, heads.get(name))
+
+    def _add_layer(self, layer: Layer, a: Tensor, g: Tensor) -> None:
+        total = self.sums[layer.weight]
+        if layer.kind == "elementwise":
+            add_to(total, (g * a).sum(2).square().sum((0, 1)).reshape(total.shape))
+            bias = g.sum(2).square().sum((0, 1))
         else:
-            weight = a.new_zeros(*a.shape[:-3], g.shape[-1], a.shape[-1])
-            rows = max(1, _BLOCK // weight.numel())
-            for column in g:
-                for g_part, a_part in zip(column.split(rows, -3), a.split(rows, -3), strict=True):
-                    weight += (g_part.mT @ a_part).square_().sum(-3)
-            bias = g.sum(-2).square().sum((0, -2))
-        for name, squares in ((layer.weight, weight), (layer.bias, bias)):
-            if name is not None:
-                add_to(self.sums[name], squares.reshape(self.sums[name].shape))
+            matrix = total.T if layer.transposed else total.view(*a.shape[:-3], g.shape[-1], -1)
+            bias = add_squares(matrix, a, g)
+        if layer.bias is not None:
+            add_to(self.sums[layer.bias], bias.reshape(self.sums[layer.bias].shape))
+
+    @staticmethod
+    def _add_table(total: Tensor, ids: Tensor, g: Tensor, head: _Signals | None) -> None:
+        """An example's gradient is E + H, from the lookups and from a tied head.
+
+        `_add_layer` adds H². The rest, E(E + 2H), is zero but in the rows of the example's tokens.
+        """
+        offsets = len(total) * torch.arange(len(ids), device=ids.device)[:, None]
+        pairs, places = (ids + offsets).flatten().unique(return_inverse=True)
+        flat = g.flatten(1, 2)
+        by_pair = flat.new_zeros(len(g), len(pairs), g.shape[-1]).index_add_(1, places, flat)
+        factor = by_pair[:, places]
+        if head is not None:
+            a, g_head = head
+            factor += 2 * (g_head.take_along_dim(ids[None, :, None], -1).mT @ a).flatten(1, 2)
+        total.index_add_(0, ids.flatten().to(total.device), double((flat * factor).sum(0)))
 
     def add_others(self, inputs: Tensor, outputs: Tensor) -> None:
         """The general path, for parameters outside the layers: square whole gradients."""

@@ -5,127 +5,101 @@ Every such layer is put in one form, s = Wa + b at each of P positions:
     a    (rows, P, in)              a convolution's patches; a normalization's standardized inputs
     g    (columns, rows, P, out)    ∂(vᵀz)/∂s for each column v
 
-A normalization's W is diagonal. A grouped convolution has an axis of groups before `rows`.
+An elementwise layer's W is diagonal: it is a normalization, a learned scale, or a learned shift,
+whose a is 1. An embedding's a is the token's number. A grouped convolution has an axis of groups
+before `rows`.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from fsdbench.estimators.basics.footprint import tensors_in
-from fsdbench.estimators.tracing.calls import Call, Trace, argument
-from fsdbench.estimators.tracing.operations import CONVOLUTIONS, NORMALIZATIONS, RESHAPES
+from fsdbench.estimators.tracing.calls import argument, function_name
 
-Kind = Literal["linear", "convolution", "normalization"]
+Kind = Literal["linear", "convolution", "elementwise", "embedding"]
+Order = Literal["example", "position"]
 
-# Where the functions of torch.nn.functional take their weight. The bias follows it.
-_WEIGHT_AT = {"batch_norm": 3, "instance_norm": 3, "group_norm": 2, "layer_norm": 2, "rms_norm": 2}
+NORMALIZATION_WEIGHT_AT = {
+    "batch_norm": 3,
+    "instance_norm": 3,
+    "group_norm": 2,
+    "layer_norm": 2,
+    "rms_norm": 2,
+}
+"""Where the functions of torch.nn.functional take their weight. The bias follows it."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One call, whose parameters serve nothing else."""
+    """One call that takes its parameters as they are."""
 
     kind: Kind
     weight: str
     bias: str | None
-    groups: int
-    channels_first: bool
-    batch_first: bool
-    """Otherwise `rows` and P are not examples and positions; only their product has a meaning."""
-    dense: bool
+    use: int
+    """How many calls read the weight before this one."""
+    input_at: int | None
+    """The position of its input among the call's arguments. A shift has none."""
+    width: int
+    """Its outputs at each position."""
+    order: Order | None
+    """Which varies more slowly in its result. None: not known, so `rows` are not the examples."""
+    groups: int = 1
+    channels_first: bool = False
+    transposed: bool = False
+    """Its weight is stored as (in, out), as in GPT-2."""
+    broadcast: int = 0
+    """If an embedding's one result is added to every example: the axes of an example there."""
+    padding_row: int | None = None
+    """The row of an embedding that gets no gradient."""
+    dense: bool = False
     """A linear layer with one row for each example."""
-    last: bool
+    last: bool = False
     """Its result is the network's output, with the same last axis."""
+    sources: frozenset[int] = frozenset()
+    """The first layers that the data passes on its way to this one's result, by their places."""
 
-    def inputs(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """The a of a call, in memory of its own."""
-        x = argument(args, kwargs, 0, "input").detach()
+    @property
+    def parameters(self) -> list[str]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def inputs(self, function: Any, args: Any, kwargs: dict[str, Any], rows: int) -> Tensor:
+        """The a of a call on `rows` examples, in memory of its own. Not for a shift."""
+        assert self.input_at is not None
+        x = argument(args, kwargs, self.input_at, "input").detach()
         if self.kind == "convolution":
-            return self._arrange(_patches(x, args, kwargs))
-        if self.kind == "linear":
-            return self._arrange(x.clone())
-        at = _WEIGHT_AT[function.__name__]
+            return self._from_channels(_patches(x, args, kwargs))
+        if self.kind == "embedding":
+            ids = x.reshape(1, -1).expand(rows, -1) if self.broadcast else x
+            return self._from_rows(ids.clone()[None], rows, 1)[0]
+        if (at := NORMALIZATION_WEIGHT_AT.get(function_name(function))) is None:
+            width = x.shape[-1] if self.kind == "linear" else self.width
+            return self._from_rows(x.clone()[None], rows, width)[0]
         rest = [None if i in (at, at + 1) else value for i, value in enumerate(args)]
         named = {k: None if k in ("weight", "bias") else value for k, value in kwargs.items()}
         with torch.no_grad():
-            return self._arrange(
-                function(*rest, **named), argument(args, kwargs, at, "weight").numel()
-            )
+            return self.arranged(function(*rest, **named)[None], rows)[0]
 
-    def gradients(self, g: Tensor, width: int) -> Tensor:
-        """From (columns, *shape of s), for a layer of `width` outputs at each position."""
-        arranged = self._arrange(g.flatten(0, 1), width)
-        return torch.unflatten(arranged, -3, (len(g), -1)).movedim(-4, 0)
-
-    def _arrange(self, values: Tensor, width: int | None = None) -> Tensor:
+    def arranged(self, values: Tensor, rows: int) -> Tensor:
+        """In the form of g, from (columns, *shape of s)."""
         if not self.channels_first:
-            return values.reshape(len(values), -1, width or values.shape[-1])
+            return self._from_rows(values, rows, self.width)
+        together = self._from_channels(values.flatten(0, 1))
+        return torch.unflatten(together, -3, (len(values), -1)).movedim(-4, 0)
+
+    def _from_rows(self, values: Tensor, rows: int, width: int) -> Tensor:
+        if self.order == "example":
+            return values.reshape(len(values), rows, -1, width)
+        if self.order == "position":
+            return values.reshape(len(values), -1, rows, width).transpose(1, 2)
+        return values.reshape(len(values), -1, 1, width)
+
+    def _from_channels(self, values: Tensor) -> Tensor:
         values = values.reshape(len(values), self.groups, values.shape[1] // self.groups, -1)
         return values.permute(1, 0, 3, 2).squeeze(0)
-
-
-def find_layers(anchor: nn.Module, traced: Trace, axes: list[int | None]) -> list[Layer]:
-    """`axes` has each call's batch axis."""
-    names = {id(parameter): name for name, parameter in anchor.named_parameters()}
-    uses = Counter(id(t) for call in traced.calls for t in call.given)
-    last, layers = _last_call(traced), []
-    for call, axis in zip(traced.calls, axes, strict=True):
-        if (kind := _kind(call)) is None:
-            continue
-        at = _WEIGHT_AT.get(call.name, 1)
-        x, weight = call.argument(0, "input"), call.argument(at, "weight")
-        bias = None if call.name == "rms_norm" else call.argument(at + 1, "bias")
-        keys = [id(weight)] if bias is None else [id(weight), id(bias)]
-        if not all(key in names and uses[key] == 1 for key in keys):
-            continue
-        has_usual_axes = {
-            "linear": weight.ndim == 2 and x.ndim >= 2,
-            "convolution": weight.ndim == x.ndim,
-            "normalization": weight.ndim < x.ndim,
-        }[kind]
-        bias_shape = weight.shape if kind == "normalization" else weight.shape[:1]
-        if not has_usual_axes or (bias is not None and bias.shape != bias_shape):
-            continue
-        layers.append(
-            Layer(
-                kind,
-                names[id(weight)],
-                names.get(id(bias)),
-                groups=(call.argument(6, "groups") or 1) if kind == "convolution" else 1,
-                channels_first=call.name not in ("linear", "layer_norm", "rms_norm"),
-                batch_first=axis == 0,
-                dense=kind == "linear" and x.ndim == 2 and axis == 0,
-                last=kind == "linear" and call is last,
-            )
-        )
-    return layers
-
-
-def _kind(call: Call) -> Kind | None:
-    if not call.live or call.function is not getattr(functional, call.name, None):
-        return None
-    if call.name in CONVOLUTIONS:
-        return "convolution"
-    if call.name in NORMALIZATIONS:
-        return "normalization"
-    return "linear" if call.name == "linear" else None
-
-
-def _last_call(traced: Trace) -> Call | None:
-    """The call that makes the outputs, if only reshaping that keeps the last axis follows it."""
-    current = traced.outputs
-    for call in reversed(traced.calls):
-        if call.result is not current or current.shape[-1] != traced.outputs.shape[-1]:
-            return None
-        if call.name not in RESHAPES:
-            return call
-        current = next(tensors_in([call.args, call.kwargs]))
-    return None
 
 
 def _patches(x: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:

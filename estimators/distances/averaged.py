@@ -126,7 +126,7 @@ class Distance:
         step = chunk_rows(new)
         pairs = zip(old.split(step), new.detach().split(step), strict=True)
         total = torch.stack([self._pointwise(*map(double, pair)).sum() for pair in pairs]).sum()
-        attached: Tensor = _WithGradient.apply(total.to(new.dtype), old, new, self.definition)  # type: ignore[no-untyped-call]
+        attached: Tensor = _WithGradient.apply(total.to(new.dtype), old, new, self.definition)
         return attached / len(z0)
 
     def _pointwise(self, z0: Tensor, z1: Tensor) -> Tensor:

@@ -64,8 +64,15 @@ def predicts_next(network: nn.Module, item: Any, picker: Picker) -> bool:
 
 
 def is_causal(network: nn.Module) -> bool:
-    kinds = (kind for module in network.modules() for kind in type(module).__mro__)
-    return any(kind.__name__.endswith(_CAUSAL) for kind in kinds)
+    return causal_model(network) is not None
+
+
+def causal_model(network: nn.Module) -> nn.Module | None:
+    """The module that is a causal language model by its class. An adapter's wrapper comes first."""
+    for module in network.modules():
+        if any(kind.__name__.endswith(_CAUSAL) for kind in type(module).__mro__):
+            return module
+    return None
 
 
 def is_encoder_decoder(network: nn.Module) -> bool:

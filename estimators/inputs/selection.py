@@ -130,7 +130,7 @@ class View(nn.Module):
 
     def __init__(self, network: nn.Module, selection: Selection, masked: bool) -> None:
         super().__init__()
-        self._selection, self._masked, self.training = selection, masked, False
+        self.selection, self._masked, self.training = selection, masked, False
         self.picked_logits = False
         """Whether it has taken the network's `logits`, though no key asked for them."""
         # Assigned the usual way, the network would become a child, and prefix every name.
@@ -147,7 +147,7 @@ class View(nn.Module):
         return self._network.named_modules(*args, **kwargs)
 
     def forward(self, inputs: Tensor) -> Any:
-        selection, real = self._selection, placement(self._network)[0]
+        selection, real = self.selection, placement(self._network)[0]
         parts, packing, counted = selection.parts, selection.packing, None
         if parts is None:
             values = [inputs.to(real) if inputs.is_floating_point() else inputs]
@@ -171,7 +171,7 @@ class View(nn.Module):
         run = (
             partial(self._runner, *values) if parts is None else partial(self._call, values, parts)
         )
-        if (name := self._selection.layer) is None:
+        if (name := self.selection.layer) is None:
             return run()
         results = []
 
@@ -187,19 +187,19 @@ class View(nn.Module):
 
     def _picked(self, outputs: Any) -> Any:
         """A student may return as a plain tensor what its teacher calls `logits`."""
-        key = self._selection.output_key
+        key = self.selection.output_key
         if isinstance(outputs, Tensor) and key in (None, LOGITS):
             return outputs
         has_logits = LOGITS in outputs if isinstance(outputs, Mapping) else hasattr(outputs, LOGITS)
         if key is None and has_logits:
             key, self.picked_logits = LOGITS, True
-        elif key is None and self._selection.layer is not None:
+        elif key is None and self.selection.layer is not None:
             # A block of a transformer gives its hidden states first.
             return next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
         return outputs if key is None else pick(outputs, key, "output_key", "the network's output")
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
-        if (axis := self._selection.class_axis) is None:
+        if (axis := self.selection.class_axis) is None:
             return outputs
         if not 0 < abs(axis) < outputs.ndim:
             raise FsdError(

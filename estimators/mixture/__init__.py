@@ -44,6 +44,7 @@ class Mixture(SampledEstimator):
     inputs_only = True
     wide_state = True
     default_examples = DEFAULT_EXAMPLES
+    later_options = ("tuning_steps",)
 
     samples: Count = 128
     budget: Count | None = None
@@ -54,6 +55,8 @@ class Mixture(SampledEstimator):
     """Factors in each component."""
     basis: Count | None = None
     """Directions that the components share."""
+    tuning_steps: NonNegativeInt = 100
+    """For images under a CNN. Each runs the network forward and backward. 0: no tuning."""
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         sample = data.sample()
@@ -62,7 +65,7 @@ class Mixture(SampledEstimator):
                 f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use coreset."
             )
         wishes = Wishes(self.budget, self.basis, self.components, self.rank)
-        return Candidates(wishes, anchor, data, context).best()
+        return Candidates(wishes, anchor, data, context, self.tuning_steps).best()
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"expanded": expand(state, context)}

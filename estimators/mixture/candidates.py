@@ -39,6 +39,7 @@ class Candidates:
     anchor: nn.Module
     data: Batches
     context: Context
+    tuning_steps: int
 
     def best(self) -> State:
         """With a warning if even the best is far off."""
@@ -47,7 +48,7 @@ class Candidates:
         doubt = attrgetter("factor" if long_tails else "min_factor")
         chosen: tuple[State, Reliability] | None = None
         refusals = []
-        for fit in (self._plain, self._without_outliers, self._with_quantiles):
+        for fit in (self.plain, self._without_outliers, self._with_quantiles):
             try:
                 if (state := fit()) is None:
                     continue
@@ -92,7 +93,7 @@ class Candidates:
             lambda model: [float(context.distance(p.outputs, p.run(model))) for p in probes]
         )
 
-    def _plain(self) -> State:
+    def plain(self) -> State:
         return self._fit(self.data)
 
     def _without_outliers(self) -> State | None:
@@ -121,12 +122,13 @@ class Candidates:
     def _fit(self, data: Batches, further_nbytes: int = 0) -> State:
         sample, context = data.sample(), self.context
         d, itemsize = sample[0].numel(), wide(context.dtype).itemsize
-        textured, classes = wants_texture(self.anchor, sample), Classes.of(data, context.device)
+        textured = self.tuning_steps > 0 and wants_texture(self.anchor, sample)
+        classes = Classes.of(data, context.device)
         fixed = (itemsize + 2) * d + UNIT_NBYTES + further_nbytes
         fixed += texture_nbytes(sample.shape[1], itemsize) if textured else 0
         sizes = choose_sizes(Shape(d, data.count(), len(classes.counts), fixed), self.wishes)
         state = fit_mixture(data, classes, sizes, context)
-        return tune(state, self.anchor, data, context) if textured else state
+        return tune(state, self.anchor, data, context, self.tuning_steps) if textured else state
 
     @cached_property
     def _reference(self) -> Reference:

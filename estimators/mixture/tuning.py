@@ -4,8 +4,6 @@ The response is each channel's mean and root mean square, at the input of every 
 linear layer. A few hundred gains are fitted to it with Adam, and then folded into the state.
 """
 
-from contextlib import ExitStack
-
 import torch
 from torch import Tensor, nn
 
@@ -15,16 +13,16 @@ from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import draw_inputs, expand
 from fsdbench.estimators.mixture.quantized import quantize
-from fsdbench.estimators.networks.handling import two_or_more
 from fsdbench.estimators.statistics.examples import choose_coreset
+from fsdbench.estimators.statistics.responses import channel_moments
 
-_STEPS, _LEARNING_RATE = 100, 0.04
+_LEARNING_RATE = 0.04
 # Input values in a step's draws, and in the real examples, with the fewest rows for large images.
 _DRAWN_VALUES, _MIN_DRAWN, _MAX_DRAWN = 2**19, 8, 128
 _REAL_VALUES, _MIN_REAL = 2**24, 128
 
 
-def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> State:
+def tune(state: State, anchor: nn.Module, data: Batches, context: Context, steps: int) -> State:
     """The state with a texture; or as it is, if the draws give no response to tune."""
     d = state["origin"].numel()
     rows = min(max(_DRAWN_VALUES // d // 2 * 2, _MIN_DRAWN), _MAX_DRAWN)
@@ -55,12 +53,12 @@ def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> St
         }
 
     optimizer = torch.optim.Adam(tuned)
-    for step in track(range(_STEPS), "tuning"):
+    for step in track(range(steps), "tuning"):
         drawn = draw_inputs(expanded | changes(), rows, context, logarithms.exp())
         loss = _mismatch(_response(anchor, drawn.to(context.dtype)), target)
         if not (loss.requires_grad and loss.isfinite()):
             return state
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
         gradients = torch.autograd.grad(loss, tuned, materialize_grads=True)
         for tensor, gradient in zip(tuned, gradients, strict=True):
             tensor.grad = gradient.nan_to_num(0, 0, 0)
@@ -73,22 +71,8 @@ def tune(state: State, anchor: nn.Module, data: Batches, context: Context) -> St
 
 
 def _response(anchor: nn.Module, inputs: Tensor) -> dict[nn.Module, Tensor]:
-    """(2, channels) for each layer's first call: the mean and the mean square of its input."""
-    found: dict[nn.Module, Tensor] = {}
-
-    def keep(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if args and layer not in found:
-            axis = -3 if isinstance(layer, nn.Conv2d) else -1
-            x = widened(args[0]).clone()  # The network may go on to change it in place.
-            others = [other for other in range(x.ndim) if other != axis % x.ndim]
-            found[layer] = torch.stack([x.mean(others), x.square().mean(others)])
-
-    with ExitStack() as hooks:
-        for layer in anchor.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(keep))
-        anchor(two_or_more(inputs).clone())
-    return found
+    layers = (layer for layer in anchor.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    return channel_moments(anchor, inputs, layers)
 
 
 def _mismatch(found: dict[nn.Module, Tensor], target: dict[nn.Module, Tensor]) -> Tensor:

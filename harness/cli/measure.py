@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 @with_reading_flags
 def measure(
+    context: typer.Context,
     anchor: Annotated[
         str, typer.Option(metavar="CKPT", help="The weights or pretrained model to measure from.")
     ],
@@ -44,8 +45,8 @@ def measure(
         Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
     ] = None,
     distance: Annotated[
-        str | None, typer.Option(help="Default: kl for the logits of a text model, else euclidean.")
-    ] = None,
+        str, typer.Option(help="Left out, it is kl for the logits of a text model.")
+    ] = "euclidean",
     per: Annotated[
         str | None, typer.Option(help="example or position. Default: position for text.")
     ] = None,
@@ -56,9 +57,8 @@ def measure(
         typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
     ] = None,
     samples: Annotated[
-        int | None,
-        typer.Option(min=1, help="Draws, for estimators that sample. Default: 4000; 64 of text."),
-    ] = None,
+        int, typer.Option(min=1, help="Draws, for estimators that sample. Left out, 64 of text.")
+    ] = 4000,
     seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     float64: Annotated[bool, typer.Option("--float64", help="Run in double precision.")] = False,
@@ -95,7 +95,7 @@ def measure(
             say(message)
         request = Request(
             methods=selection.choose_methods(estimators, plugins),
-            distance=distance,
+            distance=distance if _is_given(context, "distance") else None,
             temperature=temperature,
             per=per,
             layer=layer,
@@ -105,7 +105,7 @@ def measure(
             others=_expand([*other, *(more or ())]),
             source=Source(data, reading, split, max_length, trust_remote_code),
             output_key=parse_key(output_key),
-            samples=samples,
+            samples=samples if _is_given(context, "samples") else None,
             seed=seed,
             float64=float64,
             key=key,
@@ -125,6 +125,11 @@ def measure(
         say("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
         raise typer.Exit(1)
+
+
+def _is_given(context: typer.Context, flag: str) -> bool:
+    source = context.get_parameter_source(flag)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _expand(names: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture` is (mixture, real).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -18,6 +18,7 @@ from fsdbench.estimators.tracing.operations import require_gateable
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.experiments import fidelity
+from fsdbench.harness.experiments.pairs import PairRun
 from fsdbench.harness.planning.experiment import Entry, Request
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
@@ -44,7 +45,7 @@ def plan(settings: fidelity.Fidelity, request: Request, seed: int) -> Iterator[E
 class Cell(Job):
     anchor: Anchor
     distance: str
-    runs: list[fidelity.FinetuneRun]
+    runs: Sequence[PairRun]
     inputs: str
     gates: str
     input_source: Method

@@ -16,8 +16,9 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments.fidelity import Fidelity, FinetuneRun
+from fsdbench.harness.experiments.fidelity import Fidelity
 from fsdbench.harness.experiments.layer_errors import LayerError, Linearized, layer_errors
+from fsdbench.harness.experiments.pairs import FinetuneRun
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 
@@ -71,7 +72,7 @@ class LayerErrors(Job):
         job = self.finetuning.anchor
         # In float32, rounding would hide the error of small steps.
         anchor = job.network(needed[0]).double()
-        model = job.network(needed[1], f"{max(self.finetuning.steps)}/").double()
+        model = job.network(needed[1], f"{self.finetuning.count - 1}/").double()
         origin = torch.nn.utils.parameters_to_vector(anchor.parameters()).detach()
         direction = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - origin
         if not direction.any():

@@ -15,15 +15,18 @@ from fsdbench.estimators import FsdError, Summary, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.harness.engine.costs import FORWARD, Cost
 from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.experiments.new_inputs import NewInputs, runner_of, sampling, summary_of
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
-from fsdbench.harness.training.loop import Training, accuracy, train
+from fsdbench.harness.training.loop import Training, score_on, train
 from fsdbench.harness.training.losses import score_name
 from fsdbench.harness.training.truth import Truth
 
 NO_PENALTY = Method("none", {}, keeps_examples=False)
+_AIM = 0.97
+"""Of the way to the target. A run that ends just below it would not count."""
 
 
 @register_experiment("minimization")
@@ -32,6 +35,7 @@ class Minimization(Training, Experiment):
     """How low the true FSD stays with each estimate as the penalty (Figure 3b)."""
 
     order = 2
+    controls = (NewInputs,)
 
     samples: int
     """Rows per step, for estimators that sample or store examples."""
@@ -45,6 +49,10 @@ class Minimization(Training, Experiment):
     """The target is this many points below the accuracy reached with no penalty."""
     margin_share: float | None = None
     """If set, the margin is at most this share of what training gains over the anchor."""
+    scores_task_1: bool = False
+    """Whether each checkpoint is scored on task 1's test split too."""
+    matches: int = 0
+    """Further runs that aim to end just above the target, so that methods meet at one score."""
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         """The methods, beside two references: no penalty, and the true FSD as the penalty."""
@@ -53,7 +61,7 @@ class Minimization(Training, Experiment):
         methods = {method.label: method for method in request.methods}
         methods.setdefault("exact", Method.from_spec("exact"))
         for method in methods.values():
-            method = method.with_samples(self.samples)
+            method = sampling(method, self.samples)
             yield Entry(method, Sweep(unpenalized, method))
 
 
@@ -86,7 +94,7 @@ class Unpenalized(Job):
             start = task.anchors_accuracy()
             if reached <= start:
                 raise Unsupported(
-                    f"Training on task 2 gains nothing: its {score_name(self.anchor.data.loss)} "
+                    f"Training on task 2 gains nothing: its {score_name(self.anchor.data)} "
                     f"goes from {start:.1f}% to {reached:.1f}%. So there is no trade-off to score."
                 )
             margin = min(margin, self.settings.margin_share * (reached - start))
@@ -112,9 +120,10 @@ class Sweep(Job):
     def cost(self) -> Cost:
         anchor, settings = self.unpenalized.anchor, self.unpenalized.settings
         steps = settings.rows(anchor.size(2)) / settings.batch_size
-        run = self.unpenalized.cost().rows + steps * self.method.call_cost()
-        runs = len(settings.strengths) + 2 * settings.refinements
-        return anchor.cost_of(self.method.fit_cost(anchor.size(1)) + runs * run)
+        method = runner_of(self.method)
+        run = self.unpenalized.cost().rows + steps * method.call_cost()
+        runs = len(settings.strengths) + 2 * settings.refinements + settings.matches
+        return anchor.cost_of(method.fit_cost(anchor.size(1)) + runs * run)
 
     def run(self, *needed: Result) -> Result:
         anchor, settings = self.unpenalized.anchor, self.unpenalized.settings
@@ -122,8 +131,8 @@ class Sweep(Job):
             _SecondTask(self.unpenalized, needed[0]),
             needed[1].rows[0]["target_accuracy"],
         )
-        network, data = anchor.network(needed[0]), anchor.summarized(task.old)
-        summary = self.method.fit(network, data, self.unpenalized.distance, anchor.seed)
+        network = anchor.network(needed[0])
+        summary = summary_of(self.method, anchor, network, self.unpenalized.distance)
         rows = [row for strength in settings.strengths for row in task.learn(summary, strength)]
         if all(row["diverged"] for row in rows):
             raise FsdError("Training diverged at every strength. Is the gradient finite?")
@@ -132,6 +141,9 @@ class Sweep(Job):
             sides = {float(f"{side:.3g}") for side in (best / spacing, best * spacing)}
             for strength in sides - {row["strength"] for row in rows}:
                 rows += task.learn(summary, strength)
+        for _ in range(settings.matches):
+            if (matched := matching_strength(rows, target)) is not None:
+                rows += task.learn(summary, matched)
         rows.sort(key=lambda row: (row["strength"], row["steps"]))
         return Result([{**row, "target_accuracy": target} for row in rows])
 
@@ -145,13 +157,32 @@ def _best_strength(rows: list[Row], target: float) -> float:
     return float(best["strength"])
 
 
+def matching_strength(rows: list[Row], target: float) -> float | None:
+    """Where a run should end at the target, by interpolation in the strength's logarithm.
+
+    If all runs ended on one side of it, a decade beyond them. None once it has been tried.
+    """
+    ends = {row["strength"]: row["accuracy"] for row in rows}  # A run's last row stays.
+    enough = [s for s, score in ends.items() if score is not None and score >= target]
+    if not enough:
+        return float(min(ends) / 10)
+    weak = max(enough)
+    strong = min((s for s in ends if s > weak), default=None)
+    if strong is None:
+        return float(10 * weak)
+    share = 0.5
+    if ends[strong] is not None:
+        share = _AIM * (ends[weak] - target) / (ends[weak] - ends[strong])
+    strength = float(f"{weak * (strong / weak) ** share:.3g}")
+    return None if strength in ends else strength
+
+
 class _SecondTask:
     """Task 2's data. Points are chosen on a validation split; the test set is only reported."""
 
     def __init__(self, job: Unpenalized, trained: Result) -> None:
         self._anchor, self._settings, self._trained = job.anchor, job.settings, trained
-        self.old = job.anchor.examples(1)
-        self._truth = Truth(job.anchor.network(trained), self.old, job.distance)
+        self._truth = Truth(job.anchor.network(trained), job.anchor.examples(1), job.distance)
         examples = job.anchor.examples(2)
         generator = torch.Generator().manual_seed(derive_seed(job.anchor.seed, "validation"))
         order = torch.randperm(len(examples.inputs), generator=generator)
@@ -163,12 +194,12 @@ class _SecondTask:
     def anchors_accuracy(self) -> float:
         data = self._anchor.data
         untrained = task_view(self._anchor.network(self._trained), data, 2)
-        return accuracy(untrained, self._validation, data.loss)
+        return score_on(untrained, self._validation, data)
 
     def learn(self, summary: Summary | None, strength: float) -> list[Row]:
         """A row per checkpoint. Every run sees the same batches and starts from the same draw."""
         settings, model = self._settings, self._anchor.network(self._trained)
-        learner, loss = task_view(model, self._anchor.data, 2), self._anchor.data.loss
+        learner, data = task_view(model, self._anchor.data, 2), self._anchor.data
         steps, count = settings.steps(self._training), settings.checkpoints
         rows: list[Row] = []
         for step in train(
@@ -179,15 +210,17 @@ class _SecondTask:
             stops={math.ceil(steps * k / count) for k in range(1, count + 1)},
             seed=derive_seed(self._anchor.seed, "task 2"),
             penalty=None if summary is None else _Penalty(summary, strength, model),
-            loss=loss,
+            loss=data.loss,
             keep_buffers=True,
         ):
             row: Row = {"strength": strength, "steps": step}
             measured = {
                 "true_fsd": self._truth(model),
-                "accuracy": accuracy(learner, self._validation, loss),
-                "test_accuracy": accuracy(learner, self._test, loss),
+                "accuracy": score_on(learner, self._validation, data),
+                "test_accuracy": score_on(learner, self._test, data),
             }
+            if settings.scores_task_1:
+                measured["old_accuracy"] = score_on(model, self._anchor.examples(1, "test"), data)
             if not all(map(math.isfinite, measured.values())):
                 return [*rows, {**row, **dict.fromkeys(measured), "diverged": True}]
             rows.append({**row, **measured, "diverged": False})

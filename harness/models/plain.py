@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import checksum
+from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.inputs.conventions import is_causal, is_encoder_decoder, pad_id_of
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.models.pretrained import load_pretrained, merged
@@ -62,8 +63,18 @@ class PretrainedFactory:
         return _checked(self)
 
     def __call__(self, data: object = None) -> nn.Module:
-        network = copy.deepcopy(self.original)
-        return Logits(network) if hasattr(network, "main_input_name") else network
+        return _plain_copy(self.original)
+
+
+def pretrained_copy(source: str) -> nn.Module:
+    """In float32. The global random state is left as it was, even if this loads the model."""
+    with private_randomness(0):
+        return _plain_copy(_load(source, False, torch.float32))
+
+
+def _plain_copy(original: nn.Module) -> nn.Module:
+    network = copy.deepcopy(original)
+    return Logits(network) if hasattr(network, "main_input_name") else network
 
 
 @cache

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe, is_interruption
+from fsdbench.estimators.basics.extras import library
 
 
 def load_pretrained(name: str, trust_remote_code: bool = False) -> nn.Module:
@@ -21,10 +21,10 @@ def load_pretrained(name: str, trust_remote_code: bool = False) -> nn.Module:
     with _loading(name):
         if base := _base_of(name):
             network = load_pretrained(base, trust_remote_code)
-            adapted: nn.Module = _library("peft").PeftModel.from_pretrained(network, name)
+            adapted: nn.Module = library("peft").PeftModel.from_pretrained(network, name)
             return adapted.eval()
         if source := _timm_source(name):
-            model: nn.Module = _library("timm").create_model(source, pretrained=True)
+            model: nn.Module = library("timm").create_model(source, pretrained=True)
             return model.eval()
         return _from_transformers(name, trust_remote_code)
 
@@ -33,7 +33,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """None if the model comes without one. An adapter has its base model's."""
     with _loading(name):
         if _file(name, "tokenizer_config.json") or _file(name, "tokenizer.json"):
-            loader = _library("transformers").AutoTokenizer
+            loader = library("transformers").AutoTokenizer
             return loader.from_pretrained(name, trust_remote_code=trust_remote_code)
         base = _base_of(name)
     return load_tokenizer(base, trust_remote_code) if base else None
@@ -73,7 +73,7 @@ def image_settings(name: str, network: nn.Module) -> ImageSettings | None:
     with _loading(name):
         if not _file(name, "preprocessor_config.json"):
             return image_settings(base, network) if (base := _base_of(name)) else None
-        found = _library("transformers").AutoImageProcessor.from_pretrained(name).to_dict()
+        found = library("transformers").AutoImageProcessor.from_pretrained(name).to_dict()
     resize = _sides(found["size"]) if found.get("do_resize") else []
     crop = _sides(found["crop_size"]) if found.get("do_center_crop") else []
     if len(resize) == 1 and not crop:  # Images in one batch need one size.
@@ -95,7 +95,7 @@ def _sides(size: dict[str, int]) -> list[int]:
 
 
 def _from_transformers(name: str, trust_remote_code: bool) -> nn.Module:
-    transformers, options = _library("transformers"), {"trust_remote_code": trust_remote_code}
+    transformers, options = library("transformers"), {"trust_remote_code": trust_remote_code}
     settings = _settings(name, "config.json")
     kind = getattr(transformers, next(iter(settings.get("architectures") or ()), ""), None)
     if kind is None and "auto_map" in settings:
@@ -131,7 +131,7 @@ def _timm_source(name: str) -> str | None:
 
 def _timm_name(name: str) -> bool:
     """Such as `resnet18.a1_in1k`."""
-    return "/" not in name and not Path(name).exists() and _library("timm").is_model(name)
+    return "/" not in name and not Path(name).exists() and library("timm").is_model(name)
 
 
 def _settings(name: str, file: str) -> dict[str, Any]:
@@ -141,18 +141,9 @@ def _settings(name: str, file: str) -> dict[str, Any]:
 
 
 def _file(name: str, file: str) -> str | None:
-    find = _library("transformers").utils.cached_file
+    find = library("transformers").utils.cached_file
     path: str | None = find(name, file, _raise_exceptions_for_missing_entries=False)
     return path
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ModuleNotFoundError as error:
-        raise FsdError(
-            f"Pretrained models need {name}. Install the extra: pip install '.[pretrained]'"
-        ) from error
 
 
 @contextmanager

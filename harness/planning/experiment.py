@@ -39,8 +39,9 @@ class Request:
 
     def anchor(self, seed: int) -> Anchor:
         """The job that gives the network after task 1. All experiments share it."""
-        training = Training(**self.profile.settings["anchor"])
-        return Anchor(self.data, training, seed, self.device, self.architecture, self.weights)
+        settings = dict(self.profile.settings["anchor"])
+        head_only, network = settings.pop("head_only", False), (self.architecture, self.weights)
+        return Anchor(self.data, Training(**settings), seed, self.device, *network, head_only)
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,12 @@ class Method:
         name, written = parse_spec(spec)
         estimator = create(spec)
         options = options_of(estimator)
+        usual = [
+            key for key in estimator.later_options if options[key] == getattr(type(estimator), key)
+        ]
         return cls(
             name,
-            options,
+            {key: value for key, value in options.items() if key not in usual},
             Code.of(type(estimator)),
             {key: options[key] for key in written},
             estimator.keeps_examples,

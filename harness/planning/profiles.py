@@ -4,6 +4,7 @@ What a profile changes for one data set is in `overrides.toml`, and for continua
 `continual.toml`.
 """
 
+import copy
 import dataclasses
 import tomllib
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ def profiles() -> dict[str, Profile]:
     for name, table in _read("profiles.toml").items():
         dataset, seeds, others = table.pop("dataset"), table.pop("seeds"), table.pop("datasets", {})
         sequences, changes = table.pop("sequences"), overrides.get(name, {})
+        for other in ("standard", "quick"):  # These data sets suit no profile's usual settings.
+            own_methods = {
+                key: t for key, t in overrides[other].items() if "only" in t.get("methods", ())
+            }
+            changes = copy.deepcopy(own_methods) | changes
         table["continual"] = _merged(continual["every"]["all"], continual[name]["all"])
         for data in (continual["every"].keys() | continual[name].keys()) - {"all"}:
             merged = _merged(*(_inherited(continual[part], data) for part in ("every", name)))

@@ -42,7 +42,8 @@ def text_tasks(
         notes.append(f"{path.name}: {' '.join([*remarks, *stored.notes])}")
     titles = [str(path) for path in paths]
     data = given_tasks(paths[0].stem, name, tasks, loss="cross-entropy", titles=titles)
-    return replace(data, notes=(*notes, *data.notes), distance="kl")
+    score: Any = "likelihood" if is_causal(network) else "accuracy"
+    return replace(data, notes=(*notes, *data.notes), distance="kl", score=score)
 
 
 def _next_tokens(

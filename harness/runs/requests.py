@@ -15,6 +15,7 @@ from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.preflight import preflight
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import Profile, profiles
+from fsdbench.harness.planning.specs import read_method
 from fsdbench.harness.runs.paper_outputs import Part
 from fsdbench.harness.runs.plans import Plan
 from fsdbench.harness.runs.results import PieceName
@@ -63,7 +64,9 @@ def plan_requests(
             profile.on(problem.kind),
             data,
             problem.architecture,
-            methods,
+            methods
+            if "estimators" in named
+            else _usual(methods, profile.on(problem.kind), plugins),
             seeds,
             distance if "distance" in named else data.distance,
             device,
@@ -100,6 +103,17 @@ def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], N
     ]
     say(f"On this data or network, these run only if you name them: {', '.join(costly)}.")
     return [name for name in usual if name not in costly]
+
+
+def _usual(methods: Sequence[Method], profile: Profile, plugins: Sequence[Path]) -> list[Method]:
+    """The profile's choice for one data set, out of all methods. Plugins always take part."""
+    choice = profile.settings["methods"]
+    kept = [
+        m
+        for m in methods
+        if not (m.is_built_in and (choice["only"] or m.name in choice["without"]))
+    ]
+    return [*(read_method(spec, plugins) for spec in choice["only"]), *kept]
 
 
 def _checked(request: Request, say: Callable[[str], None]) -> Request:

@@ -84,7 +84,7 @@ def _describe(plan: Plan) -> dict[str, object]:
         "settings": plan.settings,
         "seeds": list(request.seeds),
         "data": {"name": data.name, "network": data.network, "fingerprint": data.fingerprint},
-        "score": score_name(data.loss),
+        "score": score_name(data),
         "notes": list(data.notes),
         **provenance(request.device, THREADS),
     }

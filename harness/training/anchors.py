@@ -15,7 +15,7 @@ from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import Cost, task_size
 from fsdbench.harness.engine.jobs import Job, Result
 from fsdbench.harness.models.heads import task_view
-from fsdbench.harness.training.loop import Training, accuracy, train
+from fsdbench.harness.training.loop import Training, score_on, train
 from fsdbench.harness.training.losses import constant_score
 
 
@@ -37,6 +37,8 @@ class Anchor(Job):
     architecture: Architecture
     weights: Weights | None = None
     """If given, nothing is trained."""
+    head_only: bool = False
+    """Whether just the last linear layer is trained, as for a pretrained network."""
 
     @property
     def title(self) -> str:
@@ -56,6 +58,10 @@ class Anchor(Job):
         """The weights, and a row on how well they do task 1."""
         model, examples = self.initial_network(), self.examples(1)
         if self.weights is None:
+            if self.head_only:
+                *_, head = (m for m in model.modules() if isinstance(m, nn.Linear))
+                model.requires_grad_(False)
+                head.requires_grad_()
             for _ in train(
                 model,
                 examples,
@@ -64,6 +70,7 @@ class Anchor(Job):
                 stops=[self.training.steps(examples)],
                 seed=derive_seed(self.seed, "anchor"),
                 loss=self.data.loss,
+                keep_buffers=self.head_only,
             ):
                 pass
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
@@ -72,8 +79,8 @@ class Anchor(Job):
         split, scored = ("test", test) if len(test.labels.unique()) > 1 else ("training", examples)
         row = {
             "split": split,
-            "score": accuracy(model, scored, self.data.loss),
-            "constant_score": constant_score(self.data.loss, scored.labels),
+            "score": score_on(model, scored, self.data),
+            "constant_score": constant_score(self.data, scored.labels),
         }
         return Result([row], distinct_state(model))
 

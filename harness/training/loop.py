@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fsdbench.datasets import Examples
+from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
@@ -153,6 +153,16 @@ def accuracy(model: nn.Module, examples: Examples, loss: Loss = "cross-entropy")
     chunks = inputs.split(rows_that_fit(model, inputs))
     predicted = torch.cat([outputs_of(model, chunk).argmax(-1) for chunk in chunks])
     return 100 * int((predicted == labels).sum()) / labels.numel()
+
+
+def score_on(model: nn.Module, examples: Examples, data: TaskSequence) -> float:
+    """The data set's kind of score, in percent."""
+    if data.score == "accuracy":
+        return accuracy(model, examples, data.loss)
+    rows = rows_that_fit(model, examples.inputs)
+    chunks = zip(*(tensor.split(rows) for tensor in examples), strict=True)
+    total = sum(len(x) * float(loss_of(data.loss, outputs_of(model, x), y)) for x, y in chunks)
+    return 100 * math.exp(-total / len(examples.inputs))
 
 
 def rows_that_fit(model: nn.Module, inputs: Tensor) -> int:

@@ -1,8 +1,11 @@
 """What training lowers and what is reported of it, for classes and for real targets."""
 
+import math
+
 from torch import Tensor
 from torch.nn import functional
 
+from fsdbench.datasets import TaskSequence
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
 
@@ -17,24 +20,32 @@ def loss_of(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
     return (outputs - labels).square().sum() / (2 * len(labels))
 
 
-def score_name(loss: Loss) -> str:
-    return "R²" if loss == "squared" else "accuracy"
+def score_name(data: TaskSequence) -> str:
+    return "R²" if data.loss == "squared" else data.score
 
 
-def score_of(loss: Loss, outputs: Tensor, labels: Tensor) -> float:
-    """In percent: the labels that are right, or the share of the targets' variance explained."""
+def score_of(loss: Loss, outputs: Tensor, labels: Tensor, score: str = "accuracy") -> float:
+    """In percent: the labels that are right, or the share of the targets' variance explained.
+
+    The `likelihood` is the geometric mean of the probability that each label is given.
+    """
     if loss == "squared":
         labels = labels.double()
         if (labels == labels[:1]).all():
             raise FsdError(f"R² is not defined on a split of {len(labels)} equal targets.")
         residual = (outputs.reshape(labels.shape).double() - labels).square().sum()
         return 100 * float(1 - residual / (labels - labels.mean(0)).square().sum())
+    if score == "likelihood":
+        return 100 * math.exp(-float(loss_of(loss, outputs, labels)))
     predicted = outputs.reshape(labels.shape) > 0 if loss == "binary" else outputs.argmax(-1)
     return 100 * int((predicted == labels).sum()) / labels.numel()
 
 
-def constant_score(loss: Loss, labels: Tensor) -> float:
+def constant_score(data: TaskSequence, labels: Tensor) -> float:
     """The score of the best guess that ignores the inputs."""
-    if loss == "squared":
+    if data.loss == "squared":
         return 0.0
+    if data.score == "likelihood":
+        shares = labels.unique(return_counts=True)[1] / labels.numel()
+        return 100 * math.exp(float((shares * shares.log()).sum()))
     return 100 * int((labels == labels.cpu().mode(0).values.to(labels)).sum()) / labels.numel()

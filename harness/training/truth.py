@@ -1,10 +1,12 @@
 """The true FSD from one anchor to many models."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.core.heads import compact_outputs
 from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.distances.averaged import chunk_rows
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.harness.training.loop import outputs_of, rows_that_fit
 
@@ -27,10 +29,22 @@ class Truth:
     def __call__(self, model: nn.Module) -> float:
         if self._rows >= len(self._inputs):
             return float(self._distance(self._kept, outputs_of(model, self._inputs).double()))
-        total = 0.0
-        for kept, inputs in zip(
-            *(t.split(self._rows) for t in (self._kept, self._inputs)), strict=True
-        ):
-            old = kept if self._head is None else self._head(kept)
-            total += len(kept) * float(self._distance(old, outputs_of(model, inputs)))
-        return total / len(self._inputs)
+        return self.with_error(model)[0]
+
+    def with_error(self, model: nn.Module) -> tuple[float, float]:
+        """Also the standard error, as if the examples were drawn anew."""
+        if self._rows >= len(self._inputs):
+            outputs = outputs_of(model, self._inputs).double()
+            mean = float(self._distance(self._kept, outputs))
+            each = self._distance.per_example(self._kept, outputs)
+        else:
+            chunks = (tensor.split(self._rows) for tensor in (self._kept, self._inputs))
+            each = torch.cat([self._each(model, *chunk) for chunk in zip(*chunks, strict=True)])
+            mean = float(each.mean())
+        return mean, float(each.std()) / len(each) ** 0.5
+
+    def _each(self, model: nn.Module, kept: Tensor, inputs: Tensor) -> Tensor:
+        old, new = kept if self._head is None else self._head(kept), outputs_of(model, inputs)
+        step = max(1, chunk_rows(new) // new[0, ..., 0].numel())
+        pairs = zip(old.split(step), new.split(step), strict=True)
+        return torch.cat([self._distance.per_example(*pair) for pair in pairs])

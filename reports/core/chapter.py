@@ -1,5 +1,6 @@
 """The page's chapters: the studies that are shown together, and the notes on them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ class StudyChapter(Chapter):
         yield from super().cautions(study)
         for anchor in study.anchors:
             score, constant = anchor["score"], anchor["constant_score"]
-            if score - constant < _MIN_GAIN * (100 - constant):
+            if _gain(score, constant, study.score) < _MIN_GAIN:
                 yield (
                     f"The anchor of seed {anchor['seed']} has hardly learned task 1: its "
                     f"{study.score} is {text.percent(score)}, and a constant's is "
@@ -146,3 +147,12 @@ class StudyChapter(Chapter):
 
     def caution(self, study: Study, line: str, label: str | None = None) -> Note:
         return Note("caution", line)
+
+
+def _gain(score: float, constant: float, kind: str) -> float:
+    """The share of the way from a constant guess to 100%. A likelihood's is taken in the loss."""
+    if constant >= 100:
+        return float(score >= constant)
+    if kind == "likelihood":
+        return 1 - math.log(score / 100) / math.log(constant / 100) if score > 0 else -math.inf
+    return (score - constant) / (100 - constant)

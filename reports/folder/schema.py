@@ -50,9 +50,8 @@ class RawTable:
         """What is wrong with one study's rows, to follow the file's name. Empty if nothing is."""
         if self.keys is None:
             return ""
-        repeated = rows["label"][
-            rows.duplicated(["estimator", "label", "options", "seed", *self.keys])
-        ]
+        keys = rows.reindex(columns=["estimator", "label", "options", "seed", *self.keys])
+        repeated = rows["label"][keys.duplicated()]
         return f"has a row of {repeated.iloc[0]} twice" if len(repeated) else ""
 
 

@@ -12,14 +12,17 @@ REFERENCES = ("exact", "none")
 BOUNDS, PLUGINS, VARIANTS = "Bounds", "Plugins", "Variants"
 _GROUPS = {
     BOUNDS: ["finetune", "none", "joint", "exact"],
-    "Parametric": ["weights", "ewc", "online-ewc", "si", "kfac", "osla", "vcl", "lwf"],
+    "Parametric": [
+        *("weights", "ewc", "online-ewc", "si", "kfac", "ekfac", "layerwise"),
+        *("osla", "vcl", "lwf", "new-inputs"),
+    ],
     "Stored examples": [
         *("coreset", "ntk", "laftr", "replay", "der"),
         *("vcl-coreset", "frcl", "fromp", "var-gp", "s-fsvi"),
     ],
     "BGLN": ["bgln-s", "bgln-d", "bgln-s-cw", "bgln-d-cw"],
     "BGLN's ablations": ["bgln-s-var", "bgln-d-var", "bgln-s-coreset"],
-    "Ours": ["mixture"],
+    "Ours": ["mixture", "synthetic", "self-sample", "ngram"],
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 

@@ -1,7 +1,9 @@
 """Estimates against the true FSD: rank correlations and calibration, and Figure 3a."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -24,19 +26,55 @@ SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio")
 BANDS = 6
 
 PAIR = {"task": int, "lr": float, "steps": int, "true_fsd": float, "estimate": float}
-PAIR_KEYS = ("task", "lr", "steps")
+PAIR_KEYS = ("task", "lr", "steps", "family", "level")
+PAIR_ADDED = {"family": str, "level": float, "true_error": float}
+_FAMILIES = {
+    "finetuned": "Fine-tuned",
+    "lora": "LoRA",
+    "quantized": "Quantized",
+    "pruned": "Pruned",
+}
+
+
+def with_families(table: pd.DataFrame) -> pd.DataFrame:
+    """In a table that names no family, every pair comes from fine-tuning."""
+    given = table.reindex(columns=list(PAIR_ADDED))
+    return table.assign(
+        family=given["family"].astype(object).replace("", None).fillna("finetuned"),
+        level=given["level"].astype(float).fillna(0),
+        true_error=given["true_error"].astype(float),
+    )
 
 
 def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
     """A row per method: each score per seed, then averaged, and its 95% interval."""
     rows = []
-    for key, group in table.groupby(GROUP):
+    for key, group in with_families(table).groupby(GROUP):
         seeds = [pairs.sort_values(list(PAIR_KEYS)) for _, pairs in group.groupby("seed")]
         each = [list(scores_of(pairs["true_fsd"], pairs["estimate"]).values()) for pairs in seeds]
         means = np.mean(each, axis=0)
         row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
         rows.append(row | statistics.with_intervals(SCORES, means, _interval(seeds, means)))
     return pd.DataFrame(rows)
+
+
+def family_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """A row per method and family of pairs, with means over the seeds."""
+    rows = []
+    for key, group in with_families(table).groupby([*GROUP, "family"]):
+        each = [scores_of(p["true_fsd"], p["estimate"]) for _, p in group.groupby("seed")]
+        means = pd.DataFrame(each)[["factor", "ratio", "spearman"]].mean(skipna=False)
+        rows.append(
+            dict(zip([*GROUP, "family"], key, strict=True))
+            | {"pairs": len(group), **means, "true_error": _relative_error(group)}
+        )
+    return pd.DataFrame(rows)
+
+
+def _relative_error(pairs: pd.DataFrame) -> float:
+    """The truth's typical standard error, as a share of it."""
+    shares = (pairs["true_error"] / pairs["true_fsd"]).dropna()
+    return float(shares.median()) if len(shares) else math.nan
 
 
 def scores_of(true: ArrayLike, estimate: ArrayLike) -> dict[str, float]:
@@ -87,7 +125,7 @@ def _interval(seeds: list[pd.DataFrame], scores: Values) -> Values:
 
 
 def _resampled_scores(pairs: pd.DataFrame, generator: np.random.RandomState) -> Values:
-    runs = list(pairs.groupby(["task", "lr"]).indices.values())
+    runs = list(pairs.groupby(["task", "lr", "family"]).indices.values())
     scores = np.full((statistics.RESAMPLES, len(SCORES)), np.nan)
     if len(runs) < 2:
         return scores
@@ -134,20 +172,49 @@ def figure_3a(study: Study) -> Figure:
     return figure
 
 
+def families_table(study: Study) -> TextTable:
+    scores = study.scores["families"]
+    factors = scores.pivot(index="name", columns="family", values="factor")
+    board = study.scores["fidelity"].join(factors, on="name")
+    titles = {family: title for family, title in _FAMILIES.items() if family in factors}
+    titles |= {family: family for family in factors if family not in titles}
+    columns = {title: plain(family, text.factor) for family, title in titles.items()}
+    return method_table(board, {"All": plain("factor", text.factor), **columns}, by="factor")
+
+
 class Fidelity(Section):
     name, position = "fidelity", 20
-    raw_tables = (RawTable(name, PAIR, PAIR_KEYS),)
+    raw_tables = (RawTable(name, PAIR, PAIR_KEYS, added=PAIR_ADDED),)
     tables = (Output(name, fidelity_table, "Estimates against the true FSD, with 95% intervals"),)
     figures = (Output("figure-3a", figure_3a),)
 
     def score(self, study: Study) -> pd.DataFrame:
         return fidelity_scores(study.tables[self.name])
 
+    def true_error(self, study: Study) -> str:
+        """As the page states it. Empty where the table does not have it."""
+        share = _relative_error(with_families(study.tables[self.name]))
+        return "" if math.isnan(share) else f"{share:.1%}"
+
     def subjects(self, chapter: Chapter) -> list[Study]:
         """A study with no leaderboard has only Figure 4's methods, which that section shows."""
         return [study for study in chapter.having(self.name) if "leaderboard" in study.scores]
 
     def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
+        change = replace(change, old=with_families(change.old), new=with_families(change.new))
         return verdicts.of_estimates(
             change.where_positive("true_fsd"), "fidelity", PAIR_KEYS, "true_fsd"
         )
+
+
+class Families(Section):
+    name, position, source = "families", 21, "fidelity"
+    title = "The factor for each way of changing the anchor"
+    tables = (Output(name, families_table, "The factor for each family of pairs"),)
+
+    def score(self, study: Study) -> pd.DataFrame | None:
+        scores = family_scores(study.tables[self.source])
+        return scores if scores["family"].nunique() > 1 else None
+
+    def subjects(self, chapter: Chapter) -> list[Study]:
+        return [study for study in chapter.studies if self.name in study.scores]

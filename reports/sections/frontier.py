@@ -17,7 +17,7 @@ from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, plain, ranged
 from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
-from fsdbench.reports.sections.fidelity import PAIR, PAIR_KEYS, fidelity_scores
+from fsdbench.reports.sections.fidelity import PAIR, PAIR_ADDED, PAIR_KEYS, fidelity_scores
 
 _SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")
 _COLUMNS = {
@@ -224,7 +224,9 @@ def ablation_figure(study: Study) -> Figure:
 
 class Ablation(Section):
     name, position = "ablation", 60
-    raw_tables = (RawTable(name, {"inputs": str, "gates": str, **PAIR}, PAIR_KEYS),)
+    raw_tables = (
+        RawTable(name, {"inputs": str, "gates": str, **PAIR}, PAIR_KEYS, added=PAIR_ADDED),
+    )
     tables = (
         Output(
             name, ablation_table, "The factor for each kind of input and gate, with 95% intervals"

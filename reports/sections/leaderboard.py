@@ -1,7 +1,7 @@
 """Fidelity, minimization and cost side by side, and the advice that follows by fixed rules."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,15 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.render import text
-from fsdbench.reports.render.tables import Cell, Printed, Styled, TextTable, method_table, plain
+from fsdbench.reports.render.tables import (
+    Cell,
+    Line,
+    Printed,
+    Styled,
+    TextTable,
+    method_table,
+    plain,
+)
 
 _TAKEN = {
     "fidelity": {
@@ -33,6 +41,7 @@ _TAKEN = {
         "estimate_seconds": "estimate_seconds",
     },
 }
+_CONTESTS = ("", ", with no stored example")
 _ONE_SEED = " With one seed, a small lead may be luck."
 
 
@@ -117,8 +126,7 @@ class Advice:
 
 def advise(board: pd.DataFrame) -> list[Advice]:
     """The best measure and the best penalty: of all, and of those that keep no examples."""
-    rivals = board[~board["reference"]]
-    parametric = rivals[rivals["keeps_examples"].isin([False])]
+    rivals, parametric = _contenders(board)
     answers: list[Advice] = []
     for choose, purpose in ((_best_measure, "To measure FSD"), (_best_penalty, "As a penalty")):
         overall = choose(purpose, rivals)
@@ -128,6 +136,36 @@ def advise(board: pd.DataFrame) -> list[Advice]:
             if without is not None and without.name != overall.name:
                 answers.append(without)
     return answers
+
+
+def overview_table(studies: Iterable[Study]) -> TextTable | None:
+    """The winners on each data set, with their scores. None if no study has any."""
+    lines, ranked = [], [study for study in studies if "leaderboard" in study.scores]
+    for study in ranked:
+        cells = [
+            _winner(board, column, show)
+            for column, show in (("factor", text.factor), ("penalty_fsd", text.significant))
+            for board in _contenders(study.scores["leaderboard"])
+        ]
+        is_alone = sum(other.dataset == study.dataset for other in ranked) == 1
+        if any(cells):
+            lines.append(Line(study.dataset if is_alone else study.title, cells, False))
+    headings = [f"{aim}{how}" for aim in ("To measure", "To penalize") for how in _CONTESTS]
+    return TextTable(headings, lines, "Data") if lines else None
+
+
+def _contenders(board: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """All rivals, and those that keep no examples."""
+    rivals = board[~board["reference"]]
+    return rivals, rivals[rivals["keeps_examples"].isin([False])]
+
+
+def _winner(board: pd.DataFrame, column: str, show: Callable[[float], str]) -> str:
+    scored = board[board[column] < math.inf]
+    if scored.empty:
+        return ""
+    best = scored.sort_values(column, kind="stable").iloc[0]
+    return f"{best['name']}\n{show(best[column])}"
 
 
 def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:

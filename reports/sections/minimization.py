@@ -51,6 +51,7 @@ def minimization_scores(table: pd.DataFrame) -> pd.DataFrame:
                 "test_accuracy": scored["test_accuracy"].mean(),
                 "at_edge": bool((on_edge & (tried["nunique"].to_numpy() > 1)).any()),
                 "diverged_runs": int(group["diverged"].sum()),
+                "old_accuracy": scored.reindex(columns=["old_accuracy"])["old_accuracy"].mean(),
             }
         )
     return pd.DataFrame(rows)
@@ -83,6 +84,8 @@ def minimization_table(study: Study) -> TextTable:
         "Test": plain("test_accuracy", text.percent),
         "Seeds on target": lambda row: f"{row['seeds_reached']} of {row['seeds']}",
     }
+    if study.scores["minimization"]["old_accuracy"].notna().any():
+        columns["Task 1, test"] = plain("old_accuracy", text.percent)
     return method_table(study.scores["minimization"], columns, by="true_fsd")
 
 
@@ -155,6 +158,7 @@ class Minimization(Section):
             _COLUMNS,
             ("strength", "steps"),
             blank_if_diverged=("true_fsd", "accuracy", "test_accuracy"),
+            added={"old_accuracy": float},
         ),
     )
     tables = (

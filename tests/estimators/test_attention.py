@@ -15,10 +15,7 @@ KINDS = {
     "tokens": {"tokens": True},
 }
 CASES = [
-    (name, kind)
-    for name in BEYOND_RELU
-    for kind in KINDS
-    if name != "kfac" and (name in PLAIN or kind != "tokens")
+    (name, kind) for name in BEYOND_RELU for kind in KINDS if name in PLAIN or kind != "tokens"
 ]
 
 
@@ -59,10 +56,3 @@ def test_bgln_names_what_it_cannot_gate(name):
     layer = "embed" if name.startswith("bgln-d") else r"encoder\.layers\.0\.self_attn"
     with pytest.raises(Unsupported, match=f"in layer '{layer}'"):
         fit(name, anchor, data)
-
-
-def test_kfac_names_the_attention_layer():
-    anchor, _, data = problem()
-    anchor.position = nn.Parameter(anchor.position[0].detach())
-    with pytest.raises(Unsupported, match=r"in layer 'encoder\.layers\.0\.self_attn'"):
-        fit("kfac", anchor, data)

@@ -4,7 +4,7 @@ import layer_oracles
 import oracles
 import pytest
 import torch
-from expectations import BEYOND_CHAINS, assert_plain, expected, first_probe, fit_small
+from expectations import BEYOND_CHAINS, PLAIN, assert_plain, expected, first_probe, fit_small
 from problems import assert_same, labelled, mlp, moved
 from torch import nn
 from torchvision.models import resnet18
@@ -79,7 +79,7 @@ CONVOLUTIONS = {
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("kind", CONVOLUTIONS)
-@pytest.mark.parametrize("name", ["ewc", "kfac"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "layerwise"])
 def test_the_options_of_a_convolution(name, kind):
     axes, options = CONVOLUTIONS[kind]
     options = {"out_channels": 6, "kernel_size": 3} | options
@@ -103,13 +103,16 @@ def test_a_transposed_convolution_has_a_diagonal_but_no_factors():
         fit("kfac", anchor, data)
 
 
-@pytest.mark.parametrize("name", ["exact", "ewc", "kfac", "ntk", "laftr", "bgln-s"])
+@pytest.mark.parametrize(
+    "name", ["exact", "ewc", "kfac", "ekfac", "layerwise", "ntk", "laftr", "bgln-s"]
+)
 def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
     for limit in (
         "core.passes.WHOLE_LIMIT",
         "core.passes.PASS_LIMIT",
         "curvature.gauss_newton.MAX_VALUES",
         "curvature.diagonal.MAX_VALUES",
+        "curvature.taps.MAX_VALUES",
     ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 500)
     for limit in (
@@ -133,8 +136,10 @@ def resnet():
     return anchor, moved(anchor, 0.002), data
 
 
-@pytest.mark.parametrize("name", BEYOND_CHAINS)
-def test_resnet_18(name, resnet):
+# ekfac's eigenvectors of this network would take minutes.
+@pytest.mark.parametrize("name", [name for name in BEYOND_CHAINS if name != "ekfac"])
+def test_resnet_18(name, resnet, monkeypatch):
+    monkeypatch.setitem(PLAIN, "kfac", layer_oracles.kfac)  # It writes out no Kronecker product.
     anchor, model, data = resnet
     with torch.no_grad():
         found = (summary := fit_small(name, anchor, data))(model).item()

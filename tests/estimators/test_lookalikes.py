@@ -56,7 +56,9 @@ def test_masked_logits_hide_neither_noise_nor_another_activation(mask, inputs, t
         load(path, Masked(mask, nn.Tanh))
 
 
-@pytest.mark.parametrize("name", ["laftr", "bgln-s", "bgln-d", "ewc", "kfac", "ntk", "weights"])
+@pytest.mark.parametrize(
+    "name", ["laftr", "bgln-s", "bgln-d", "ewc", "kfac", "ekfac", "layerwise", "ntk", "weights"]
+)
 def test_an_estimator_says_that_it_cannot_see_another_activation(name, inputs):
     model = copy.deepcopy(anchor := mlp(4, 6, 3))
     model[1] = nn.Tanh()

@@ -125,7 +125,7 @@ def test_logits_need_no_key_and_other_outputs_do():
         fit("coreset", network, inputs)
 
 
-@pytest.mark.parametrize("name", ["ewc", "kfac"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac"])
 def test_ten_thousand_outputs_take_a_few_seeded_probes(name):
     anchor, (inputs, _), columns = mlp(3, 4, 10_000, activation=nn.Tanh), labelled(20, 3), []
     model = moved(anchor, 0)
@@ -144,7 +144,7 @@ def test_ten_thousand_outputs_take_a_few_seeded_probes(name):
 
 
 @pytest.mark.parametrize("distance", [{}, {"distance": "kl", "temperature": 2.0}])
-@pytest.mark.parametrize("name", ["ewc", "kfac"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac"])
 def test_probes_are_unbiased(name, distance):
     """Every copy of a row has probes of its own, so the copies average them."""
     anchor, (inputs, _) = mlp(3, 4, 5).insert(1, nn.LayerNorm(4).double()), labelled(4, 3)
@@ -159,6 +159,13 @@ def test_probes_are_unbiased(name, distance):
     )
 
 
-def test_a_factor_that_cannot_fit_is_refused():
+@pytest.mark.parametrize("name", ["kfac", "ekfac"])
+def test_a_matrix_whose_factor_cannot_fit_takes_the_diagonal(name):
+    anchor, inputs = mlp(30_000, 2), torch.randn(2, 30_000).double()
+    model = moved(anchor)
+    assert_same(fit(name, anchor, inputs)(model), oracles.ewc(anchor, model, inputs), model)
+
+
+def test_a_second_moment_that_cannot_fit_is_refused():
     with pytest.raises(Unsupported, match=r"'0\.weight' would take 7,200,480,008 bytes"):
-        fit("kfac", mlp(30_000, 2), torch.zeros(2, 30_000))
+        fit("layerwise", mlp(30_000, 2), torch.zeros(2, 30_000))

@@ -1,5 +1,6 @@
-"""ewc, kfac and ntk against NNGeometry, whose `vTMv` is twice the estimate."""
+"""The quadratics against NNGeometry and curvlinops."""
 
+import oracles
 import pytest
 import torch
 from nngeometry.metrics import FIM
@@ -48,3 +49,35 @@ def test_agreement_with_nngeometry(name, distance, problem):
     theirs = matrix.vTMv(step.detach()).item() / 2
     assert theirs > 0
     assert found == pytest.approx(theirs, rel=1e-10, abs=0)
+
+
+def sequential():
+    """Linear layers at five positions."""
+    data = labelled_noise(30, 5, 3)
+    return with_head([*mlp(3, 6, 4, activation=nn.Tanh)], data[0], 4), data
+
+
+@pytest.mark.parametrize("problem", [dense, convolutional, sequential])
+@pytest.mark.parametrize("distance", ["euclidean", "kl"])
+@pytest.mark.parametrize("name", ["kfac", "ekfac"])
+def test_agreement_with_curvlinops(name, distance, problem):
+    curvlinops = pytest.importorskip("curvlinops")
+    anchor, (inputs, labels) = problem()
+    model = moved(anchor)
+    found = fit(name, anchor, inputs, distance=distance)(model).item()
+    if distance == "kl":
+        loss, divisor = nn.CrossEntropyLoss(reduction="sum"), 2
+    else:  # This loss lacks the half.
+        loss, divisor, labels = nn.MSELoss(reduction="sum"), 4, anchor(inputs).detach()
+    matrix = getattr(curvlinops, f"{name.upper()}LinearOperator")(
+        anchor,
+        loss,
+        list(anchor.parameters()),
+        [(inputs, labels)],
+        fisher_type="type-2",
+        separate_weight_and_bias=False,
+    )
+    step = oracles.step(anchor, model).detach()
+    theirs = (step @ (matrix @ step)).item() / (divisor * len(inputs))
+    assert theirs > 0
+    assert found == pytest.approx(theirs, rel=1e-9, abs=0)

@@ -29,10 +29,11 @@ def test_float64_arrays_with_a_model_of_any_dtype(name, dtype, tmp_path):
     found = with_gradient(found, new)
     plain = expected(summary.to(torch.float64), anchor, model, (inputs, labels))
     plain = with_gradient(plain, model)
-    assert (found - plain).norm() < 8 * torch.finfo(dtype).eps * plain.norm()
+    roundings = 32 if name == "ekfac" else 8  # Its eigenvectors are rounded too.
+    assert (found - plain).norm() < roundings * torch.finfo(dtype).eps * plain.norm()
 
 
-@pytest.mark.parametrize("name", ["exact", "ewc", "kfac", "bgln-d"])
+@pytest.mark.parametrize("name", ["exact", "ewc", "kfac", "ekfac", "layerwise", "bgln-d"])
 def test_sums_over_many_rows_do_not_stall_in_bfloat16(name):
     anchor, (inputs, labels) = mlp(4, 6, 3), labelled(7)
     model, inputs = moved(anchor), inputs.bfloat16().double()

@@ -5,7 +5,8 @@ import torch
 from problems import NAMES, labelled, mlp, moved
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdbench.estimators import fit, kfac
+from fsdbench.estimators import fit
+from fsdbench.estimators.curvature import factors
 from fsdbench.estimators.mixture import fit as mixture_fit
 from fsdbench.harness.engine.meters import Meter
 
@@ -54,5 +55,5 @@ def test_ten_times_the_rows_take_no_more_working_memory(name, monkeypatch):
 def test_kronecker_factors_in_bands_are_those_in_one_piece(band, monkeypatch):
     anchor, data = mlp(4, 5, 3), labelled()
     whole = fit("kfac", anchor, data, distance="kl").state
-    monkeypatch.setattr(kfac, "_BAND", band)
+    monkeypatch.setattr(factors, "_BAND", band)
     torch.testing.assert_close(fit("kfac", anchor, data, distance="kl").state, whole)

@@ -1,5 +1,6 @@
 """Which plain form each estimator is held against."""
 
+import factor_oracles
 import layer_oracles
 import oracles
 from problems import NAMES, assert_same
@@ -11,7 +12,9 @@ PLAIN = {
     "coreset": oracles.true_fsd,
     "weights": lambda anchor, model, inputs, **_: oracles.step(anchor, model).square().sum() / 2,
     "ewc": oracles.ewc,
-    "kfac": layer_oracles.kfac,
+    "kfac": factor_oracles.kfac,
+    "ekfac": factor_oracles.ekfac,
+    "layerwise": factor_oracles.layerwise,
     "ntk": oracles.ntk,
     "laftr": layer_oracles.laftr,
 }

@@ -96,7 +96,7 @@ def algorithm_3(anchor, model, x, masks):
 
 def patches(layer, x):
     """(groups, rows × positions, inputs): what the layer itself gives with one-hot weights."""
-    if isinstance(layer, nn.Linear):
+    if not isinstance(layer, CONVOLUTIONS):
         return x.reshape(1, -1, x.shape[-1])
     width, picker = layer.weight[0].numel(), copy.deepcopy(layer)
     one_hot = torch.eye(width, dtype=x.dtype).repeat(layer.groups, 1)
@@ -106,7 +106,7 @@ def patches(layer, x):
 
 def by_position(layer, s):
     """(groups, rows × positions, outputs)."""
-    if isinstance(layer, nn.Linear):
+    if not isinstance(layer, CONVOLUTIONS):
         return s.reshape(1, -1, s.shape[-1])
     return torch.stack([g.movedim(1, -1).flatten(0, -2) for g in s.chunk(layer.groups, 1)])
 

@@ -95,7 +95,7 @@ class ContinualSetup:
                     with self._randomness("test", task, old):
                         outputs = predict(old, tests[old].inputs)
                     require_finite([outputs.clamp_min(-1e30)])  # A class may have no chance at all.
-                    accuracy = score_of(self.data.loss, outputs, tests[old].labels)
+                    accuracy = score_of(self.data.loss, outputs, tests[old].labels, self.data.score)
                 rows.append({"learned": task, "task": old, "accuracy": accuracy, **kept})
             yield state, rows
 

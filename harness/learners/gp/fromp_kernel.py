@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.curvature.gauss_newton import MAX_VALUES, Curvature
+from fsdbench.estimators.curvature.gauss_newton import Curvature
+from fsdbench.estimators.curvature.taps import MAX_VALUES
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.handling import call_with, forward, placement, two_or_more
@@ -34,11 +35,13 @@ def probability_kernels(view: nn.Module, inputs: Tensor, variances: State) -> Te
     dtype, device = placement(view)
     context = Context(Distance("kl", 1.0), dtype, device, 0, "kernel")
     with torch.enable_grad(), plain_attention(), evaluating(view, device):
-        signals = _Signals(view, inputs[:3], context, None, by_example=True)
+        signals = _Signals(view, inputs[:3], context, None)
         signals.layers = [
             layer
             for layer in signals.layers
-            if layer.dense and {layer.weight, layer.bias} - {None} <= variances.keys()
+            if layer.dense
+            and signals.uses[layer.weight] == 1
+            and {layer.weight, layer.bias} - {None} <= variances.keys()
         ]
         outputs, activations, chunks = signals.signals(inputs)
         gradients = [torch.cat(parts) for parts in zip(*chunks, strict=True)]

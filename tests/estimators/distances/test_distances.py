@@ -161,11 +161,11 @@ def squares(z0, z1):
 
 
 @pytest.mark.parametrize("base", [OutputDistance, Euclidean])
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "weights"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("weights", "layerwise")])
 def test_a_distance_with_only_pointwise_is_right_or_refused(add_distance, name, base):
     add_distance(squares, base)
     anchor, data = mlp(4, 6, 3), labelled()
-    if name in ("ewc", "kfac") or name.startswith("bgln-d"):
+    if name in ("ewc", "kfac", "ekfac") or name.startswith("bgln-d"):
         with pytest.raises(Unsupported, match=r"Hessian|Euclidean"):
             fit(name, anchor, data, distance="mine")
     else:

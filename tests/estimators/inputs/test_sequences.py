@@ -46,7 +46,7 @@ def test_only_real_tokens_count(form, per, tmp_path):
     assert_same(load(tmp_path / "summary", model)(model), expected, model)
 
 
-@pytest.mark.parametrize("name", ["ntk", "laftr", "ewc", "weights"])
+@pytest.mark.parametrize("name", ["ntk", "laftr", "ewc", "kfac", "ekfac", "layerwise", "weights"])
 def test_no_estimator_sees_how_much_padding_there_is(name):
     model = moved(anchor := gpt2().double(), 0.01)
     wide = {key: functional.pad(value, (0, 3)) for key, value in padded(ROWS).items()}
@@ -65,7 +65,7 @@ class Tagger(nn.Module):
         return self.layers(x)
 
 
-@pytest.mark.parametrize("name", ["ewc", "kfac", "coreset"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "layerwise", "coreset"])
 def test_a_mask_is_the_same_as_leaving_positions_out(name):
     model, x = moved(anchor := Tagger().double()), torch.randn(6, 5, 3).double()
     data, keys = (x, (torch.arange(5) < 3).repeat(6, 1)), {"input_key": 0, "mask_key": 1}

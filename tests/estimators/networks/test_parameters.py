@@ -14,7 +14,7 @@ from zoo import Apply, settled
 
 from fsdbench.estimators import FsdError, Unsupported, fit, true_fsd
 
-OF_THE_STEP = ["weights", "ewc", "kfac", "ntk"]
+OF_THE_STEP = ["weights", "layerwise", "ewc", "kfac", "ekfac", "ntk"]
 
 
 def normalized(**options):
@@ -169,7 +169,7 @@ def shared(how):
 
 
 @pytest.mark.parametrize("how", ["tied", "called twice"])
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "kfac"])
+@pytest.mark.parametrize("name", NAMES)
 def test_shared_parameters(name, how):
     anchor, data = shared(how), labelled(20)
     model = moved(anchor)
@@ -190,7 +190,7 @@ def test_shared_parameters_in_several_passes(name, how, monkeypatch):
     assert_plain(name, anchor, moved(anchor), labelled(8))
 
 
-@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "ntk"])
 def test_a_change_that_autograd_cannot_see_is_refused(name):
     anchor, data = mlp(4, 5, 3).insert(2, Apply(torch.Tensor.detach)), labelled(8)
     summary, model = fit(name, anchor, data), moved(anchor, only=["3.weight"])
@@ -216,7 +216,7 @@ CUTS = {
 
 
 @pytest.mark.parametrize("cut", CUTS)
-@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "ntk"])
 def test_a_change_that_autograd_sees_in_part_is_refused(name, cut):
     anchor, (inputs, _) = Cut(CUTS[cut]), labelled(8)
     summary, model = fit(name, anchor, inputs), moved(anchor, only=["last.0.weight"])
@@ -225,13 +225,13 @@ def test_a_change_that_autograd_sees_in_part_is_refused(name, cut):
         summary(moved(anchor, only=["first.0.bias"]))
 
 
-@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "ntk"])
 def test_a_detach_that_changes_no_derivative_is_allowed(name):
     anchor = Cut(lambda s: (s - s.amax(1, keepdim=True).detach()).softmax(1))
     assert_plain(name, anchor, moved(anchor), labelled(8))
 
 
-@pytest.mark.parametrize("name", ["ewc", "kfac", "ntk"])
+@pytest.mark.parametrize("name", ["ewc", "kfac", "ekfac", "ntk"])
 def test_a_change_in_a_parameter_read_as_a_python_number_is_refused(name):
     class Scaled(nn.Linear):
         def forward(self, x):
@@ -256,7 +256,7 @@ def test_a_recurrent_layer():
     anchor, data = Recurrent(), labelled(4)
     for name in ("coreset", "ewc", "ntk"):
         assert_plain(name, anchor, moved(anchor), data)
-    for name in ("kfac", "laftr", "bgln-s", "bgln-d"):
+    for name in ("kfac", "ekfac", "laftr", "bgln-s", "bgln-d"):
         with pytest.raises(Unsupported, match="lstm in layer 'cell'"):
             fit(name, anchor, data)
 

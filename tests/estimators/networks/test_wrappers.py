@@ -19,7 +19,7 @@ def test_data_parallel(name):
     assert_same(summary(nn.DataParallel(model)), expected(summary, anchor, model, data), model)
 
 
-@pytest.mark.parametrize("name", [name for name in BEYOND_CHAINS if name != "kfac"])
+@pytest.mark.parametrize("name", sorted(set(BEYOND_CHAINS) - {"kfac", "ekfac", "layerwise"}))
 def test_a_pruned_layer_that_keeps_its_weight_as_a_result(name):
     anchor, data, mask = mlp(4, 5, 3), labelled(12), torch.rand(5, 4) > 0.3
     model = moved(anchor)
@@ -35,7 +35,7 @@ def test_torchscript_can_be_run_but_not_watched():
     model = moved(anchor)
     old, new = torch.jit.script(anchor), torch.jit.script(model)
     assert_same(fit("coreset", old, inputs)(new), PLAIN["exact"](anchor, model, inputs), model)
-    for name in ("ewc", "kfac", "ntk", "laftr", "bgln-s", "bgln-d"):
+    for name in ("ewc", "kfac", "ekfac", "layerwise", "ntk", "laftr", "bgln-s", "bgln-d"):
         with pytest.raises(Unsupported, match="TorchScript"):
             fit(name, old, inputs)
 

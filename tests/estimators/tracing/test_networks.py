@@ -149,9 +149,11 @@ def test_laftr_is_true_while_no_gate_flips(kind):
 
 
 @pytest.mark.parametrize("kind", ["called twice", "tied"])
-def test_kfac_ignores_no_parameter_silently(kind):
-    with pytest.raises(Unsupported, match=r"no factors for '\w\.weight'"):
-        fit("kfac", ODD[kind](), labelled())
+@pytest.mark.parametrize("name", ["kfac", "ekfac"])
+def test_a_shared_matrix_takes_the_diagonal(name, kind):
+    anchor, (inputs, _) = ODD[kind](), labelled(8)
+    model = moved(anchor, only=["b.weight", "2.weight"])
+    assert_same(fit(name, anchor, inputs)(model), oracles.ewc(anchor, model, inputs), model)
 
 
 def test_kfac_allows_an_unused_layer():

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 from digits import ROOT
+from peft import LoraConfig, get_peft_model
 from sklearn.datasets import load_wine
+from transformers import AutoModelForCausalLM
 from transformers_zoo import gpt2, save_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,13 +70,23 @@ def files(tmp_path, monkeypatch):
     np.savez("inputs.npz", x=wine.to_numpy(np.float32)[:, :13])
 
 
+def save_pretrained_models():
+    for name in ("base-model", "fine-tuned-model", "checkpoint-1", "checkpoint-2"):
+        gpt2(n_positions=64).save_pretrained(name)
+        save_tokenizer(name)
+    base = AutoModelForCausalLM.from_pretrained("base-model")
+    lora = LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
+    get_peft_model(base, lora).save_pretrained("my-adapter")
+    Path("sentences.txt").write_text("w3 w4 w5")
+    for name, words in (("old.txt", range(3, 9)), ("new.txt", range(9, 15))):
+        numbers = np.random.default_rng(0).choice(words, (200, 10))
+        Path(name).write_text("\n".join(" ".join(f"w{n}" for n in line) for line in numbers))
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_a_pages_commands_in_their_order(page, files, command, tiny):
-    if page.name == "drift.md":
-        for name in ("base-model", "fine-tuned-model"):
-            gpt2().save_pretrained(name)
-            save_tokenizer(name)
-        Path("sentences.txt").write_text("w3 w4 w5")
+    if "base-model" in page.read_text("utf-8"):
+        save_pretrained_models()
     for words in commands(page):
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)

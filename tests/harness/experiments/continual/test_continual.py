@@ -327,7 +327,11 @@ def test_the_standard_profile_fills_the_cells_of_the_design():
         return pd.Series([label for _, _, label in cells]).value_counts().to_dict()
 
     everyone = [*available(), *LEARNERS.available()]
-    assert {seeds("split-mnist")[name] for name in everyone if name != "var-gp"} == {3}
+    only_if_named = {"ekfac", "layerwise"}
+    split = seeds("split-mnist")
+    assert {split[name] for name in everyone if name not in {"var-gp", *only_if_named}} == {3}
+    assert not only_if_named & split.keys()
+    assert seeds("split-mnist", named=["estimators"], specs=["ekfac"]) == {"ekfac": 1}
     permuted = seeds("permuted-mnist")
     for name in ("mixture", "bgln-s", "bgln-d", "ntk", "coreset", "s-fsvi"):
         assert permuted[name] == 3

@@ -1,0 +1,84 @@
+"""Two texts in turn, for a model that predicts the next token."""
+
+import argparse
+import inspect
+from dataclasses import replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from fsdbench.datasets.given import Task, given_tasks
+from fsdbench.datasets.readers.reading import Array
+from fsdbench.datasets.readers.streams import read_text
+from fsdbench.datasets.tasks import TaskSequence, fingerprint
+from fsdbench.datasets.windows import next_token_task
+from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.extras import library
+
+LENGTH = 32
+GPT2 = "distilbert/distilgpt2"
+_FILES = {
+    "wikitext-2-test.txt": "the test split of wikitext-2-raw-v1 without its blank lines, from "
+    "https://huggingface.co/datasets/Salesforce/wikitext",
+    "tiny-shakespeare.txt": "data/tinyshakespeare/input.txt of https://github.com/karpathy/char-rnn",
+}
+_USUAL = "1d929aaf"
+"""The start of their fingerprint."""
+
+
+def text_tiny(name: str, network: str, data_dir: Path) -> TaskSequence:
+    """Python's reference manual, then the code of `argparse`. Both vary with Python's version."""
+    prose = "".join(topics[key] for key in sorted(topics))
+    texts = (" ".join(text.split()) for text in (prose, inspect.getsource(argparse)))
+    return _tasks(name, network, [_bytes(text) % 128 for text in texts], 128, 1024, 256)
+
+
+def text_small(name: str, network: str, data_dir: Path) -> TaskSequence:
+    name, texts = _read(name, data_dir)
+    return _tasks(name, network, list(map(_bytes, texts)), 256, 8192, 1024)
+
+
+def gpt2_text(name: str, network: str, data_dir: Path) -> TaskSequence:
+    name, texts = _read(name, data_dir)
+    try:
+        tokenizer = library("transformers").AutoTokenizer.from_pretrained(GPT2)
+    except OSError as error:
+        raise FsdError(f"Cannot get the tokenizer of {GPT2}: {error}") from error
+    tokens = [np.array(tokenizer(text, verbose=False)["input_ids"]) for text in texts]
+    data = _tasks(name, network, tokens, len(tokenizer), 512, 64)
+    return replace(data, notes=("distilgpt2 was trained on neither of these texts.",))
+
+
+def _bytes(text: str) -> Array:
+    return np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+
+
+def _read(name: str, data_dir: Path) -> tuple[str, list[str]]:
+    """Results on other texts than the usual ones get another name."""
+    texts = []
+    for file, source in _FILES.items():
+        if not (path := data_dir / "text" / file).is_file():
+            raise FsdError(
+                f"{name} needs {path}: {source}. Or name another folder with --data-dir."
+            )
+        texts.append(read_text(path, "utf-8-sig")[0].replace("\r\n", "\n"))
+    content = fingerprint(*map(_bytes, texts))[:8]
+    return name if content == _USUAL else f"{name}-unofficial-{content}", texts
+
+
+def _tasks(
+    name: str, network: str, texts: list[Array], vocabulary: int, train: int, test: int
+) -> TaskSequence:
+    """Each text gives that many windows, from all over it."""
+    tasks = []
+    for tokens in texts:
+        inputs, labels, *_ = next_token_task(tokens, LENGTH)
+        if len(inputs) < train + test:
+            raise FsdError(f"{name} needs texts of {(train + test) * LENGTH + 1:,} tokens or more.")
+        # RandomState's stream is frozen, so the windows are the same with every NumPy.
+        order = np.random.RandomState(0).permutation(len(inputs))
+        first, second = order[:train], order[train : train + test]
+        tasks.append(Task(inputs[first], labels[first], inputs[second], labels[second]))
+    data = given_tasks(name, network, tasks)
+    return replace(data, classes=vocabulary, distance="kl", score="likelihood")

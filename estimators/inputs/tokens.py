@@ -1,0 +1,68 @@
+"""Between token ids and the rows that a view of a network takes, which may hold a mask too."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.inputs.picking import ATTENTION_MASK
+from fsdbench.estimators.inputs.selection import COUNTED, Part, View, join, split
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """The ids are the first input. Without a mask, negative ids are padding."""
+
+    parts: tuple[Part, ...] | None
+
+    @classmethod
+    def of(cls, network: nn.Module) -> Self:
+        return cls(network.selection.parts if isinstance(network, View) else None)
+
+    def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids, and where they are no padding."""
+        ids, *others = inputs = self._inputs(rows)
+        if ids.ndim != 2 or any(x.is_floating_point() or x.shape != ids.shape for x in inputs):
+            raise Unsupported("It needs sequences of token ids. For real numbers, use mixture.")
+        named = dict(zip((part.name for part in self.parts or ()), inputs, strict=False))
+        mask = named.get(ATTENTION_MASK, named.get(COUNTED)) if others else None
+        is_real = ids >= 0 if mask is None else mask != 0
+        if (is_real[:, 1:] > is_real[:, :-1]).any():
+            raise Unsupported("It needs any padding at the end of a sequence. Pad on the right.")
+        return ids.long(), is_real
+
+    def pattern(self, batches: Iterable[Tensor]) -> Tensor:
+        """(inputs, 2, length): each input's value at a padded place, and at a real one.
+
+        The further inputs, such as masks and positions, must follow from these alone.
+        """
+        bounds = None
+        for rows in batches:
+            values, is_real = torch.stack(self._inputs(rows)).long(), self.read(rows)[1]
+            counts, most = torch.stack([~is_real, is_real]), torch.iinfo(torch.int32).max
+            signed = torch.stack([values, -values])[:, :, None].where(counts, -most).amax(3)
+            bounds = signed if bounds is None else bounds.maximum(signed)
+        assert bounds is not None
+        high, low = bounds[0], -bounds[1]
+        for part, varies in list(zip(self.parts or (), high > low, strict=False))[1:]:
+            if varies.any():
+                raise Unsupported(
+                    f"It makes up token ids, and cannot make up {part.name or 'a second input'}, "
+                    "which differs between examples. Use coreset."
+                )
+        return torch.where(high >= low, high, 0).int()
+
+    def write(self, ids: Tensor, is_real: Tensor, pattern: Tensor) -> Tensor:
+        """Rows for the network."""
+        inputs: list[Tensor] = [real.where(is_real, padded) for padded, real in pattern.long()]
+        inputs[0] = ids.where(is_real, inputs[0])
+        if self.parts is None:
+            return inputs[0]
+        typed = zip(inputs, self.parts, strict=True)
+        return join([values.to(getattr(torch, part.dtype)) for values, part in typed])
+
+    def _inputs(self, rows: Tensor) -> list[Tensor]:
+        return [rows] if self.parts is None else list(split(rows, self.parts, torch.float32))
