@@ -26,6 +26,8 @@ from fsdbench.estimators.networks.handling import forward
 
 _USUAL_LENGTH = 32
 _TOKENS_AT_ONCE = 2**13
+_CACHE_NAMES = ("cache", "past_key_values")
+"""Which of them a model returns and takes depends on the version of transformers."""
 _ADVICE = "self-sample needs a causal language model. For an encoder or a classifier, use ngram."
 
 _NextLogits: TypeAlias = Callable[[Tensor], Tensor]
@@ -89,16 +91,18 @@ class SelfSample(SampledEstimator):
 def _with_cache(model: Any) -> _NextLogits:
     """Where the model's positions run out, it starts anew from the later half of its tokens."""
     limit = getattr(model.config, "max_position_embeddings", None) or 10**9
-    cache, held = None, 0
+    cache: dict[str, Any] = {}
+    held = 0
 
     def next_logits(ids: Tensor) -> Tensor:
         nonlocal cache, held
-        if held == limit or cache is None:  # Some architectures return no cache.
-            cache, held, new = None, 0, ids[:, -(limit // 2) :]
+        if held == limit or not cache:  # Some architectures return no cache.
+            cache, held, new = {}, 0, ids[:, -(limit // 2) :]
         else:
             new = ids[:, -1:]
-        outputs = model(input_ids=new, past_key_values=cache, use_cache=True)
-        cache, held = getattr(outputs, "past_key_values", None), held + new.shape[1]
+        outputs = model(input_ids=new, use_cache=True, **cache)
+        cache = {name: value for name, value in outputs.items() if name in _CACHE_NAMES}
+        held += new.shape[1]
         logits: Tensor = outputs.logits[:, -1]
         return logits
 

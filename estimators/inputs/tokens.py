@@ -14,7 +14,7 @@ from fsdbench.estimators.inputs.selection import COUNTED, Part, View, join, spli
 
 @dataclass(frozen=True)
 class TokenRows:
-    """The ids are the first input. Without a mask, negative ids are padding."""
+    """The ids are `input_ids`, or else the first input. Without a mask, negative ids are padding."""
 
     parts: tuple[Part, ...] | None
 
@@ -24,11 +24,12 @@ class TokenRows:
 
     def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The ids, and where they are no padding."""
-        ids, *others = inputs = self._inputs(rows)
+        inputs = self._inputs(rows)
+        ids = inputs[self._place]
         if ids.ndim != 2 or any(x.is_floating_point() or x.shape != ids.shape for x in inputs):
             raise Unsupported("It needs sequences of token ids. For real numbers, use mixture.")
         named = dict(zip((part.name for part in self.parts or ()), inputs, strict=False))
-        mask = named.get(ATTENTION_MASK, named.get(COUNTED)) if others else None
+        mask = named.get(ATTENTION_MASK, named.get(COUNTED))
         is_real = ids >= 0 if mask is None else mask != 0
         if (is_real[:, 1:] > is_real[:, :-1]).any():
             raise Unsupported("It needs any padding at the end of a sequence. Pad on the right.")
@@ -47,8 +48,8 @@ class TokenRows:
             bounds = signed if bounds is None else bounds.maximum(signed)
         assert bounds is not None
         high, low = bounds[0], -bounds[1]
-        for part, varies in list(zip(self.parts or (), high > low, strict=False))[1:]:
-            if varies.any():
+        for place, part in enumerate(self.parts or ()):
+            if place != self._place and (high[place] > low[place]).any():
                 raise Unsupported(
                     f"It makes up token ids, and cannot make up {part.name or 'a second input'}, "
                     "which differs between examples. Use coreset."
@@ -58,11 +59,16 @@ class TokenRows:
     def write(self, ids: Tensor, is_real: Tensor, pattern: Tensor) -> Tensor:
         """Rows for the network."""
         inputs: list[Tensor] = [real.where(is_real, padded) for padded, real in pattern.long()]
-        inputs[0] = ids.where(is_real, inputs[0])
+        inputs[self._place] = ids.where(is_real, inputs[self._place])
         if self.parts is None:
             return inputs[0]
         typed = zip(inputs, self.parts, strict=True)
         return join([values.to(getattr(torch, part.dtype)) for values, part in typed])
+
+    @property
+    def _place(self) -> int:
+        names = [part.name for part in self.parts or ()]
+        return names.index("input_ids") if "input_ids" in names else 0
 
     def _inputs(self, rows: Tensor) -> list[Tensor]:
         return [rows] if self.parts is None else list(split(rows, self.parts, torch.float32))

@@ -16,3 +16,4 @@ def local_site(tmp_path, monkeypatch):
     yield served, f"http://127.0.0.1:{server.server_port}/"
     server.shutdown()
     server.server_close()
+    server.server_close()

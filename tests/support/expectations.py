@@ -24,6 +24,8 @@ BEYOND_RELU = [name for name in NAMES if not name.startswith("bgln")]
 
 def fit_small(name, anchor, data, **options):
     """`fit`, with few draws where inputs are drawn."""
+    if name == "synthetic":
+        return fit(name, anchor, data, **{"size": 5, "steps": 2} | options)
     drawn = name not in PLAIN and issubclass(available()[name], SampledEstimator)
     return fit(name, anchor, data, **({"samples": 5} if drawn else {}) | options)
 

@@ -8,7 +8,9 @@ from torch import nn
 
 from fsdbench.estimators import available
 
-NAMES = list(available())
+FOR_TOKENS = ["ngram", "self-sample"]
+NAMES = [name for name in available() if name not in FOR_TOKENS]
+"""The estimators that take real-valued inputs."""
 
 
 def mlp(*widths, activation=nn.ReLU, bias=True):

@@ -1,12 +1,12 @@
 import pytest
 from plugins import write_plugin
-from problems import NAMES
+from problems import FOR_TOKENS, NAMES
 
 from fsdbench.estimators import create, load_plugin
 from fsdbench.estimators.core.conformance import check
 
 
-@pytest.mark.parametrize("name", [*NAMES, "exact[samples=32]", "ntk[samples=32]"])
+@pytest.mark.parametrize("name", [*NAMES, *FOR_TOKENS, "exact[samples=32]", "ntk[samples=32]"])
 def test_every_estimator_conforms(name):
     findings = check(create(name))
     assert [finding for finding in findings if finding.status == "failed"] == []

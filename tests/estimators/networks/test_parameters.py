@@ -261,7 +261,7 @@ def test_a_recurrent_layer():
             fit(name, anchor, data)
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"coreset", "exact", "mixture"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"coreset", "exact", "mixture", "synthetic"}))
 def test_the_first_parameter_that_differs_is_named(name):
     summary = fit(name, mlp(4, 5, 3), labelled())
     with pytest.raises(FsdError, match=r"lacks the anchor's '0\.weight'"):

@@ -7,7 +7,8 @@ from plugins import write_plugin
 
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.engine.jobs import Result
-from fsdbench.harness.experiments import fidelity, minimization
+from fsdbench.harness.experiments import minimization
+from fsdbench.harness.experiments.pairs import FinetuneRun
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.training.anchors import Anchor
@@ -47,9 +48,9 @@ def test_an_experiment_sets_samples_unless_the_user_has(anchor, profile, experim
 
 @pytest.mark.parametrize("distance", ["euclidean", "kl"])
 def test_a_pairs_truth_is_true_fsd_over_all_of_task_1(anchor, trained, distance):
-    pairs = fidelity.FinetuneRun(anchor, distance, 2, 1e-3, [1, 4], 128).run(trained)
-    for row in pairs.rows:
-        model = anchor.network(pairs, f"{row['steps']}/")
+    pairs = FinetuneRun(anchor, distance, 2, 1e-3, [1, 4], 128).run(trained)
+    for number, row in enumerate(pairs.rows):
+        model = anchor.network(pairs, f"{number}/")
         expected = true_fsd(anchor.network(trained), model, anchor.examples(1), distance=distance)
         assert row["true_fsd"] == pytest.approx(expected, rel=1e-5)
     assert 0 < pairs.rows[0]["true_fsd"] < pairs.rows[1]["true_fsd"]

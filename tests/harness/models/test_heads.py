@@ -12,7 +12,8 @@ from torch import nn
 from fsdbench.datasets import load_dataset
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.architectures import new_network
-from fsdbench.harness.experiments import fidelity, minimization
+from fsdbench.harness.experiments import minimization
+from fsdbench.harness.experiments.pairs import FinetuneRun
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.methods import Method
@@ -42,8 +43,8 @@ def test_the_cifar_network_is_fromps_and_a_view_gives_one_head(tmp_path):
 
 
 def test_a_pair_trains_its_own_head_and_is_measured_on_the_first(anchor, trained):
-    pairs = fidelity.FinetuneRun(anchor, "kl", 3, 1e-3, [2], 32).run(trained)
-    old, new = anchor.network(trained), anchor.network(pairs, "2/")
+    pairs = FinetuneRun(anchor, "kl", 3, 1e-3, [2], 32).run(trained)
+    old, new = anchor.network(trained), anchor.network(pairs, "0/")
     moved = (new.network[-1].weight != old.network[-1].weight).any(1)
     assert moved.nonzero().flatten().tolist() == list(range(20, 30))
     inputs = anchor.examples(1).inputs

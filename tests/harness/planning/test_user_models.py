@@ -9,10 +9,12 @@ import pytest
 import torch
 from torch import nn
 
+from fsdbench.datasets import load_dataset
 from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, true_fsd
 from fsdbench.harness.cli import app as cli
 from fsdbench.harness.experiments import fidelity
+from fsdbench.harness.experiments.pairs import FinetuneRun
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.experiment import Request
@@ -104,9 +106,9 @@ def test_running_statistics_are_learned_on_task_1_and_then_kept(own, tmp_path):
     problem = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:normed"), "")
     anchor = Anchor(problem.data, Training(2, 0.01, 64), 0, "cpu", problem.architecture)
     trained = anchor.run()
-    pairs = fidelity.FinetuneRun(anchor, "euclidean", 2, 0.01, [3], 64).run(trained)
+    pairs = FinetuneRun(anchor, "euclidean", 2, 0.01, [3], 64).run(trained)
     assert trained.tensors["1.running_mean"].abs().min() > 0
-    same = {n for n, old in trained.tensors.items() if torch.equal(old, pairs.tensors[f"3/{n}"])}
+    same = {n for n, old in trained.tensors.items() if torch.equal(old, pairs.tensors[f"0/{n}"])}
     assert same == {"0.bias", "1.running_mean", "1.running_var", "1.num_batches_tracked"}
 
 
@@ -279,7 +281,13 @@ def test_losses_and_scores_by_hand():
     assert loss_of("squared", outputs, targets) == pytest.approx(2 / 6)
     assert score_of("squared", outputs, 2 * targets) == pytest.approx(100 * (1 - 3 / 8))
     assert score_of("binary", outputs, torch.tensor([1, 0, 0])) == pytest.approx(200 / 3)
-    assert constant_score("cross-entropy", torch.tensor([2, 0, 2, 2])) == 75
+    classes, words = load_dataset("permuted-mnist-5k"), load_dataset("text-tiny")
+    assert constant_score(classes, torch.tensor([2, 0, 2, 2])) == 75
+    assert constant_score(words, torch.tensor([[2, 0, 0, 2]])) == pytest.approx(50)
+    logits = torch.tensor([[0.8, 0.2], [0.8, 0.2]]).log()
+    assert score_of("cross-entropy", logits, torch.tensor([0, 1]), "likelihood") == pytest.approx(
+        40
+    )
     scores, labels = torch.randn(2, 4, 3), torch.randint(3, (2, 4))
     expected = nn.functional.cross_entropy(scores.transpose(1, 2), labels)
     assert loss_of("cross-entropy", scores, labels) == pytest.approx(expected)

@@ -1,0 +1,86 @@
+from collections import Counter
+
+import pytest
+import torch
+from expectations import first_probe
+from problems import assert_same, labelled, mlp, moved
+from transformers_zoo import VOCABULARY, bert, divergences, gpt2, padded, sentences
+
+from fsdbench.estimators import Unsupported, fit
+from fsdbench.estimators.inputs.tokens import TokenRows
+
+
+def text(rows=400, length=8):
+    """Each token is one or two above the last, and the first ones are far from even."""
+    first = torch.multinomial(torch.tensor([8.0, 4, 2, 1]), rows, replacement=True)
+    return (first[:, None] + torch.randint(1, 3, (rows, length)).cumsum(1)) % VOCABULARY
+
+
+def drawn(summary):
+    """The sequences of call 0, without their padding."""
+    layout = TokenRows.of(summary.selection.view(summary.anchor))
+    ids, real = layout.read(first_probe(summary).inputs)
+    return [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+
+
+def shares(rows, n):
+    grams = Counter(tuple(row[i : i + n]) for row in rows for i in range(len(row) - n + 1))
+    return Counter({gram: count / grams.total() for gram, count in grams.items()})
+
+
+def variation(first, second):
+    return sum(abs(first[gram] - second[gram]) for gram in first.keys() | second.keys()) / 2
+
+
+@pytest.mark.parametrize("make", [gpt2, bert])
+def test_the_value_is_the_kl_on_the_drawn_sentences(make):
+    anchor = make().double()
+    model = moved(anchor, 0.05)
+    summary = fit("ngram", anchor, padded(sentences(30)), distance="kl", samples=12)
+    expected = torch.cat(divergences(anchor, model, drawn(summary))).sum() / 12
+    assert_same(summary(model, draw=0), expected, model)
+
+
+def test_draws_have_the_datas_pairs_and_no_others():
+    data = text()
+    rows = drawn(fit("ngram", gpt2(), data, distance="kl", samples=4000, min_count=1))
+    found, expected = shares(rows, 2), shares(data.tolist(), 2)
+    assert found.keys() <= expected.keys()
+    assert variation(found, expected) < 0.02
+
+
+@pytest.mark.parametrize("budget", [400, 1000, 3000])
+def test_a_budget_is_met_and_single_tokens_stay_near_their_shares(budget):
+    data = text()
+    summary = fit("ngram", gpt2(), data, distance="kl", samples=4000, budget=budget)
+    assert budget / 4 < sum(tensor.nbytes for tensor in summary.state.values()) <= budget
+    assert variation(shares(drawn(summary), 1), shares(data.tolist(), 1)) < 0.1
+
+
+def test_too_small_a_budget_names_one_that_serves():
+    anchor, data = gpt2(), text()
+    with pytest.raises(Unsupported, match="needs a budget of") as caught:
+        fit("ngram", anchor, data, distance="kl", budget=10)
+    needed = int(str(caught.value).split("budget of ")[1].split()[0].replace(",", ""))
+    assert fit("ngram", anchor, data, distance="kl", budget=needed).state
+
+
+def test_lengths_and_the_closing_token_are_the_datas():
+    rows = [[1, *row, 2] for row in sentences(30)]
+    found = drawn(fit("ngram", bert(), padded(rows), distance="kl", samples=60))
+    assert Counter(map(len, found)) == Counter(map(len, rows + rows))
+    assert all(row[0] == 1 and row[-1] == 2 and 2 not in row[:-1] for row in found)
+
+
+def test_classes_keep_their_own_words():
+    labels = torch.arange(60) % 2
+    ids = torch.randint(3, 10, (60, 6)) + 10 * labels[:, None]
+    rows = drawn(fit("ngram", bert(), (ids, labels), distance="kl", samples=40))
+    assert sorted(sum(token >= 10 for token in row) for row in rows) == [0] * 20 + [6] * 20
+
+
+def test_what_it_cannot_summarize_is_refused():
+    with pytest.raises(Unsupported, match="token"):
+        fit("ngram", mlp(4, 3), labelled())
+    with pytest.raises(Unsupported, match="three different examples"):
+        fit("ngram", gpt2(), text(2).repeat(5, 1), distance="kl")
