@@ -59,6 +59,10 @@ def loaded_source(path: str | PathLike[str]) -> bytes | None:
     return _loaded_sources.get(Path(path).resolve())
 
 
+def loaded_plugins() -> list[Path]:
+    return list(_loaded_sources)
+
+
 def broken_plugins() -> list[str]:
     """Fill every registry that has been imported. A message for each plugin that fails."""
     return list(dict.fromkeys(text for registry in REGISTRIES for text in registry.discover()))

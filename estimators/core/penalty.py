@@ -85,8 +85,9 @@ class Penalty(nn.Module):
         if not self._summaries:
             return torch.zeros((), device=placement(model)[1])
         in_group = distributed.is_available() and distributed.is_initialized()
+        rank = distributed.get_rank() if in_group else 0
         for summary in self._summaries:
-            summary._draw_as(distributed.get_rank() if in_group else 0)
+            summary._draw_as(rank)
         pooled: list[_Term] = []
         others: list[_Term] = []
         for term in zip(self._summaries, self.strengths, strict=True):
@@ -143,13 +144,14 @@ class Penalty(nn.Module):
         summaries, weights = [summary for summary, _ in terms], [weight for _, weight in terms]
         wanted = [summary._placed for summary in summaries], weights, self.samples
         with LOCK:
+            survey = None
             for summary in summaries:
-                summary._require_fitting(model)
+                summary._require_fitting(survey := summary._survey(model, survey))
             if self._pass is None or self._pass[:3] != wanted:
                 rows = -(-self.samples // len(terms))
                 self._pass = *wanted, SharedPass(summaries, weights, rows)
             call = max(summary.calls for summary in summaries)
-            value = self._pass[3](model, call)
+            value = self._pass[3](model, call, survey)
             for summary in summaries:
                 summary.calls = call + 1
         summaries[0]._values.check(value, model, "Penalty")

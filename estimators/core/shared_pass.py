@@ -1,7 +1,6 @@
 """The sum of several sampled estimates, from one pool and one forward pass."""
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from fsdbench.estimators.core.pool import POOL_LIMIT, Pool, choose_rows
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator, join_probes, joinable_groups
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.survey import Survey
 
 _MAX_SLOTS = 32
 
@@ -58,16 +58,17 @@ class SharedPass:
         self._pool: Pool[list[_Group]] = Pool(1, self.cycle)
         self._sizes: dict[int, int] = {}
 
-    def __call__(self, model: nn.Module, call: int) -> Tensor:
+    def __call__(self, model: nn.Module, call: int, survey: Survey | None = None) -> Tensor:
         """The weighted sum. Its rows depend on the number of the `call` alone."""
         groups = self._pool.take(call, lambda refill: list(self._fill(refill)))
-        with evaluating(model, groups[0].slots[0].inputs.device):
-            first, *others = (self._value(model, group, call % self._slots) for group in groups)
+        survey, slot = self._summaries[0]._survey(model, survey), call % self._slots
+        with evaluating(survey.model, groups[0].slots[0].inputs.device, survey.modules):
+            first, *others = (self._value(model, survey, group, slot) for group in groups)
         return sum(others, first)
 
-    def _value(self, model: nn.Module, group: _Group, slot: int) -> Tensor:
+    def _value(self, model: nn.Module, survey: Survey, group: _Group, slot: int) -> Tensor:
         summary, probe = self._summaries[group.first], group.slots[slot]
-        view, size = summary._view(model), self._sizes[group.first]
+        view, size = summary._view(summary._survey(model, survey)), self._sizes[group.first]
         if group.columns is None:
             return group.weight * probe.distance(view, size, summary.distance)
         outputs = probe.run_bounded(view, size).gather(1, group.columns)
@@ -83,17 +84,17 @@ class SharedPass:
             yield from map(self._dealt, joinable_groups(drawn))
 
     def _dealt(self, probes: dict[int, Probe]) -> _Group:
-        first, pool = next(iter(probes)), join_probes(list(probes.values()))
-        shape, device = (len(probes), self._slots, self._rows), pool.inputs.device
-        by_slot = torch.arange(math.prod(shape), device=device).view(shape).transpose(0, 1)
-        pool, size = pool.select(by_slot.flatten()), len(probes) * self._rows
-        slots = [pool.select(slice(at, at + size)) for at in range(0, len(pool.inputs), size)]
-        summary, columns = self._summaries[first], None
+        first, rows = next(iter(probes)), self._rows
+        slots = [
+            join_probes([probe.select(slice(at, at + rows)) for probe in probes.values()])
+            for at in range(0, self._slots * rows, rows)
+        ]
+        summary, columns, device = self._summaries[first], None, slots[0].inputs.device
         if (heads := self._heads) is not None:
             each = torch.stack([torch.arange(heads[i].start, heads[i].stop) for i in probes])
             columns = each.repeat_interleave(self._rows, 0).to(device)
         anchor, context = summary.selection.view(summary.anchor), summary._context
-        self._sizes[first] = row_size(anchor, pool.inputs, context)
+        self._sizes[first] = row_size(anchor, slots[0].inputs, context)
         return _Group(first, len(probes) * self._weights[first] * summary.scale, slots, columns)
 
     def _draw(self, index: int, refill: int, rows: int) -> Probe:

@@ -41,6 +41,7 @@ from fsdbench.estimators.networks.modes import (
     has_wrapped_forward,
 )
 from fsdbench.estimators.networks.sharing import Shared, shareable
+from fsdbench.estimators.networks.survey import Survey
 from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
 
 FORMAT_VERSION = 2
@@ -106,6 +107,8 @@ class Summary(LeftOutOfAnchors):
         if self.spans is None and self.input_shape is not None and self.selection.parts is None:
             self.spans = (Span(self.input_shape, "float64"),)
         self._context: Context
+        self._accepted: object
+        """The layout of the last model that was found to suit the anchor."""
         self._adopt(self.state, self.anchor)
 
     def __call__(self, model: nn.Module, *, draw: int | None = None) -> Tensor:
@@ -118,11 +121,13 @@ class Summary(LeftOutOfAnchors):
                 numbers depend on the seed and its number alone.
         """
         with LOCK:
-            context = self.context_for(model, draw)
-            anchor, view = self.selection.view(self.anchor), self._view(model)
-            with evaluating(view, context.device), self._running_anchor():
+            survey = self._survey(model)
+            context = self._context_for(survey, draw)
+            anchor, view = self.selection.view(self.anchor), self._view(survey)
+            modules = survey.modules if view is survey.model else None
+            with evaluating(view, context.device, modules), self._running_anchor():
                 estimate = partial(self.estimator.estimate, self.state, anchor, view, context)
-                value: object = self._models.observed(estimate, self._inner(model))
+                value: object = self._models.observed(estimate, survey.model)
             if not isinstance(value, Tensor) or value.ndim != 0:
                 got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
@@ -137,24 +142,32 @@ class Summary(LeftOutOfAnchors):
             model: As in a call.
             draw: The call's number. None: the next.
         """
+        return self._context_for(self._survey(model), draw)
+
+    def _context_for(self, survey: Survey, draw: int | None) -> Context:
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
-        self._require_fitting(model)
+        self._require_fitting(survey)
         return replace(self._context, draw=self.calls if draw is None else int(draw))
 
-    def _require_fitting(self, model: nn.Module) -> None:
+    def _survey(self, model: nn.Module, earlier: Survey | None = None) -> Survey:
+        """`earlier` is another summary's in the same call, and usually serves this one too."""
         require_module(model, "model")
-        model, remedy = self._inner(model), "Move the summary with summary.to(...)."
-        if not self._only_runs:
-            require_whole(model, self.name)
-            require_comparable(self.anchor, model, remedy)
-        elif (device := placement(model)[1]) != self._context.device:
-            raise FsdError(
-                f"The model is on {device}, and the anchor on {self._context.device}. {remedy}"
-            )
+        model = self._inner(model)
+        return earlier if earlier is not None and earlier.model is model else Survey(model)
+
+    def _require_fitting(self, survey: Survey) -> None:
+        if survey.layout != self._accepted:
+            remedy, expected = "Move the summary with summary.to(...).", self._context.device
+            if not self._only_runs:
+                require_whole(survey.model, self.name)
+                require_comparable(self.anchor, survey.model, remedy)
+            elif (device := survey.placement[1]) != expected:
+                raise FsdError(f"The model is on {device}, and the anchor on {expected}. {remedy}")
+        self._accepted = survey.layout
         with LOCK:
             self._shared.require_unchanged()
-            self._models.check(model)
+            self._models.check(survey)
 
     @property
     def options(self) -> dict[str, Option]:
@@ -254,12 +267,12 @@ class Summary(LeftOutOfAnchors):
         """Without its wrappers, unless the anchor is from a file that has their names."""
         return model if unwrapped(self.anchor) is not self.anchor else unwrapped(model)
 
-    def _view(self, model: nn.Module) -> nn.Module:
-        model = self._inner(model)
+    def _view(self, survey: Survey) -> nn.Module:
         is_other = self._only_runs and (
-            type(model) is not type(self.anchor) or placement(model)[0] != self._context.dtype
+            type(survey.model) is not type(self.anchor)
+            or survey.placement[0] != self._context.dtype
         )
-        return self.selection.view(model, always=is_other)
+        return self.selection.view(survey.model, always=is_other)
 
     def _finished(self, value: Tensor, model: nn.Module) -> Tensor:
         self._values.check(value, model, self.name)
@@ -294,6 +307,7 @@ class Summary(LeftOutOfAnchors):
         self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
         self._context = replace(context, stream="call", cache=dict(cache))
         self._shared = Shared(anchor, self.shared)
+        self._accepted = None
         self._placed = object()
         """Is replaced whenever earlier draws no longer serve."""
         self._wrapped = has_wrapped_forward(anchor.modules())

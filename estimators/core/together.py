@@ -14,7 +14,7 @@ from fsdbench.estimators.core.passes import fits_at_once, row_size
 from fsdbench.estimators.core.sampled import Probe, join_probes, joinable_groups, shares_passes
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.handling import tensors_of
 from fsdbench.estimators.networks.modes import evaluating
 
 
@@ -30,13 +30,14 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
     values: dict[int, Tensor] = {}
     probes: dict[tuple[Selection, nn.Module], dict[int, Probe]] = defaultdict(dict)
     sizes: dict[int, int] = {}
-    with evaluating(model, placement(summaries[0].anchor)[1]):
+    survey = summaries[0]._survey(model)
+    with evaluating(survey.model, summaries[0]._context.device, survey.modules):
         for index, summary in enumerate(summaries):
             estimator = summary.estimator
             if not shares_passes(estimator):
                 values[index] = summary(model)
                 continue
-            context = summary.context_for(model, None)
+            context = summary._context_for(survey := summary._survey(model, survey), None)
             anchor = summary.selection.view(summary.anchor)
             with summary._running_anchor():
                 probe = estimator.probe(summary.state, anchor, context)
@@ -45,7 +46,8 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
             probes[summary.selection, summary._inner(model)][index] = probe
         for group in chain.from_iterable(map(joinable_groups, probes.values())):
             first, members = next(iter(group)), list(group.values())
-            view, size = summaries[first]._view(model), sizes[first]
+            survey = summaries[first]._survey(model, survey)
+            view, size = summaries[first]._view(survey), sizes[first]
             rows = [len(probe.inputs) for probe in members]
             together = members[0].head is None and fits_at_once(sum(rows), size)
             outputs = iter(join_probes(members).run(view).split(rows) if together else ())

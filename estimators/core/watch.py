@@ -17,8 +17,10 @@ from fsdbench.estimators.core.interface import Estimator
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import Spans, disagree, signature
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import CALLS_BETWEEN_READS, placement, tensors_of
-from fsdbench.estimators.networks.settings import Settings, first_difference, settings_of
+from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS
+from fsdbench.estimators.networks.settings import Settings, first_difference
+from fsdbench.estimators.networks.survey import Survey
 
 ROUNDING = 1e-4
 """The share by which another kernel or processor may change float32 outputs."""
@@ -75,12 +77,12 @@ class ModelWatch:
         self._knows_estimator, self._blind = True, not runs
         if self._blind:
             self._seen.clear()
-            self.check(model)
+            self.check(Survey(model))
         return value
 
-    def check(self, model: nn.Module) -> None:
-        estimator, blind = self._name, self._blind
-        settings, seen = settings_of(model) if blind else {}, self._seen.get(model)
+    def check(self, survey: Survey) -> None:
+        model, estimator, blind = survey.model, self._name, self._blind
+        settings, seen = survey.settings if blind else {}, self._seen.get(model)
         if model is self._anchor or (seen and not _has_news(seen, settings)):
             return
         self._seen[model] = seen or _Seen(settings)
@@ -90,7 +92,7 @@ class ModelWatch:
                 "something outside its modules, such as a global variable, which has changed."
             )
         elif blind and self._computes_otherwise(model):
-            cause = first_difference(settings_of(self._anchor), settings) or (
+            cause = first_difference(Survey(self._anchor).settings, settings) or (
                 "It differs in a hook, an adapter's switch, packed weights or the like"
             )
             warn(

@@ -111,9 +111,12 @@ class Distance:
 
     def _mean(self, z0: Tensor, z1: Tensor) -> Tensor:
         z0, z1 = self._arranged(z0), self._arranged(z1)
-        if self.provides("_total"):
-            return self.definition._total(z0, z1) / len(z0)
-        return self._pointwise(z0, z1).sum() / len(z0)
+        total = self.definition._total(z0, z1) if self._has_total else self._pointwise(z0, z1).sum()
+        return total / z0.shape[0]
+
+    @cached_property
+    def _has_total(self) -> bool:
+        return self.provides("_total")
 
     def _has_vocabulary(self, z0: Tensor, z1: Tensor) -> bool:
         is_large = z1.ndim > 1 and z1.shape[-1] >= _LARGE_VOCABULARY and z1.numel() > 0

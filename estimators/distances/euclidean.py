@@ -1,6 +1,7 @@
 """ρ = ½‖z₁ − z₀‖², with H = I."""
 
 from torch import Tensor
+from torch.nn import functional
 
 from fsdbench.estimators.distances.interface import OutputDistance, register_distance
 
@@ -23,4 +24,4 @@ class Euclidean(OutputDistance):
         return (outputs - labels).square() / 2
 
     def _total(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        return (outputs - anchor_outputs).square().sum() / 2
+        return functional.mse_loss(outputs, anchor_outputs, reduction="sum") / 2

@@ -14,7 +14,7 @@ from fsdbench.estimators.inputs.selection import COUNTED, Part, View, join, spli
 
 @dataclass(frozen=True)
 class TokenRows:
-    """The ids are `input_ids`, or else the first input. Without a mask, negative ids are padding."""
+    """The ids are `input_ids`, or else the first input. With no mask, negative ids are padding."""
 
     parts: tuple[Part, ...] | None
 

@@ -52,7 +52,10 @@ def draw_inputs(
     groups = stratified(expanded["share"], -(-samples // 2), context)
     rows = max(1, _PIECE // components[0].numel())
     weights = context.normal(len(groups), 1, components.shape[1] - 2).split(rows)
-    factored = [w @ components[ks, 2:] for w, ks in zip(weights, groups.split(rows), strict=True)]
+    factored = [
+        w @ components.index_select(0, ks)[:, 2:]
+        for w, ks in zip(weights, groups.split(rows), strict=True)
+    ]
     within = torch.cat(factored)[:, 0] + components[groups, 1] * context.normal(
         len(groups), len(basis)
     )
@@ -61,7 +64,7 @@ def draw_inputs(
         centres, within = centres * gains[0], within * gains[1]
     offsets = context.normal(len(groups), basis.shape[1]).mul_(expanded["residual"])
     offsets = offsets * expanded["roughness"][groups, None] + within @ basis
-    means = centres @ basis + expanded["origin"].flatten()
+    means = (centres @ basis).add_(expanded["origin"].flatten())
     inputs = torch.stack([means + offsets, means - offsets], 1).flatten(0, 1)
     if samples % 2:  # Any row may be the one to go, so that no component is favoured.
         order = torch.randperm(len(inputs), generator=context.generator, device=context.device)

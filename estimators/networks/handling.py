@@ -14,9 +14,6 @@ from fsdbench.estimators.networks.modes import evaluating
 
 Network: TypeAlias = Callable[[Tensor], Tensor]
 
-CALLS_BETWEEN_READS = 100
-"""How seldom a check reads values from an accelerator, since that waits for it."""
-
 # Rows per forward pass where a large tensor goes through a network; fewer if they are images.
 CHUNK_ROWS = 1024
 _CHUNK_PIXEL_VALUES = 2**20
@@ -60,9 +57,9 @@ def two_or_more(inputs: Tensor) -> Tensor:
 
 def forward(network: Network, inputs: Tensor) -> Tensor:
     """The network's outputs. It gets a copy of the inputs, since it may work in place."""
-    if len(inputs) == 1:
+    if (count := inputs.shape[0]) == 1:
         return forward(network, two_or_more(inputs))[:1]
-    if len(inputs) > (rows := chunk_rows(inputs)):
+    if count > (rows := chunk_rows(inputs)):
         return torch.cat([forward(network, chunk) for chunk in inputs.split(rows)])
     outputs: Tensor = network(inputs.clone())
     return outputs

@@ -3,45 +3,65 @@
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 LOCK = threading.RLock()
 """Threads take turns, since a network's mode and several of torch's switches are shared by all."""
 
+CALLS_BETWEEN_READS = 100
+"""How seldom a check reads values from an accelerator, since that waits for it."""
+
 # Statistics are small. A larger buffer is a table, which is not worth copying at every call.
 MAX_STATISTIC = 2**17
 
+_ORIGINALS = WeakTensorKeyDictionary()
+
 
 @contextmanager
-def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
+def evaluating(
+    network: nn.Module, device: torch.device, modules: list[nn.Module] | None = None
+) -> Iterator[None]:
     """Eval mode without autocast or fused transformer layers, so that both networks compute alike.
 
     The flags are set directly, because an overridden `train()` may rewrite weights. The fused
     layers serve only a network that needs no gradients, and give other outputs at padded positions.
+    A caller that has the network's `modules` already saves a walk over them.
     """
-    with ExitStack() as stack:
-        # A GPU's backward pass has a thread of its own, for which the lock's holder may be waiting.
-        if device.type == "cpu" or torch._C._current_graph_task_id() < 0:
-            stack.enter_context(LOCK)
-        modules = list(network.modules())
+    # A GPU's backward pass has a thread of its own, for which the lock's holder may be waiting.
+    takes_turns = torch._C._current_graph_task_id() < 0 or device.type == "cpu"
+    with LOCK if takes_turns else nullcontext():
+        modules = modules or list(network.modules())
         switched = [module for module in modules if module.training]
-        mha = torch.backends.mha
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        stack.callback(_set_modes, switched, True)
-        _set_modes(switched, False)
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        special: list[AbstractContextManager[object]] = []
         if holders := [module for module in modules if module._buffers]:
-            stack.enter_context(_scratch_buffers(holders))
+            special.append(_scratch_buffers(holders))
         if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+            special.append(torch.autocast(device.type, enabled=False))
         if has_wrapped_forward(modules):
-            stack.enter_context(WithoutAutocast())
+            special.append(WithoutAutocast())
+        try:
+            torch.backends.mha.set_fastpath_enabled(False)
+            _set_modes(switched, False)
+            with _all_of(special) if special else nullcontext():
+                yield
+        finally:
+            _set_modes(switched, True)
+            torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+@contextmanager
+def _all_of(contexts: list[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
         yield
 
 
@@ -71,6 +91,8 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
     try:
         for table, name, buffer in swapped:
             table[name] = copies[id(buffer)]
+            if not buffer.is_cpu:
+                _ORIGINALS[table[name]] = original_of(buffer)
         yield
     finally:
         for table, name, buffer in swapped:
@@ -78,6 +100,12 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
             now = table[name]
             if now is copies[id(buffer)] or (now is not None and now.shape == buffer.shape):
                 table[name] = buffer
+
+
+def original_of(buffer: Tensor) -> Tensor:
+    """The accelerator's buffer that this is a scratch copy of, or else itself."""
+    original: Tensor = _ORIGINALS.get(buffer, buffer)
+    return original
 
 
 def has_wrapped_forward(modules: Iterable[nn.Module]) -> bool:

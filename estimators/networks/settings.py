@@ -3,7 +3,8 @@
 Reading them is cheap, and tells when a network may have begun to compute something else.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from typing import TypeAlias
 
 from torch import Tensor, nn
@@ -18,14 +19,14 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_ITEMS = 16
 
 
-def settings_of(network: nn.Module) -> Settings:
+def settings_of(modules: Iterable[tuple[str, nn.Module]]) -> Settings:
     found: Settings = {}
-    for layer, module in network.named_modules():
+    for layer, module in modules:
         attributes = vars(module)
         found[layer, ""] = type(module)
         if module._forward_hooks or module._forward_pre_hooks:
             found[layer, "hooks"] = (*module._forward_hooks, *module._forward_pre_hooks)
-        for name in attributes.keys() - _BOOKKEEPING:
+        for name in filterfalse(_BOOKKEEPING.__contains__, attributes):
             value = attributes[name]
             found[layer, name] = value if type(value) in _PLAIN else _token(value)
     return found

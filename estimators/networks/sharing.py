@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.networks.handling import CALLS_BETWEEN_READS, tensors_of, version_of
-from fsdbench.estimators.networks.modes import MAX_STATISTIC
+from fsdbench.estimators.networks.handling import tensors_of, version_of
+from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS, MAX_STATISTIC
 
 _WATCHED_VALUES = 64
 

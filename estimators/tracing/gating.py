@@ -164,7 +164,8 @@ def run_gated(network: Network, inputs: Tensor, gates: Sequence[Gate]) -> Tensor
             [run_gated(network, inputs[part], [g.select(part) for g in gates]) for part in slices]
         )
     waiting = iter(gates)
-    operands = Counter(gate.site[0] for gate in gates if gate.site is not None)
+    sites = [gate.site[0] for gate in gates if gate.site is not None]
+    operands = Counter(sites) if sites else {}
 
     def fitted(gate: Gate | None, s: Tensor) -> tuple[Tensor, Tensor | None]:
         if gate is None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from devices import NoFloat64
 from peft import LoraConfig, get_peft_model
-from problems import mlp, moved
+from problems import labelled, mlp, moved
 from torch import nn
 from torch.nn.utils import prune
 
@@ -24,6 +24,7 @@ from fsdbench.estimators import (
     register,
     true_fsd,
 )
+from fsdbench.estimators.networks import buffers
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
 UNSEEN = "does not give the anchor's outputs"
@@ -252,3 +253,27 @@ def test_a_plugin_is_checked_if_it_does_not_run_the_model(runs_the_model):
     with warnings.catch_warnings(record=True, action="always") as caught:
         summary(model), summary(model)
     assert len(caught) == (not runs_the_model)
+
+
+@pytest.mark.parametrize("name", ["ewc", "bgln-s"])
+def test_a_model_that_was_accepted_is_checked_again_once_its_parameters_change(name):
+    anchor = mlp(4, 5, 3)
+    summary, model = fit(name, anchor, labelled()), moved(anchor)
+    summary(model)
+    model[2].bias.data = torch.zeros(1, dtype=torch.float64)
+    with pytest.raises(FsdError, match=r"'2\.bias' has shape"):
+        summary(model)
+
+
+def test_off_the_cpu_a_buffer_is_read_only_when_it_may_have_changed(monkeypatch):
+    anchor, reads, compare = mlp(4, 5, 3).float(), [], buffers.unequal
+    anchor.register_buffer("table", torch.ones(3))
+    monkeypatch.setattr(buffers, "unequal", lambda *pair: reads.append(1) or compare(*pair))
+    with NoFloat64():
+        summary, model = fit("ewc", anchor, torch.randn(9, 4)), moved(anchor)
+        for _ in range(5):
+            summary(model)
+        assert len(reads) == 1
+        model.table += 1
+        with pytest.raises(FsdError, match="'table' differs"):
+            summary(model)
