@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports import ReportError
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.ownership import MEASURE_RECORD, OwnedFiles, Written
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
@@ -21,7 +21,8 @@ from fsdbench.reports.render.files import png_and_pdf
 from fsdbench.reports.render.tables import Line, Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import print_all
 from fsdbench.reports.render.theme import literal, stamp_as, themed
-from fsdbench.reports.sections.fidelity import BANDS, figure_3a, scores_of
+from fsdbench.reports.sections.fidelity import BANDS, scores_of
+from fsdbench.reports.sections.fidelity_figures import figure_3a
 
 FORMAT_VERSION = 1
 MIN_SCORED = 5

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from pydantic import AliasPath, BaseModel, Field
 
-from fsdbench.reports import ReportError
 from fsdbench.reports.core import verdicts
 from fsdbench.reports.core.section import Section, all_sections
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.core.verdicts import Change, NoMatchError, Verdict
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.reading import read_json, read_manifest, read_rows, unlisted_rows
 from fsdbench.reports.folder.schema import STUDY
 

@@ -24,6 +24,18 @@ def test_the_readmes_penalty_holds_the_fsd_down(tmp_path, monkeypatch):
     assert 0 < reached[0] < reached[1] / 3
 
 
+def test_the_page_on_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example("docs/python.md"), names := {})
+    assert set(names["scores"]["label"]) == {"ntk", "ewc"}
+    assert b"/Type3" not in (tmp_path / "ntk.pdf").read_bytes()
+
+
+def test_every_page_is_in_the_index():
+    index = (ROOT / "docs/README.md").read_text("utf-8")
+    assert [page.name for page in PAGES if f"{page.name})" not in index] == []
+
+
 def test_the_example_plugin_conforms(tmp_path):
     (tmp_path / "first_rows.py").write_text(example("docs/adding-an-estimator.md"))
     load_plugin(tmp_path / "first_rows.py")

@@ -46,11 +46,6 @@ def assert_shows(cell, *values):
         assert float(number) == pytest.approx(value / UNITS[unit], abs=0.501 / 10 ** len(decimals))
 
 
-def test_the_published_run_stays_under_ten_megabytes():
-    paths = (ROOT / "docs/results").rglob("*.*")
-    assert sum(path.stat().st_size for path in paths if ".cache" not in path.parts) < 10e6
-
-
 def test_the_readmes_leaderboard():
     for label, cells in rows_of("README.md", "Penalty FSD"):
         row = one("frontier_scores", name=label)

@@ -59,7 +59,8 @@ def test_an_installed_copy_runs_fidelity(source, repository, wheel, tmp_path):
     assert where.startswith(str(site))
     write_digits(tmp_path / "data")
     options = ["--estimators", "ewc", "--dataset", "permuted-mnist", "--data-dir", "data"]
-    assert "Leaderboard" in call(site / "bin/fsdbench", "run", "fidelity", *options, **outside)
+    command = site / "bin/fsdbench", "run", "fidelity", "--jobs", "1"
+    assert "Leaderboard" in call(*command, *options, **outside)
     (run,) = json.loads((tmp_path / "results/run.json").read_text())["runs"].values()
     head = call("git", "rev-parse", "HEAD", cwd=repository).strip()
     assert run["commit"] == (head if source == "git" else None)
@@ -69,6 +70,7 @@ def test_an_installed_copy_runs_fidelity(source, repository, wheel, tmp_path):
     ("code", "absent"),
     [
         ("import fsdbench.harness.cli.app, fsdbench.reports.render.terminal", ["torch"]),
+        ("from fsdbench.reports import open_results", ["torch"]),
         ("from fsdbench.estimators import *; available()", ["pandas", "matplotlib"]),
     ],
 )

@@ -88,7 +88,8 @@ def test_the_published_report_is_as_its_record_says():
     assert set(OwnedFiles(published, REPORT_RECORD).recorded()) == drawn
 
 
-def test_the_published_scores_follow_from_the_published_measurements(tmp_path):
+def test_the_published_scores_follow_from_the_published_measurements(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
     published = ROOT / "docs" / "results"
     folder = shutil.copytree(published, tmp_path / "results")
     build_report(folder)

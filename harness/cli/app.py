@@ -4,20 +4,19 @@ import inspect
 import io
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli import scale_flags
 from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
 from fsdbench.harness.cli.drift import drift
 from fsdbench.harness.cli.measure import measure
 from fsdbench.harness.cli.regressions import baseline, compare
-from fsdbench.reports import ReportError
+from fsdbench.harness.cli.reporting import figure, report
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.render.text import printable
 
 if TYPE_CHECKING:
@@ -39,9 +38,6 @@ PluginFiles = Annotated[
         help="Registers methods, distances, data sets or networks. Repeatable.",
     ),
 ]
-
-# Each worker holds torch and a copy of the data, about a gigabyte.
-_MAX_DEFAULT_PROCESSES = 8
 
 _TUNING = ["tuning"]
 _INTERRUPTED = 130  # As shells have it for Ctrl-C.
@@ -128,25 +124,12 @@ def run(
     """Run experiments and write the report. Run it again to resume."""
     from fsdbench.harness.planning.profiles import load_profile
 
-    chosen = load_profile(profile)
-    tuning = experiments is _TUNING
+    load_profile(profile)  # A wrong name is refused before the slow imports.
 
-    from joblib import cpu_count
-
-    from fsdbench.datasets.builtin.downloads import without_downloads
-    from fsdbench.estimators.distances import Distance
-    from fsdbench.harness.cli import selection
-    from fsdbench.harness.experiments.continual.tuning import save
     from fsdbench.harness.planning.problem import Choice
-    from fsdbench.harness.runs import paper_outputs
-    from fsdbench.harness.runs.requests import default_experiments, plan_requests
-    from fsdbench.harness.runs.results import claim, held_pieces, names_in_use, store_of
-    from fsdbench.harness.runs.run import run_plans
+    from fsdbench.harness.runs.flags import Flags
+    from fsdbench.harness.runs.launch import TUNING, launch
 
-    asked = _TUNING if tuning else list(map(paper_outputs.canonical, experiments or ()))
-    cluster = scale_flags.choose_slurm(
-        slurm, jobs, timeout, device, partition=partition, time=time, gpus=gpus, memory=memory
-    )
     choice = Choice(
         dataset=dataset,
         data_dir=data_dir,
@@ -163,67 +146,32 @@ def run(
         max_length=max_length,
         trust_remote_code=trust_remote_code,
     )
-    plugins = selection.load_plugins(plugin or ())
-    _warn(*plugins.warnings, *plugins.failures)
-    values = tuned or out / "tuned.toml"
-    given = {"estimators": estimators, "seeds": seeds, "distance": distance}
-    parts = paper_outputs.parts_of(asked or default_experiments(chosen, choice, _warn))
-    has_values = values.exists() or (tuned is not None and not tuning)
-    held = held_pieces(out) if missing else frozenset()
-    if held:
-        _warn(f"The pieces in {out} count as done, whatever code or settings made them.")
-    with without_downloads() if dry_run else nullcontext():
-        plans = plan_requests(
-            parts,
-            chosen,
-            choice,
-            methods=selection.choose_methods(estimators, plugins, learners=True),
-            seeds=chosen.seeds if seeds is None else selection.parse_seeds(seeds),
-            distance=Distance("euclidean" if distance is None else distance).name,
-            device=selection.parse_device(device, elsewhere=slurm),
-            plugins=plugins.loaded,
-            say=_warn,
-            named=[name for name, value in given.items() if value is not None],
-            tuned=values if has_values else None,
-            names=names_in_use(out, values),
-            held=held,
-        )
-    if dry_run:
-        from fsdbench.harness.runs.dry_run import describe_jobs
-
-        for line in describe_jobs(
-            plans, store_of(out), "cpu" if slurm else plans[0].request.device
-        ):
-            print(printable(line))
-        _warn(*plugins.failures)
-        raise typer.Exit(1 if plugins.failures else 0)
-    if tuning:
-        require_writable(values)
-    processes = jobs or min(cpu_count(), _MAX_DEFAULT_PROCESSES)
-    with claim(out) as store:
-        try:
-            each = run_plans(plans, out, store, processes, timeout, cluster)
-        except KeyboardInterrupt:
-            _warn("Stopped. Finished jobs are kept, and the same command goes on from here.")
-            raise typer.Exit(_INTERRUPTED) from None
-        pieces = [piece for added in each for piece in added]
-        warnings: list[str] = []
-        for plan, added in zip(plans, each, strict=True) if tuning else ():
-            searches = [
-                (piece.method, piece.rows) for piece in added if piece.method and piece.rows
-            ]
-            warnings += save(plan.request, searches, values)
-        report(out)
-    for line in paper_outputs.output_files(asked, out):
-        print(printable(line))
-    if tuning:
-        _warn(*warnings)
-        print(printable(f"Tuned values: {values.resolve()}"))
-    failed = sum(piece.outcome.status == "failed" for piece in pieces)
-    if failed:
-        _warn(f"{failed} of {len(pieces)} measurements failed.")
-    if failed or plugins.failures:
-        _warn(*plugins.failures)
+    flags = Flags(
+        profile=profile,
+        out=out,
+        estimators=estimators,
+        seeds=seeds,
+        distance=distance,
+        jobs=jobs,
+        device=device,
+        plugin=plugin or (),
+        tuned=tuned,
+        timeout=timeout,
+        slurm=slurm,
+        partition=partition,
+        time=time,
+        gpus=gpus,
+        memory=memory,
+        dry_run=dry_run,
+        missing=missing,
+    )
+    try:
+        failures = launch(TUNING if experiments is _TUNING else experiments or (), choice, flags)
+    except KeyboardInterrupt:
+        _warn("Stopped. Finished jobs are kept, and the same command goes on from here.")
+        raise typer.Exit(_INTERRUPTED) from None
+    if failures:
+        _warn(*failures)
         raise typer.Exit(1)
 
 
@@ -242,22 +190,15 @@ app.command()(measure)
 app.command()(drift)
 app.command()(compare)
 app.command()(baseline)
-
-
-@app.command()
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Draw scores, figures and the page again from a result folder's tables."""
-    from fsdbench.reports.build import build_report
-    from fsdbench.reports.render.terminal import print_report
-
-    print_report(build_report(folder))
+app.command()(report)
+app.command()(figure)
 
 
 @app.command("list")
 def list_all(plugin: PluginFiles = None) -> None:
     """Show the estimators, distances, learners, experiments, data sets, networks and profiles."""
     from fsdbench.harness.cli.listing import print_listing
-    from fsdbench.harness.cli.selection import load_plugins
+    from fsdbench.harness.planning.selection import load_plugins
 
     plugins = load_plugins(plugin or ())
     print_listing()
@@ -276,7 +217,7 @@ def check(
     """Check that estimators keep the interface's promises."""
     from fsdbench.estimators import create
     from fsdbench.estimators.core import conformance
-    from fsdbench.harness.cli.selection import choose_methods, load_plugins
+    from fsdbench.harness.planning.selection import choose_methods, load_plugins
 
     plugins = load_plugins(plugin or ())
     _warn(*plugins.warnings, *plugins.failures)

@@ -62,12 +62,12 @@ def drift(
     """Show how far a model's outputs have moved from another's."""
     import torch
 
-    from fsdbench.harness.cli.selection import parse_device
     from fsdbench.harness.measure.drifts import Comparison
     from fsdbench.harness.measure.examples import Source
     from fsdbench.harness.measure.pairs import Pairs
     from fsdbench.harness.models.factories import ModelFactory
     from fsdbench.harness.models.pretrained import load_pretrained
+    from fsdbench.harness.planning.selection import parse_device
 
     if dtype not in (None, *_DTYPES):
         raise FsdError.unknown("dtype", dtype, _DTYPES)

@@ -75,10 +75,10 @@ def measure(
     reading: "ReadOptions",
 ) -> None:
     """Compare every estimator with the true FSD between your checkpoints."""
-    from fsdbench.harness.cli import selection
     from fsdbench.harness.measure.estimates import Request, run_measurement
     from fsdbench.harness.measure.examples import Source
     from fsdbench.harness.models.factories import ModelFactory
+    from fsdbench.harness.planning import selection
     from fsdbench.reports import measurements
 
     if split not in ("train", "test"):

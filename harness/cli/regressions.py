@@ -24,9 +24,9 @@ def baseline(
     accept: Annotated[bool, typer.Option("--accept", help="Write the changes to FILE.")] = False,
 ) -> None:
     """Compare FLOPs, stored bytes and seeded scores with a committed file."""
-    from fsdbench.harness.cli.selection import choose_methods, load_plugins
     from fsdbench.harness.measure.baseline import Baseline
     from fsdbench.harness.measure.fixed_problems import measure
+    from fsdbench.harness.planning.selection import choose_methods, load_plugins
 
     if accept:
         require_writable(file)

@@ -24,6 +24,7 @@ def execute(
     timeout: float | None = None,
     slurm: Slurm | None = None,
     so_far: Callable[[dict[str, Outcome]], None] = lambda outcomes: None,
+    first: Sequence[Job] = (),
 ) -> dict[str, Outcome]:
     """The outcome of each wanted job, by key. A failure stops only the jobs that need it.
 
@@ -36,6 +37,7 @@ def execute(
         timeout: The seconds that one job may take.
         slurm: Run the jobs on a cluster instead.
         so_far: Called with all outcomes whenever there are new ones.
+        first: Those of the jobs that are finished, timings included, before any other starts.
     """
     outcomes: dict[str, Outcome] = {}
     missing: dict[str, Job] = {}
@@ -46,11 +48,16 @@ def execute(
                 continue
             if store.has(job):
                 outcomes[job.key] = Outcome("done", was_stored=True)
+            elif (reason := store.refusal(job)) is not None:
+                outcomes[job.key] = Outcome("skipped", reason, was_stored=True)
             else:
                 missing[job.key] = job
                 visit(job.needs())
 
+    visit(first)
+    urgent = set(missing)
     visit(wanted)
+    skipped = {key: outcome for key, outcome in outcomes.items() if outcome.status != "done"}
     backend: Backend
     if slurm is not None:
         backend = SlurmArrays(slurm, store, snapshot(plugins))
@@ -60,14 +67,16 @@ def execute(
         backend = Pool(min(processes, len(missing)), store, snapshot(plugins), timeout)
     with progress_display(len(missing), stored=len(outcomes)) as report, closing(backend):
         so_far(outcomes)
-        for key, outcome in _in_order(missing, backend):
+        for key, outcome in _in_order(missing, urgent, skipped, backend):
             outcomes[key] = outcome
             report(missing[key].title, outcome)
             so_far(outcomes)
     return outcomes
 
 
-def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Outcome]]:
+def _in_order(
+    jobs: dict[str, Job], urgent: set[str], faults: dict[str, Outcome], backend: Backend
+) -> Iterator[tuple[str, Outcome]]:
     """Timings wait until nothing else can run, and nothing starts beside them."""
     needs = {key: [need for need in job.needs() if need.key in jobs] for key, job in jobs.items()}
     sorter = TopologicalSorter({key: [need.key for need in needs[key]] for key in jobs})
@@ -75,11 +84,10 @@ def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Out
     places = {key: place for place, key in enumerate(jobs)}
     ready: list[str] = []
     running: set[str] = set()
-    faults: dict[str, Outcome] = {}
     while sorter.is_active():
         finished = []
         for key in sorter.get_ready():
-            if lacking := [need for need in needs[key] if need.key in faults]:
+            if lacking := [need for need in jobs[key].needs() if need.key in faults]:
                 # A failure comes first, since a skip would take the place of earlier rows.
                 lacking.sort(key=lambda need: faults[need.key].status != "failed")
                 cause = faults[lacking[0].key]
@@ -89,17 +97,19 @@ def _in_order(jobs: dict[str, Job], backend: Backend) -> Iterator[tuple[str, Out
                 ready.append(key)
         ready.sort(key=places.__getitem__)
         if not finished:
-            chosen = [key for key in ready if not jobs[key].alone]
+            due = [key for key in ready if key in urgent or not urgent]
+            chosen = [key for key in due if not jobs[key].alone]
             if any(jobs[key].alone for key in running):
                 chosen = []
             elif not chosen and not running:
-                chosen = ready
+                chosen = due
             started = {job.key for job in backend.start([jobs[key] for key in chosen])}
             running |= started
             ready = [key for key in ready if key not in started]
             finished = backend.wait()
         for key, outcome in finished:
             running.discard(key)
+            urgent = urgent - {key}
             sorter.done(key)
             if outcome.status != "done":
                 faults[key] = outcome

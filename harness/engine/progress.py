@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fsdbench.harness.engine.worker import Outcome
-from fsdbench.reports.render.text import printable
+from fsdbench.reports.render.text import plain_console, printable
 
 
 @contextmanager
 def progress_display(total: int, stored: int) -> Iterator[Callable[[str, Outcome], None]]:
     """Gives a function to call with each job's title and outcome."""
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = plain_console(stderr=True)
     console.print(f"{total} jobs to run, {stored} already stored.")
     bar = Progress(
         BarColumn(bar_width=24),
@@ -33,7 +32,7 @@ def progress_display(total: int, stored: int) -> Iterator[Callable[[str, Outcome
             line = f"[{bar.tasks[0].completed:.0f}/{total}] {title}: {outcome.status}"
             details = outcome.traceback.rstrip()
             parts = [f"{line}. {outcome.message}".removesuffix(". "), *filter(None, [details])]
-            console.print(printable("\n".join(parts)))
+            console.print(printable("\n".join(parts)), soft_wrap=True)
 
     with bar:
         yield report

@@ -41,6 +41,16 @@ class JobStore:
         write_archive(self._path(job), result.tensors, {"kind": "job", "rows": result.rows})
         self._path(job, "unfinished").unlink(missing_ok=True)
 
+    def refusal(self, job: Job) -> str | None:
+        """Why an earlier run skipped it. The same settings and code would be refused again."""
+        try:
+            return str(read_archive(self._path(job, "skipped"))[1]["reason"])
+        except FsdError:
+            return None
+
+    def write_refusal(self, job: Job, reason: str) -> None:
+        write_archive(self._path(job, "skipped"), {}, {"kind": "job", "reason": reason})
+
     def checkpoint(self, job: Job) -> Checkpoint:
         return _StoredCheckpoint(self._path(job, "unfinished"))
 

@@ -4,7 +4,7 @@ import pickle
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,7 +37,7 @@ class Outcome:
 
 
 def run_job(job: Job, store: JobStore) -> Outcome:
-    """Only a finished job is stored."""
+    """A failure is never stored, so that the next run tries again."""
     try:
         with fixed_conditions(), showing(None), warnings.catch_warnings():
             # Experiments try small budgets and large rates on purpose, and report what follows.
@@ -45,6 +45,8 @@ def run_job(job: Job, store: JobStore) -> Outcome:
                 warnings.simplefilter("ignore", category)
             store.write(job, job.resume(store.checkpoint(job), *map(store.read, job.needs())))
     except Unsupported as refusal:
+        with suppress(FsdError, OSError):  # It only saves the next run a little time.
+            store.write_refusal(job, str(refusal))
         return Outcome("skipped", str(refusal))
     except (Exception, SystemExit) as error:
         details = "" if isinstance(error, FsdError) else traceback.format_exc()

@@ -121,7 +121,9 @@ class Metering(Job):
         summary.context_for(model, 0)  # The check of a new model is no part of a call.
         cached, calls = summary.working_nbytes, settings.calls or _whole_cycles(summary)
         drawing = 0.0 if draw is None else _drawing_seconds(summary, device)
-        gradients, values = (_metered(work, calls, device) for work in (gradient, value))
+        turns = _turns(summary, calls) if draw is None else 1
+        gradient_flops, peak = _metered(gradient, summary, calls, turns, device)
+        value_flops, _ = _metered(value, summary, calls, turns, device)
         plain()
         seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
         plain_calls, few = settings.calls or _MIN_CALLS, settings.calls or _CALLS_A_ROUND
@@ -148,10 +150,10 @@ class Metering(Job):
             "anchor_nbytes": summary.anchor_nbytes,
             **paper_cost(summary, examples),
             "cache_nbytes": summary.working_nbytes,
-            "working_nbytes": cached + gradients.peak_nbytes,
+            "working_nbytes": cached + peak,
             "fit_peak_nbytes": fitting.peak_nbytes,
-            "value_flops": round(values.flops / calls),
-            "gradient_flops": round(gradients.flops / calls),
+            "value_flops": value_flops,
+            "gradient_flops": gradient_flops,
             "fit_seconds": min(taken for taken, _ in fits),
             "value_seconds": seconds[0] + drawing,
             "gradient_seconds": seconds[1] + drawing,
@@ -184,9 +186,26 @@ def _drawing_seconds(summary: Summary, device: str) -> float:
     return best_seconds([fill], 1, 1, device)[0] / estimator.reuse
 
 
-def _metered(work: Callable[[], None], calls: int, device: str) -> Meter:
-    meter = Meter(device)
-    with meter:
-        for _ in range(calls):
-            work()
-    return meter
+def _turns(summary: Summary, calls: int) -> int:
+    """How often a block goes round the pool, if it is one cycle. Otherwise 1."""
+    estimator = summary.estimator
+    if isinstance(estimator, SampledEstimator) and estimator.cycle == calls:
+        return estimator.reuse
+    return 1
+
+
+def _metered(
+    work: Callable[[], None], summary: Summary, calls: int, turns: int, device: str
+) -> tuple[int, int]:
+    """A call's mean FLOPs in a block, and the peak of memory.
+
+    Metering is slow. So it covers the turn that fills the pool, and one of those that reuse it.
+    """
+    start, flops = summary.calls, []
+    with Meter(device) as meter:
+        for _ in range(min(turns, 2)):
+            for _ in range(calls // turns):
+                work()
+            flops.append(meter.flops)
+    summary.calls = start + calls
+    return round((flops[0] + (turns - 1) * (flops[-1] - flops[0])) / calls), meter.peak_nbytes

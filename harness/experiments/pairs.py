@@ -79,7 +79,7 @@ class FinetuneRun(PairRun):
         seed = derive_seed(self.anchor.seed, "departure", self.task, repr(self.lr))
         with private_randomness(seed):
             trained = compression.with_lora(model, self.rank) if self.rank else model
-        family = {"family": "lora" if self.rank else "finetuned", "level": self.rank}
+        family = {"family": "lora" if self.rank else "finetuned", "level": float(self.rank)}
         for step in train(
             task_view(trained, self.anchor.data, self.task),
             self.anchor.examples(self.task),
@@ -115,4 +115,4 @@ class CompressionRun(PairRun):
         for level in self.levels:
             model.load_state_dict(original)
             compress(model, level)
-            yield {"task": 0, "lr": 0.0, "steps": 0, "family": self.family, "level": level}
+            yield {"task": 0, "lr": 0.0, "steps": 0, "family": self.family, "level": float(level)}

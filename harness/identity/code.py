@@ -9,7 +9,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Self
 
-from fsdbench.harness.identity.imports import follow, is_library, top_level
+from fsdbench.harness.identity.imports import follow, is_library, parsed, top_level
+from fsdbench.harness.identity.interactive import interactive_meaning, is_interactive
 
 FIRST_VERSION = "v1"
 _OURS = "fsdbench"
@@ -37,6 +38,9 @@ class Code:
             return cls(library_key(*modules), f"v{versions[kind]}")
         # A subclass gives other numbers when its built-in base does.
         raised = [f"{base.__name__} v{number}" for base, number in versions.items() if number != 1]
+        for base in filter(is_interactive, kind.__mro__):
+            meaning, used = interactive_meaning(base)
+            raised, modules = [*raised, meaning], [*modules, *used]
         return cls.of_modules(*modules, extra=raised)
 
     @classmethod
@@ -73,7 +77,7 @@ def _former(contents: list[bytes], ours: list[str]) -> str:
 @cache
 def _meaning(content: bytes) -> str:
     try:
-        return _hash(repr(_plain(ast.parse(content))).encode())
+        return _hash(repr(_plain(parsed(content))).encode())
     except (SyntaxError, ValueError):  # A compiled extension.
         return _hash(content)
 

@@ -78,10 +78,21 @@ def _locations(name: str) -> list[str]:
     return list((spec and spec.submodule_search_locations) or [])
 
 
+parsed = cache(ast.parse)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """All that it holds. Expressions, which are most of a tree, cannot hold an import."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)
+
+
 @cache
 def _imports(source: bytes, package: str) -> tuple[str, ...]:
     def names() -> Iterator[str]:
-        for node in ast.walk(ast.parse(source)):
+        for node in _statements(parsed(source)):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and (package or not node.level):

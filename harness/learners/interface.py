@@ -129,6 +129,9 @@ class Learner(Schedule, ABC):
     penalized: ClassVar[bool] = True
     """Whether `strength` does anything, and so needs tuning."""
 
+    is_told_the_task: ClassVar[bool] = False
+    """If so, it refuses a single head whose tasks have different classes, and gets no search."""
+
     keeps_buffers: ClassVar[bool] = True
     """Whether layers such as BatchNorm keep task 1's running statistics."""
 

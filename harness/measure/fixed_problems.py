@@ -23,6 +23,7 @@ from fsdbench.harness.engine.worker import fixed_conditions
 from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
 from fsdbench.harness.identity.code import Code
+from fsdbench.harness.models.transformer import Transformer
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.loop import train
 from fsdbench.harness.training.losses import loss_of
@@ -47,15 +48,20 @@ def measure(method: Method) -> dict[str, Metrics]:
     with fixed_conditions():
         if method.is_learner:
             return {"mlp": _of_learner(method)}
-        return {name: _of_estimator(method, _problem(name)) for name in ("mlp", "cnn")}
+        found = {name: _of_estimator(method, _problem(name)) for name in ("mlp", "cnn")}
+        # Only for estimators of text alone: a stored baseline has no such entry for the others.
+        if not any(found.values()):
+            found["tokens"] = _of_estimator(method, _token_problem())
+        return {name: metrics for name, metrics in found.items() if metrics or name != "tokens"}
 
 
 def _of_estimator(method: Method, problem: _Problem) -> Metrics:
     anchor, (inputs, labels) = copy.deepcopy(problem.anchor).float(), problem.data
     model = copy.deepcopy(problem.models[-1]).float()
+    inputs = inputs.float() if inputs.is_floating_point() else inputs
     try:
         with Meter() as fitting:
-            narrow = method.fit(anchor, Examples(inputs.float(), labels), "euclidean", 0)
+            narrow = method.fit(anchor, Examples(inputs, labels), "euclidean", 0)
         summary = method.fit(problem.anchor, problem.data, "euclidean", 0)
     except Unsupported:
         return {}
@@ -89,7 +95,24 @@ def _problem(name: str) -> _Problem:
     with private_randomness(0):
         anchor = nn.Sequential(*_layers(name), nn.ReLU(), nn.Linear(32, 10)).double()
     list(train(anchor, data, lr=0.01, batch_size=64, stops=[60], seed=0))
-    models, second = [], Examples(data.inputs.mT.contiguous(), data.labels)
+    return _with_models(anchor, data, Examples(data.inputs.mT.contiguous(), data.labels))
+
+
+@cache
+def _token_problem() -> _Problem:
+    """A language model learns the digits' rows as text, and then their columns."""
+    levels = (16 * _digits().inputs[:100, 0]).long()
+    data, second = (
+        Examples(x[:, :-1], x[:, 1:]) for x in (levels.flatten(0, 1), levels.mT.flatten(0, 1))
+    )
+    with private_randomness(0):
+        anchor = Transformer(vocabulary=17, length=7, width=16, depth=1).double()
+    list(train(anchor, data, lr=0.01, batch_size=64, stops=[60], seed=0))
+    return _with_models(anchor, data, second)
+
+
+def _with_models(anchor: nn.Module, data: Examples, second: Examples) -> _Problem:
+    models = []
     for lr in (1e-3, 3e-3, 1e-2):
         model = copy.deepcopy(anchor)
         steps = train(model, second, lr=lr, batch_size=64, stops=[1, 2, 6, 20], seed=1)

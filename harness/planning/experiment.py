@@ -73,6 +73,9 @@ class Experiment(ABC):
     order: ClassVar[int] = 100
     """Its place in lists and runs."""
 
+    is_main: ClassVar[bool] = False
+    """Whether it belongs to the main comparison, which is run and shown before the others."""
+
     listed: ClassVar[bool] = True
     """Whether `fsdbench run` offers it."""
 

@@ -43,6 +43,13 @@ class Method:
     is_built_in: bool = field(default=True, compare=False)
     is_learner: bool = field(default=False, compare=False)
     control: type[Control] | None = field(default=None, compare=False)
+    definition: type[Estimator] | None = field(default=None, compare=False)
+    """A user's class. One from a notebook has no file, and so travels to the workers with this."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self.definition is not None:
+            ESTIMATORS.add(self.name, self.definition)
 
     @classmethod
     def from_control(cls, control: type[Control]) -> Self:
@@ -66,6 +73,7 @@ class Method:
             estimator.keeps_examples,
             tuple(plugins),
             is_built_in=is_built_in(type(estimator)),
+            definition=None if is_built_in(type(estimator)) else type(estimator),
         )
 
     @property

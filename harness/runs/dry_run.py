@@ -20,7 +20,7 @@ def describe_jobs(plans: Sequence[Plan], store: JobStore, device: str) -> Iterat
         for job in jobs:
             if job.key not in seen:
                 seen.add(job.key)
-                if store.has(job):
+                if store.has(job) or store.refusal(job) is not None:
                     stored += 1
                 else:
                     yield from missing(job.needs())

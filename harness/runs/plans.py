@@ -36,6 +36,10 @@ class Plan:
     def jobs(self) -> list[Job]:
         return [entry.job for entry in self.entries.values()]
 
+    @property
+    def is_main(self) -> bool:
+        return all(EXPERIMENTS.find(name).is_main for name in self.experiments)
+
     def columns(self, entry: Entry, seed: int) -> Row:
         """What each of the entry's rows begins with."""
         request, method = self.request, entry.method

@@ -1,8 +1,9 @@
-"""From what the user chose to plans that are known to be able to start: one for each data set."""
+"""From what the user chose to plans that are known to be able to start."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -60,13 +61,12 @@ def plan_requests(
                     f"The experiment {part.experiment} needs {needed} tasks or more, and "
                     f"{dataset} has {data.tasks}."
                 )
+        is_extra = choice.is_left_to_the_profile and dataset != profile.dataset
         request = Request(
             profile.on(problem.kind),
             data,
             problem.architecture,
-            methods
-            if "estimators" in named
-            else _usual(methods, profile.on(problem.kind), plugins),
+            _methods(methods, profile.on(problem.kind), plugins, "estimators" in named, is_extra),
             seeds,
             distance if "distance" in named else data.distance,
             device,
@@ -76,8 +76,10 @@ def plan_requests(
             tuned,
             names,
         )
-        plan = Plan.of(request if problem.is_built_in else _checked(request, say), group)
-        plans.append(plan.without(held) if held else plan)
+        request = request if problem.is_built_in else _checked(request, say)
+        for _, some in groupby(group, lambda part: EXPERIMENTS.find(part.experiment).is_main):
+            plan = Plan.of(request, list(some))
+            plans.append(plan.without(held) if held else plan)
     for remark in dict.fromkeys(remark for plan in plans for remark in plan.remarks):
         say(remark)
     return plans
@@ -105,15 +107,28 @@ def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], N
     return [name for name in usual if name not in costly]
 
 
-def _usual(methods: Sequence[Method], profile: Profile, plugins: Sequence[Path]) -> list[Method]:
-    """The profile's choice for one data set, out of all methods. Plugins always take part."""
+def _methods(
+    methods: Sequence[Method],
+    profile: Profile,
+    plugins: Sequence[Path],
+    named: bool,
+    is_extra: bool,
+) -> Sequence[Method]:
+    """Those that run on one data set: the ones that were `named`, or else the profile's choice.
+
+    `is_extra`: the profile added this data set. If it has a list of methods, as text has, no other
+    joins them, since a plugin that was written for images would fail on it.
+    """
     choice = profile.settings["methods"]
-    kept = [
-        m
-        for m in methods
-        if not (m.is_built_in and (choice["only"] or m.name in choice["without"]))
+    only = [read_method(spec, plugins) for spec in choice["only"]]
+    if only and is_extra:
+        return [m for m in methods if m.name in {o.name for o in only}] if named else only
+    if named:
+        return methods
+    return [
+        *only,
+        *(m for m in methods if not (m.is_built_in and (only or m.name in choice["without"]))),
     ]
-    return [*(read_method(spec, plugins) for spec in choice["only"]), *kept]
 
 
 def _checked(request: Request, say: Callable[[str], None]) -> Request:

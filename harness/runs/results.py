@@ -6,7 +6,7 @@ A piece is one experiment's rows for one profile, data set, distance, method and
 import csv
 import io
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -123,7 +123,9 @@ def add_pieces(
     records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
     tables = []
     for experiment in sorted({piece.experiment for piece in pieces}):
-        rows = read_rows(folder, experiment)
+        rows = defaultdict(list)
+        for row in read_rows(folder, experiment):
+            rows[piece_key(row)].append(row)
         for piece in (piece for piece in pieces if piece.experiment == experiment):
             key = piece_key(piece.columns)
             record = {"experiment": experiment, **{name: piece.columns[name] for name in PIECE}}
@@ -131,18 +133,18 @@ def add_pieces(
             if piece.outcome.status == "failed":
                 record = records.get((experiment, key), record)
             else:
-                earlier = [row for row in rows if piece_key(row) == key]
                 old = records.get((experiment, key))
-                if old and piece.outcome.was_stored and _is_unchanged(piece, earlier, old):
+                if old and piece.outcome.was_stored and _is_unchanged(piece, rows[key], old):
                     record["run"] = old["run"]  # It names the machine that did the work.
                 outdated = {piece_key(piece.columns | {"options": o}) for o in piece.replaces}
                 for name in outdated - {key}:
                     records.pop((experiment, name), None)
-                rows = [row for row in rows if piece_key(row) not in {key, *outdated}]
-                rows += [{**piece.columns, **row} for row in piece.rows]
+                    rows.pop(name, None)
+                rows[key] = [{**piece.columns, **row} for row in piece.rows]
             outcome = {"status": piece.outcome.status, "message": piece.outcome.message}
             records[experiment, key] = record | outcome
-        tables.append((table_path(folder, experiment), _as_csv(sorted(rows, key=piece_key))))
+        in_order = [row for key in sorted(rows) for row in rows[key]]
+        tables.append((table_path(folder, experiment), _as_csv(in_order)))
     runs = manifest["runs"] | {run_id: run}
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}

@@ -1,6 +1,6 @@
 """Runs: from their experiments' jobs, through the engine, to rows in the result folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fsdbench.estimators.basics.options import format_options
@@ -23,10 +23,12 @@ def run_plans(
     processes: int,
     timeout: float | None = None,
     slurm: Slurm | None = None,
+    show_main: Callable[[list[Piece]], None] = lambda pieces: None,
 ) -> list[list[Piece]]:
     """All the plans' jobs share one queue, and each plan's rows are added once it is complete.
 
-    The folder must be claimed.
+    The folder must be claimed. If the first plan is the main comparison, it runs before the others,
+    and `show_main` gets its pieces while they are still to come.
     """
     # Described first, since the checkout may be edited during a long run.
     records = [_describe(plan) for plan in plans]
@@ -40,10 +42,23 @@ def run_plans(
                 if slurm is not None:
                     record["hardware"] = _nodes(pieces, plan.request.device)
                 add_pieces(folder, pieces, digest(record)[:12], record, plan.request.names.former)
+                is_new = not all(piece.outcome.was_stored for piece in pieces)
+                if not index and main and is_new and any(job.key not in outcomes for job in jobs):
+                    show_main(pieces)
 
     jobs = [job for plan in plans for job in plan.jobs]
     plugins = list(dict.fromkeys(path for plan in plans for path in plan.request.plugins))
-    execute(jobs, store, processes, plugins, timeout=timeout, slurm=slurm, so_far=add_complete)
+    main = plans[0].jobs if plans[0].is_main and slurm is None else []
+    execute(
+        jobs,
+        store,
+        processes,
+        plugins,
+        timeout=timeout,
+        slurm=slurm,
+        so_far=add_complete,
+        first=main,
+    )
     return [added[index] for index in range(len(plans))]
 
 

@@ -14,7 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.basics.randomness import (
+    derive_seed,
+    private_randomness,
+    private_torch_randomness,
+)
 from fsdbench.estimators.networks.handling import CHUNK_ROWS, forward
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.architectures import ConvNet
@@ -66,15 +70,27 @@ def train(
     if keep_buffers:
         hold_buffers(model, examples.inputs)
     numbers = itertools.count(1)
+    # Seeding NumPy and Python too would add a tenth to a small network's step.
+    seeded = private_randomness if _runs_users_code(model) else private_torch_randomness
 
     def objective(batch: Examples) -> Tensor:
-        with private_randomness(derive_seed(seed, "dropout", next(numbers)), batch.inputs.device):
+        with seeded(derive_seed(seed, "dropout", next(numbers)), batch.inputs.device):
             value = loss_of(loss, model(batch.inputs), batch.labels)
         return value if penalty is None else value + penalty(model)
 
     optimizer = adam(model.parameters(), lr)
     batches = shuffled_batches(examples, batch_size, seed, model)
     return (step for step in descend(optimizer, objective, batches, max(stops)) if step in stops)
+
+
+def _runs_users_code(model: nn.Module) -> bool:
+    return any(
+        not type(module).__module__.startswith(("torch.nn.modules.", "fsdbench."))
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in vars(module)
+        for module in model.modules()
+    )
 
 
 def adam(parameters: Iterable[Tensor] | Iterable[dict[str, Any]], lr: float) -> torch.optim.Adam:

@@ -37,6 +37,8 @@ class Chapter:
     """The groups of settings that all its experiments depend on."""
     credit: ClassVar[str] = ""
     """HTML that names any other publication that it quotes."""
+    brief_sections: ClassVar[int] = 1
+    """How many of its sections' briefs fit one screen."""
 
     studies: list[Study]
     sections: Sequence["Section"]
@@ -107,6 +109,7 @@ class StudyChapter(Chapter):
     kind = "study"
     split_by = STUDY
     shared_settings = ("anchor",)
+    brief_sections = 2
 
     @property
     def title(self) -> str:

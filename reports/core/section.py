@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from fsdbench.reports import ReportError
 from fsdbench.reports.core.chapter import Chapter, StudyChapter
 from fsdbench.reports.core.notes import Note, with_places
 from fsdbench.reports.core.verdicts import Change, Verdict
 from fsdbench.reports.discovery import find_subclasses
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.schema import HasRawTables
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.tables import Printed
@@ -45,6 +45,8 @@ class Section(HasRawTables):
         chapter: The kind of chapter that it is in.
         across_datasets: Whether its subject is the whole chapter, and not each study in it.
         position: Sections are shown in this order. Those before 0 come above the notes.
+        unfolded: Whether the page shows its first part without a click.
+        method_column: By which the user chooses its figures' methods. None: they are fixed.
     """
 
     name: str
@@ -54,6 +56,8 @@ class Section(HasRawTables):
     chapter: type[Chapter] = StudyChapter
     across_datasets = False
     position = 1000
+    unfolded = False
+    method_column: str | None = "label"
 
     @property
     def source(self) -> str:

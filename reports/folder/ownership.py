@@ -125,7 +125,8 @@ class OwnedFiles:
         return "" if (content := self._content(name)) is None else _checksum(content)
 
     def _has_mark(self, name: str) -> bool:
-        return bool(re.search(_MARKS[PurePosixPath(name).suffix], self._content(name) or b""))
+        mark = _MARKS.get(PurePosixPath(name).suffix)
+        return mark is not None and bool(re.search(mark, self._content(name) or b""))
 
 
 def _checksum(content: bytes) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fsdbench.reports import ReportError
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.ownership import REPORT_RECORD
 from fsdbench.reports.folder.schema import (
     COMMON,

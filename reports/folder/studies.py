@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports import ReportError
+from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.reading import read_rows, table_path
 from fsdbench.reports.folder.schema import STUDY, RawTable
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fsdbench.reports import ReportError
+from fsdbench.reports.errors import ReportError
 
 
 def replace_together(changes: Sequence[tuple[Path, bytes | None]]) -> None:

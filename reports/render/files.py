@@ -3,6 +3,8 @@
 import hashlib
 import io
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +12,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from fsdbench.reports.render import markup
+from fsdbench.reports.render.style import FigureStyle
 from fsdbench.reports.render.tables import TextTable
+from fsdbench.reports.render.theme import themed
+
+_DRAWN = ".fsdbench-figures"
+"""A line for each figure: a hash of what it was drawn from, together with its files."""
 
 
 class Drawn(NamedTuple):
@@ -21,15 +28,33 @@ class Drawn(NamedTuple):
 class OutputFiles:
     """The first file of a name gets that name. Later ones add their subject's slug to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, style: FigureStyle) -> None:
         self.contents: dict[str, bytes] = {}
+        self._folder, self._style = folder, style
+        self._earlier = self._read(_DRAWN).split()
 
-    def add_figure(self, name: str, slug: str, figure: Figure) -> Drawn:
-        """As PNG and PDF."""
+    def add_figure(
+        self, name: str, slug: str, inputs: str, make: Callable[[], Figure | None]
+    ) -> Drawn | None:
+        """It is drawn only if the folder does not have it from the same `inputs`, unedited."""
         stem = self._stem("figures/{}.png", name, slug)
-        png, pdf = png_and_pdf(figure)
-        self.contents |= {f"figures/{stem}.png": png, f"figures/{stem}.pdf": pdf}
-        return Drawn(stem, png)
+        paths = [f"figures/{stem}.{kind}" for kind in ["png", "pdf", *["svg"] * self._style.svg]]
+
+        def line(files: list[bytes]) -> bytes:
+            known = f"{name} {inputs} {self._style}".encode(errors="backslashreplace")
+            return hashlib.sha256(b"".join([known, *files])).hexdigest()[:16].encode()
+
+        if line(files := list(map(self._read, paths))) not in self._earlier:
+            with themed(self._style):
+                if (figure := make()) is None:
+                    return None
+                files = [*png_and_pdf(figure), *([_svg(figure)] if self._style.svg else [])]
+        self.contents.update(zip(paths, files, strict=True))
+        self.contents[_DRAWN] = self.contents.get(_DRAWN, b"") + line(files) + b"\n"
+        return Drawn(stem, files[0])
+
+    def _read(self, name: str) -> bytes:
+        return path.read_bytes() if (path := self._folder / name).is_file() else b""
 
     def add_table(self, name: str, slug: str, table: TextTable, caption: str) -> None:
         """As Markdown and LaTeX."""
@@ -58,10 +83,15 @@ def png_and_pdf(figure: Figure) -> tuple[bytes, bytes]:
     return png, pdf.getvalue()
 
 
+def _svg(figure: Figure) -> bytes:
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
 def _png_with_palette(figure: Figure) -> bytes:
     """256 colours take under half the bytes, in the file and in the page that embeds it."""
     figure.savefig(buffer := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
     with Image.open(buffer) as image:
         colors = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
-        colors.save(png := io.BytesIO(), "png", dpi=image.info["dpi"], optimize=True)
+        colors.save(png := io.BytesIO(), "png", dpi=image.info["dpi"])
     return png.getvalue()

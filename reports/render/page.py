@@ -1,10 +1,12 @@
 """The self-contained HTML page."""
 
 import base64
+import hashlib
 import inspect
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -19,11 +21,29 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
 )
 _ENVIRONMENT.filters |= {
-    "embedded": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
+    "embedded": lambda png: f"data:image/png;base64,{_base64(png)}",
     "json": json.dumps,
     **{show.__name__: show for show in (text.nbytes, text.seconds)},
 }
 _ENVIRONMENT.globals["not_run"] = text.NOT_RUN
+
+
+class Part(NamedTuple):
+    """What stands under one heading. Both texts are HTML."""
+
+    id: str
+    title: str
+    body: str
+    is_open: bool
+
+
+def split_at_headings(html: str, id_: str, unfolded: bool) -> list[Part]:
+    """A section's HTML, to be folded under its h3 headings. What precedes them has no title."""
+    lead, *rest = re.split(r"<h3>(.*?)</h3>", html, flags=re.DOTALL)
+    parts = [Part("", "", lead, True)] if lead.strip() else []
+    for number, (title, body) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
+        parts.append(Part(f"{id_}-{number}", title, body, unfolded and number == 1))
+    return parts
 
 
 def render_beside(code: Any, stem: str, **values: Any) -> str:
@@ -38,8 +58,15 @@ def render_beside(code: Any, stem: str, **values: Any) -> str:
 
 
 def render_page(manifest: dict[str, Any], **values: Any) -> bytes:
+    script = (_FOLDER / "page.js").read_text(encoding="utf-8")
+    # The page's policy lets this script run, and no other.
+    values |= {"script": script, "script_hash": _base64(hashlib.sha256(script.encode()).digest())}
     html = render_beside(render_page, "page", runs=_provenance(manifest), **values)
     return html.encode(errors="backslashreplace")
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def _provenance(manifest: dict[str, Any]) -> list[dict[str, Any]]:

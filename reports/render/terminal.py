@@ -1,7 +1,7 @@
 """A report's main tables on standard output."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich import box
@@ -15,16 +15,20 @@ from fsdbench.reports.render.text import plain_console, printable
 class Report:
     page: Path
     summary: list[Printed]
-    """What the terminal shows of it."""
+    """One screen: the leading chapter's main table, and what went wrong."""
+    details: list[Printed] = field(default_factory=list)
+    """The main tables and the notes of every chapter."""
 
 
-def print_report(report: Report) -> None:
+def print_report(report: Report, everything: bool = False) -> None:
     """Print the main tables, the notes and the page's path.
 
     Args:
         report: What `build_report` returned.
+        everything: Those of every chapter, which take more than a screen.
     """
-    print_all([*report.summary, f"Report: {report.page.resolve()}"])
+    shown = report.details if everything else report.summary
+    print_all([*shown, f"Report: {report.page.resolve()}"])
 
 
 def print_all(items: Iterable[Printed]) -> None:
@@ -59,7 +63,7 @@ def _fitted(content: TextTable, width: int) -> Iterator[TextTable]:
 
 
 def _table(content: TextTable) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column(content.corner, overflow="fold")
     for heading in map(printable, content.headings):
         table.add_column(heading, justify="right", no_wrap=True)

@@ -1,6 +1,7 @@
 """Numbers as people read them, and users' text made safe for a terminal."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def plain_console() -> "Console":
-    """Standard output with no markup: `bgln-s[samples=64]` is a name, not a style."""
+def plain_console(stderr: bool = False) -> "Console":
+    """With no markup: `bgln-s[samples=64]` is a name, not a style. A notebook gets plain lines."""
     from rich.console import Console
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(
+        stderr=stderr,
+        force_terminal=(sys.stderr if stderr else sys.stdout).isatty(),
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
     if not console.is_terminal:
         console.width = 200
     return console

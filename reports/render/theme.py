@@ -1,8 +1,10 @@
 """One look for all figures. An estimator keeps its colour and marker everywhere."""
 
+import io
+import textwrap
 import zlib
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -11,9 +13,31 @@ from matplotlib.figure import Figure
 
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.captions import reduced, seeds_in
+from fsdbench.reports.render.style import STYLE, FigureStyle, current_style
 
-WIDTH = 7.0
-"""Inches: the text width of a two-column paper."""
+_SAVING: dict[Any, Any] = {
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "ps.fonttype": 42,
+    "savefig.dpi": 200,
+    "svg.hashsalt": "fsdbench",  # Otherwise the same figure gets new ids each time.
+}
+
+
+class PaperFigure(Figure):
+    """Is saved with our settings wherever it goes, and shows in a notebook without pyplot."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with mpl.rc_context(_SAVING):
+            super().savefig(*args, **kwargs)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png", dpi=130)
+        return png.getvalue()
+
+
+def new_figure(height: float, width: float = float("inf")) -> Figure:
+    """In inches, and no wider than the chosen columns."""
+    return PaperFigure((min(width, current_style().width), height))
 
 
 class Look(NamedTuple):
@@ -25,7 +49,7 @@ class Look(NamedTuple):
 _FAMILIES = {
     "#000000": {"exact": "*", "pbrf": "*", "joint": "P"},
     "#777777": {"none": "X", "finetune": "X"},
-    "#999999": {"weights": "s", "random": ".", "new-inputs": "^"},
+    "#999999": {"weights": "s", "random": ".", "new-inputs": "^", "lwf": "v"},
     "#E69F00": {
         "ewc": "s",
         "kfac": "D",
@@ -36,7 +60,7 @@ _FAMILIES = {
         "osla": "^",
     },
     "#CC79A7": {"ntk": "^"},
-    "#009E73": {"coreset": "o", "cg": "s"},
+    "#009E73": {"coreset": "o", "cg": "s", "replay": "v", "der": "D"},
     "#332288": {"mixture": "o", "synthetic": "D", "self-sample": "s", "ngram": "v"},
     "#56B4E9": {"laftr": "v"},
     "#0072B2": {"bgln-s": "o", "bgln-s-var": "v", "bgln-s-cw": "D", "bgln-s-coreset": "P"},
@@ -64,7 +88,14 @@ def literal(name: str, width: int = 48) -> str:
     return name.replace("$", r"\$")
 
 
-def themed() -> AbstractContextManager[None]:
+def display_name(name: str, width: int = 48) -> str:
+    """What the user calls a method, whole; or else its label, which may be shortened."""
+    given = current_style().names.get(name)
+    return literal(name, width) if given is None else literal(given, len(given))
+
+
+@contextmanager
+def themed(style: FigureStyle | None = None) -> Iterator[None]:
     """Our settings over matplotlib's defaults, so that a user's matplotlibrc changes nothing."""
     import seaborn as sns  # It is slow to import, and workers import sections only to score.
 
@@ -77,13 +108,16 @@ def themed() -> AbstractContextManager[None]:
         "axes.linewidth": 0.6,
         "grid.color": "0.92",
         "figure.constrained_layout.use": True,
-        "savefig.dpi": 200,
-        "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     }
     for axis in ("xtick", "ytick"):
         settings |= {f"{axis}.major.size": 2.5, f"{axis}.major.width": 0.6}
         settings |= {f"{axis}.minor.size": 1.5, f"{axis}.minor.width": 0.4}
-    return mpl.rc_context(settings)
+    token = STYLE.set(style or FigureStyle())
+    try:
+        with mpl.rc_context(settings | _SAVING):
+            yield
+    finally:
+        STYLE.reset(token)
 
 
 def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
@@ -93,4 +127,11 @@ def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
 
 def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
     lines = [literal(line, 130) for line in (f"{title}, {seeds_in([table])}", reduced(studies))]
-    figure.suptitle("\n".join(lines).strip(), x=0.995, ha="right", fontsize=6.5, color="0.35")
+    if current_style().stamp:
+        words = "\n".join(wrapped(figure, line) for line in lines).strip()
+        figure.suptitle(words, x=0.995, ha="right", fontsize=6.5, color="0.35")
+
+
+def wrapped(figure: Figure, line: str) -> str:
+    """Small print, in lines that fit the figure."""
+    return textwrap.fill(line, round(19 * figure.get_figwidth()), break_on_hyphens=False)

@@ -16,8 +16,9 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import ranked_by
 from fsdbench.reports.render import text
 from fsdbench.reports.render.panels import log_ticks
+from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
 
 _COST = RawTable(
     "cost",
@@ -67,13 +68,14 @@ def cost_table(study: Study) -> TextTable:
 def cost_figure(study: Study) -> Figure:
     """Stored bytes beside the paper's formula, working memory, and times."""
     scores = ranked_by(study.scores["cost"], "nbytes").reset_index(drop=True)
-    figure = Figure((WIDTH, 1.1 + 0.17 * len(scores)))
-    panels = figure.subplots(1, 4, sharey=True, width_ratios=[1.4, 1, 1, 1])
+    rows = 2 if current_style().is_narrow else 1
+    figure = new_figure(0.5 + rows * (0.7 + 0.17 * len(scores)))
+    panels = figure.subplots(rows, 4 // rows, sharey=True).flatten()
     shown = {
-        "nbytes": ("Stored with the anchor (MB)", 1e-6),
-        "working_nbytes": ("Working memory (MB)", 1e-6),
+        "nbytes": ("Stored, with\nthe anchor (MB)", 1e-6),
+        "working_nbytes": ("Working\nmemory (MB)", 1e-6),
         "fit_seconds": ("Fit (s)", 1),
-        "gradient_seconds": ("Value and gradient (ms)", 1e3),
+        "gradient_seconds": ("Value and\ngradient (ms)", 1e3),
     }
     for axes, (column, (title, scale)) in zip(panels, shown.items(), strict=True):
         for row, method in scores.iterrows():
@@ -89,10 +91,10 @@ def cost_figure(study: Study) -> Figure:
     for axes in panels:
         low, high = axes.get_xlim()
         axes.set_xlim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
-        log_ticks(axes.xaxis, 5)
-    panels[0].set_yticks(scores.index, [literal(name, 32) for name in scores["name"]])
+        log_ticks(axes.xaxis, 4)
+    panels[0].set_yticks(scores.index, [display_name(name, 32) for name in scores["name"]])
     panels[0].set_ylim(len(scores) - 0.4, -0.6)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=2 // rows, frameon=False)
     stamp(figure, study, study.tables["cost"])
     return figure
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from fsdbench.reports.core import statistics, verdicts
@@ -16,11 +15,9 @@ from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import ranked_by
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import against_truth, method_panels, title_panel
 from fsdbench.reports.render.tables import TextTable, method_table, plain, ranged
-from fsdbench.reports.render.theme import look, stamp
+from fsdbench.reports.sections.fidelity_figures import figure_3a, one_panel_figure, ratio_figure
 
 SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio")
 BANDS = 6
@@ -155,23 +152,6 @@ def fidelity_table(study: Study) -> TextTable:
     return method_table(study.scores["fidelity"], columns, by="factor")
 
 
-def figure_3a(study: Study) -> Figure:
-    """Estimated against true FSD, a panel per method, on common axes."""
-    table, scores = study.tables["fidelity"], ranked_by(study.scores["fidelity"], "factor")
-    figure, panels = method_panels(len(scores), "True FSD", "Estimated FSD")
-    for axes, (_, method) in zip(panels, scores.iterrows(), strict=True):
-        pairs, style = table[table["name"] == method["name"]], look(method["estimator"])
-        shown = pairs[(pairs["estimate"] > 0) & (pairs["true_fsd"] > 0)]
-        against_truth(axes, table, "true_fsd", y_ticks=5)
-        axes.scatter(shown["true_fsd"], shown["estimate"], 7, alpha=0.6, lw=0, **style._asdict())
-        remark = f"factor {text.factor(method['factor'])}"
-        if len(shown) < len(pairs):
-            remark += f"\n{len(pairs) - len(shown)} not positive"
-        title_panel(axes, method["name"], remark)
-    stamp(figure, study, table)
-    return figure
-
-
 def families_table(study: Study) -> TextTable:
     scores = study.scores["families"]
     factors = scores.pivot(index="name", columns="family", values="factor")
@@ -186,7 +166,11 @@ class Fidelity(Section):
     name, position = "fidelity", 20
     raw_tables = (RawTable(name, PAIR, PAIR_KEYS, added=PAIR_ADDED),)
     tables = (Output(name, fidelity_table, "Estimates against the true FSD, with 95% intervals"),)
-    figures = (Output("figure-3a", figure_3a),)
+    figures = (
+        Output("figure-3a", figure_3a),
+        Output("figure-3a-ratio", ratio_figure),
+        Output("figure-3a-paper", one_panel_figure),
+    )
 
     def score(self, study: Study) -> pd.DataFrame:
         return fidelity_scores(study.tables[self.name])

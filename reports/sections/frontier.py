@@ -1,5 +1,6 @@
 """What more bytes and more time buy, and the ablation that finds where BGLN's error comes from."""
 
+import textwrap
 from collections.abc import Callable
 
 import numpy as np
@@ -15,8 +16,10 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.render import text
+from fsdbench.reports.render.panels import legend_below
+from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, plain, ranged
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
 from fsdbench.reports.sections.fidelity import PAIR, PAIR_ADDED, PAIR_KEYS, fidelity_scores
 
 _SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")
@@ -40,7 +43,7 @@ FRONTS = {
 # A factor is drawn as its excess over 1, on a logarithmic axis that ends here.
 _MIN_EXCESS = 1e-4
 _ACROSS = {
-    "state_nbytes": "Stored beside the anchor",
+    "state_nbytes": "Extra bytes",
     "measuring_seconds": "Time per gradient, as a measure",
     "gradient_seconds": "Time per gradient, as a penalty",
 }
@@ -65,7 +68,7 @@ def frontier_table(study: Study) -> TextTable:
         return lambda row: "★ " * row[front] + ranged(score, show, "min max")(row)
 
     columns = {
-        "Beside anchor": plain("state_nbytes", text.nbytes),
+        "Extra bytes": plain("state_nbytes", text.nbytes),
         "Factor": starred("factor", text.factor, "front_factor_bytes"),
         "Kendall": plain("kendall", text.correlation),
         "Band Spearman": plain("band_spearman", text.correlation),
@@ -81,8 +84,14 @@ def frontier_figure(study: Study) -> Figure:
     scores = study.scores["frontier"].sort_values("state_nbytes")
     scores = scores.assign(factor=(scores["factor"] - 1).clip(lower=_MIN_EXCESS))
     rivals = scores[~scores["estimator"].isin(REFERENCES)]
-    figure = Figure((WIDTH, 5.6))
-    panels = figure.subplots(2, 2, sharey="row")
+    if current_style().is_narrow:
+        figure = new_figure(8.6)
+        panels = figure.subplots(4, 1).reshape(2, 2)
+        for first, second in panels:
+            second.sharey(first)
+    else:
+        figure = new_figure(5.6)
+        panels = figure.subplots(2, 2, sharey="row")
     for axes, (front, (across, up)) in zip(panels.flat, FRONTS.items(), strict=True):
         _axes(axes, across, scores[across] if rivals.empty else rivals[across])
         # By hand, as matplotlib would leave out a name that starts with an underscore.
@@ -91,7 +100,7 @@ def frontier_figure(study: Study) -> Figure:
             line = {"lw": 0.8 * (across == "state_nbytes"), "ms": 4.5, "mew": 0}
             (drawn,) = axes.plot(points[across], points[up])
             drawn.set(**line, **look(estimator)._asdict())
-            legend[estimator] = drawn
+            legend[display_name(estimator, 22)] = drawn
         best = scores[scores[front]].sort_values(across)
         axes.step(best[across], best[up], where="post", color="0.85", lw=3, zorder=1)
         rings = axes.scatter(best[across], best[up], 60, fc="none", ec="0.2", lw=0.5)
@@ -101,12 +110,12 @@ def frontier_figure(study: Study) -> Figure:
                 legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
     for axes in panels[:, 0]:
         axes.set_ylim(_at_least_a_decade(*axes.get_ylim()))
-    panels[0, 0].set_ylabel("Calibration factor")
+    for factors, penalties in panels.T[: 2 if current_style().is_narrow else 1]:
+        factors.set_ylabel("Calibration factor")
+        penalties.set_ylabel("Minimization score (true FSD)")
     panels[0, 0].yaxis.set_major_formatter(FuncFormatter(lambda excess, _: f"{1 + excess:g}"))
-    panels[1, 0].set_ylabel("Minimization score (true FSD)")
     panels[1, 0].yaxis.set_major_formatter("{x:g}")
-    names = [literal(name, 22) for name in legend]
-    figure.legend(legend.values(), names, loc="outside lower center", ncols=6, frameon=False)
+    legend_below(figure, legend, 6)
     stamp(figure, study, study.tables["frontier"])
     return figure
 
@@ -145,6 +154,7 @@ def _short(size: str) -> str:
 
 class Frontier(Section):
     name, position = "frontier", 50
+    method_column = "estimator"
     raw_tables = (RawTable(name, _COLUMNS, keys=(), optional=_SCORES),)
     tables = (
         Output(
@@ -205,7 +215,7 @@ def ablation_figure(study: Study) -> Figure:
     factors = cells.pivot(index="inputs", columns="gates", values="factor").reindex(
         index=list(_INPUTS), columns=list(_GATES)
     )
-    figure = Figure((4.6, 2.9))
+    figure = new_figure(2.9, 4.6)
     axes = figure.subplots()
     shades = LogNorm(0.005, 10)
     excess = (factors.to_numpy(float) - 1).clip(_MIN_EXCESS, 1e3)
@@ -213,7 +223,7 @@ def ablation_figure(study: Study) -> Figure:
     for (row, column), factor in np.ndenumerate(factors.to_numpy(float)):
         color = "white" if excess[row, column] > 0.6 else "black"
         axes.text(column, row, text.factor(factor), ha="center", va="center", color=color)
-    axes.set_xticks(range(len(_GATES)), _GATES.values())
+    axes.set_xticks(range(len(_GATES)), [textwrap.fill(gate, 10) for gate in _GATES.values()])
     axes.set_yticks(range(len(_INPUTS)), _INPUTS.values())
     axes.set(xlabel="Gates", ylabel="Inputs", frame_on=False)
     axes.set_title("Calibration factor", loc="left", weight="bold")
@@ -224,6 +234,7 @@ def ablation_figure(study: Study) -> Figure:
 
 class Ablation(Section):
     name, position = "ablation", 60
+    method_column = None
     raw_tables = (
         RawTable(name, {"inputs": str, "gates": str, **PAIR}, PAIR_KEYS, added=PAIR_ADDED),
     )

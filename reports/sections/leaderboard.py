@@ -41,7 +41,7 @@ _TAKEN = {
         "estimate_seconds": "estimate_seconds",
     },
 }
-_CONTESTS = ("", ", with no stored example")
+_CONTESTS = ("of all", "with no stored example")
 _ONE_SEED = " With one seed, a small lead may be luck."
 
 
@@ -65,7 +65,7 @@ def leaderboard_table(study: Study) -> TextTable:
     """Each time follows the scores of its own number of samples."""
     columns: dict[str, Cell] = {}
     if "cost" in study.scores:
-        columns["Beside anchor"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
+        columns["Extra bytes"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
     if "fidelity" in study.scores:
         columns["Factor"] = plain("factor", text.factor)
         columns["Spearman"] = plain("spearman", text.correlation)
@@ -85,7 +85,7 @@ def leaderboard_table(study: Study) -> TextTable:
 
 class Leaderboard(Section):
     name, position = "leaderboard", 10
-    scores_name = name
+    scores_name, unfolded = name, True
     tables = (
         Output(
             name,
@@ -148,9 +148,9 @@ def overview_table(studies: Iterable[Study]) -> TextTable | None:
             for board in _contenders(study.scores["leaderboard"])
         ]
         is_alone = sum(other.dataset == study.dataset for other in ranked) == 1
-        if any(cells):
+        if set(cells) != {text.BLANK}:
             lines.append(Line(study.dataset if is_alone else study.title, cells, False))
-    headings = [f"{aim}{how}" for aim in ("To measure", "To penalize") for how in _CONTESTS]
+    headings = [f"{aim}\n{how}" for aim in ("To measure", "To penalize") for how in _CONTESTS]
     return TextTable(headings, lines, "Data") if lines else None
 
 
@@ -163,7 +163,7 @@ def _contenders(board: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _winner(board: pd.DataFrame, column: str, show: Callable[[float], str]) -> str:
     scored = board[board[column] < math.inf]
     if scored.empty:
-        return ""
+        return text.BLANK
     best = scored.sort_values(column, kind="stable").iloc[0]
     return f"{best['name']}\n{show(best[column])}"
 
@@ -201,7 +201,7 @@ def _price(row: pd.Series, column: str, work: str) -> str:
         return "Run the cost experiment for its memory and time."
     call = "" if math.isnan(row.get(column, math.nan)) else f"{text.seconds(row[column])} {work}, "
     return (
-        f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beside the anchor, {call}"
+        f"{text.nbytes(row['nbytes'] - row['anchor_nbytes'])} beyond the anchor, {call}"
         f"{text.seconds(row['fit_seconds'])} to fit."
     )
 
@@ -219,4 +219,4 @@ class Recommendation(Section):
         for advice in self.answers(subject):
             close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
             yield Styled(f"{advice.question}: {advice.name}", "bold")
-            yield f"  {advice.reason}{close}\n  {advice.price}"
+            yield f"  {advice.reason}{close}"

@@ -12,9 +12,9 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import log_limits
+from fsdbench.reports.render.panels import legend_below, log_limits, two_panels
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, ranged
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+from fsdbench.reports.render.theme import display_name, literal, look, stamp
 
 _COLUMNS = {
     "linearized": str,
@@ -53,23 +53,22 @@ def figure_4(study: Study) -> Figure:
     """Both estimators on one coreset, against the true FSD."""
     table, scores = study.tables["fidelity"], _figure_4_scores(study)
     table = table[table["name"].isin(scores["name"])]
-    figure = Figure((WIDTH, 3.6))
+    figure, panels = two_panels(3.6, sharey=True)
     limits = log_limits(table[["true_fsd", "estimate"]])
-    panels = figure.subplots(1, 2, sharey=True)
     for axes, (_, method) in zip(panels, scores.iterrows(), strict=True):
         name = method["name"]
         pairs = table[table["name"] == name]
         axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits, xlabel="True FSD")
         axes.plot(limits, limits, color="0.25", lw=0.6)
         axes.scatter(pairs["true_fsd"], pairs["estimate"], 14, alpha=0.7, **look(name)._asdict())
-        axes.set_title(name, loc="left", weight="bold")
+        axes.set(ylabel="Estimated FSD")
+        axes.set_title(display_name(name), loc="left", weight="bold")
         lines = [
             f"{score.capitalize()} {text.correlation(method[score])} (paper: {published:.4f})"
             for score, published in FIGURE_4[name].items()
         ]
         remark = "\n".join([*lines, f"Factor {text.factor(method['factor'])}"])
         axes.text(0.04, 0.97, remark, transform=axes.transAxes, va="top")
-    panels[0].set_ylabel("Estimated FSD")
     figure.supxlabel("The paper's values are for its own pairs, on Split CIFAR-100.", fontsize=6.5)
     stamp(figure, study, table)
     return figure
@@ -77,6 +76,7 @@ def figure_4(study: Study) -> Figure:
 
 class Figure4(Section):
     name, source, position = "figure-4", "fidelity", 70
+    method_column = None
     tables = (
         Output(
             name,
@@ -124,8 +124,7 @@ def linearization_figure(study: Study) -> Figure:
     shown = np.linspace(0, len(layers) - 1, min(len(layers), _MAX_LAYERS)).round()
     layers = layers.iloc[shown.astype(int)]
     colors = mpl.colormaps["viridis"](np.linspace(0.9, 0, len(layers)))
-    figure = Figure((WIDTH, 3.3))
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    figure, panels = two_panels(3.3, sharex=True, sharey=True)
     limits = {"xlim": log_limits(errors["step"]), "ylim": log_limits(errors["relative_error"])}
     for axes, linearized in zip(panels, ("activations", "parameters"), strict=True):
         axes.set(xscale="log", yscale="log", xlabel="Step ‖Δθ‖ ÷ ‖θ‖", **limits)
@@ -140,14 +139,15 @@ def linearization_figure(study: Study) -> Figure:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_minor_locator(NullLocator())
         axes.grid()
-    panels[0].set_ylabel("Error ÷ the layer's true change")
-    panels[1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    figure.supylabel("Error ÷ the layer's true change", fontsize="medium")
+    legend_below(figure, {str(line.get_label()): line for line in panels[1].lines}, 5)
     stamp(figure, study, study.tables["linearization"])
     return figure
 
 
 class Linearization(Section):
     name, position = "linearization", 80
+    method_column = None
     raw_tables = (RawTable(name, _COLUMNS, ("step", "position")),)
     tables = (Output(name, linearization_table, "The error of each linearization, layer by layer"),)
     figures = (Output(name, linearization_figure),)

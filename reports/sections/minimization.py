@@ -6,13 +6,20 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import REFERENCES, ranked_by
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import log_limits, log_ticks, method_panels, title_panel
+from fsdbench.reports.render.panels import (
+    legend_below,
+    log_limits,
+    log_ticks,
+    method_panels,
+    title_panel,
+)
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
 from fsdbench.reports.render.theme import look, stamp
 
@@ -26,7 +33,7 @@ _COLUMNS = {
     "target_accuracy": float,
 }
 # Figure 3b shows this many points of accuracy below the target.
-_ACCURACY_WINDOW = 6
+_ACCURACY_WINDOW = 6.0
 
 
 def minimization_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -102,12 +109,16 @@ def figure_3b(study: Study) -> Figure:
     )
     figure, panels = method_panels(
         len(methods),
-        f"Task-2 validation {study.score}, in points from the target "
+        f"Task-2 validation {study.score}, in points\nfrom the target "
         f"({text.percent(scores['target_accuracy'].mean())} on average)",
         "True FSD on task 1",
+        legend_lines=2,
     )
-    near = table[table["gain"] >= -_ACCURACY_WINDOW]
-    across = (-_ACCURACY_WINDOW, max(table["gain"].max(), 0) + 0.5)
+    window = _ACCURACY_WINDOW
+    if study.score == "likelihood":  # Its points are far larger than those of an accuracy.
+        window = 3 * max(table["gain"].max(), 0.01)
+    near = table[table["gain"] >= -window]
+    across = (-window, max(table["gain"].max(), 0) + window / 12)
     low, high = log_limits(near["true_fsd"])
     for axes, (_, method) in zip(panels, methods.iterrows(), strict=True):
         axes.set(yscale="log", xlim=across, ylim=(low, 4 * high))
@@ -126,7 +137,7 @@ def figure_3b(study: Study) -> Figure:
         missed = math.isnan(method["true_fsd"])
         score = "missed the target" if missed else f"score {text.significant(method['true_fsd'])}"
         title_panel(axes, method["name"], score)
-    _reference_legend(figure, panels, scores)
+    _reference_legend(figure, scores)
     stamp(figure, study, table)
     return figure
 
@@ -135,19 +146,18 @@ def _staircase(axes: Axes, rows: pd.DataFrame, **line: object) -> None:
     """The lowest true FSD found at each accuracy or above."""
     points = front(rows)
     if len(points):
-        gains = [min(points["gain"].iloc[0], -_ACCURACY_WINDOW), *points["gain"]]
+        gains = [min(points["gain"].iloc[0], axes.get_xlim()[0]), *points["gain"]]
         levels = [points["true_fsd"].iloc[0], *points["true_fsd"]]
         axes.step(gains, levels, where="pre")[0].set(**line)
 
 
-def _reference_legend(figure: Figure, panels: list[Axes], scores: pd.DataFrame) -> None:
-    handles = []
+def _reference_legend(figure: Figure, scores: pd.DataFrame) -> None:
+    handles = {}
     for label, words, dashes in (("none", "no penalty", "--"), ("exact", "exact", "-")):
         for score in scores["true_fsd"][scores["label"] == label]:
-            line = {"color": look(label).color, "lw": 0.8, "ls": dashes}
-            handles += panels[0].plot([], [], label=f"{words}: score {text.significant(score)}")
-            handles[-1].set(**line)
-    figure.legend(handles=handles, loc="upper left", ncols=2, frameon=False, borderaxespad=0.1)
+            line = Line2D([], [], color=look(label).color, lw=0.8, ls=dashes)
+            handles[f"{words}: score {text.significant(score)}"] = line
+    legend_below(figure, handles, 2)
 
 
 class Minimization(Section):

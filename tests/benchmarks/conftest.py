@@ -18,17 +18,16 @@ _TARGETS = [
     ("bgln-d: Algorithm 2 as printed ÷ ours", "printed[bgln-d]", "gradient[bgln-d-mlp]", "≥ 4"),
     ("bgln-d-cw: the same", "printed[bgln-d-cw]", "gradient[bgln-d-cw-mlp]", "≥ 5"),
     ("bgln-s: Algorithm 1 as printed ÷ ours", "printed[bgln-s]", "gradient[bgln-s-mlp]", ""),
-    ("bgln-s ÷ the model's own pass", "gradient[bgln-s-mlp]", "floor[mlp]", "≤ 1.6"),
-    ("mixture ÷ the model's own pass", "gradient[mixture-mlp]", "floor[mlp]", "≤ 1.6"),
+    ("bgln-s ÷ the model's own pass", "gradient[bgln-s-mlp]", "floor[mlp]", "≤ 1.3"),
+    ("mixture ÷ the model's own pass", "gradient[mixture-mlp]", "floor[mlp]", "≤ 1.3"),
     *(
         (
-            f"Nine {name} ÷ a plain step, batch {rows}",
-            f"step[{name}-{rows}]",
-            f"step[plain-{rows}]",
-            "≤ 2.5",
+            f"Nine {name} ÷ a plain step on 384",
+            f"step[{name}-128]",
+            "step[plain-384]",
+            "≤ 1.25",
         )
         for name in ("bgln-s", "mixture")
-        for rows in (128, 256)
     ),
     ("distilgpt2: drift ÷ two forward passes", "drift[ours]", "drift[two passes]", "≤ 1.25"),
     ("distilgpt2: a penalty ÷ plain PyTorch", "text_penalty[ours]", "text_penalty[plain]", "≤ 1"),
@@ -39,8 +38,8 @@ _TARGETS = [
         "≤ 1.3",
     ),
     ("50 removals: one by one ÷ together", "removals[1]", "removals[50]", "≥ 2"),
-    ("ewc's fit: the fastest peer ÷ ours", "peer_fit[ewc-*]", "fit[ewc-mlp]", "≥ 1.3"),
-    ("kfac's fit: the fastest peer ÷ ours", "peer_fit[kfac-*]", "fit[kfac-mlp]", "≥ 1.3"),
+    ("ewc's fit: the fastest peer ÷ ours", "peer_fit[ewc-*]", "fit[ewc-mlp]", "≥ 1.7"),
+    ("kfac's fit: the fastest peer ÷ ours", "peer_fit[kfac-*]", "fit[kfac-mlp]", "≥ 1.7"),
     ("ntk's value ÷ curvlinops' Jacobian", "jacobian[ntk]", "jacobian[curvlinops]", "≤ 1"),
     *(
         (f"{name}: 10× the {what}", f"{what}[{name}-10]", f"{what}[{name}-1]", "≤ 11")

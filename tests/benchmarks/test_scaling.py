@@ -17,8 +17,7 @@ from fsdbench.estimators.influence.response import Response
 _OLD_TASKS, _SAMPLES = 9, 256
 
 
-@pytest.mark.parametrize("batch", [128, 256])
-@pytest.mark.parametrize("name", ["plain", "bgln-s", "mixture"])
+@pytest.mark.parametrize(("name", "batch"), [("plain", 384), ("bgln-s", 128), ("mixture", 128)])
 def test_step(timed, name, batch):
     """With fused Adam and a batch of the new task, as `continual` takes it."""
     anchor, model, (inputs, labels) = problem("mlp")

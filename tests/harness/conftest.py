@@ -32,6 +32,7 @@ def tiny(monkeypatch):
     """The quick profile's settings, cut down to a few steps. Tests may edit them."""
     known = copy.deepcopy(profiles.profiles())
     settings = known["quick"].settings
+    del known["quick"].overrides["permuted-mnist-5k"]
     settings["anchor"]["epochs"] = 1
     settings["fidelity"] |= {"tasks": [2], "lrs": [1e-3, 1e-2], "steps": [1, 3], "samples": 50}
     settings["minimization"] |= {"epochs": 1, "strengths": [0.1, 1.0], "checkpoints": 2}
@@ -44,7 +45,7 @@ def tiny(monkeypatch):
 def run(command, tiny, tmp_path, monkeypatch):
     """`fsdbench run` on 300 random images, by default into `tmp_path / "out"`. Draws no figure."""
     write_digits(tmp_path / "data", train=300)
-    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
+    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
 
     def call(*arguments, out="out", jobs=1):
         data = ["--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"]

@@ -1,3 +1,7 @@
+import re
+from base64 import b64encode
+from hashlib import sha256
+
 import folders
 import pandas as pd
 import pytest
@@ -16,8 +20,13 @@ def test_users_text_stays_text_and_the_page_stands_alone(tmp_path, capsys):
     folders.write(tmp_path, *pieces, fidelity("NA", 3), folders.failed(fidelity("1e3", 1), message))
     print_report(build_report(tmp_path))
     page, printed = Page(tmp_path / "index.html"), capsys.readouterr().out
-    assert page.tags.isdisjoint({"script", "iframe", "i", "link"})
-    assert [link[:21] for link in page.links] == ["data:image/png;base64"] * 3
+    html = (tmp_path / "index.html").read_text("utf-8")
+    assert page.tags.isdisjoint({"iframe", "i", "link"})
+    (script,) = re.findall(r"<script>(.*?)</script>", html, re.DOTALL)
+    assert f"'sha256-{b64encode(sha256(script.encode()).digest()).decode()}'" in html
+    assert html.count("<script") == 1
+    assert [link[:21] for link in page.links if link[0] != "#"] == ["data:image/png;base64"] * 4
+    assert all(f'id="{link[1:]}"' in html for link in page.links if link[0] == "#")
     assert name in page.text
     assert message in page.text
     assert name in printed
@@ -78,6 +87,6 @@ def test_any_distance_and_any_learner_get_a_report(tmp_path, distance):
     assert f"Continual learning, quick profile, {distance} distance" in page.text
     assert "my-joint" in page.text
     assert "98.00 (1)" in page.text
-    assert len(list(tmp_path.glob("figures/figure-3a*.png"))) == 2
+    assert len(list(tmp_path.glob("figures/figure-3a*.png"))) == 4
     scores = pd.read_csv(tmp_path / "tables/fidelity_scores.csv").set_index("distance")
     assert scores["factor"].to_dict() == pytest.approx({"euclidean": 2, distance: 3})

@@ -10,7 +10,7 @@ import pytest
 from fsdbench.datasets.builtin.mnist import FILES
 
 ROOT = Path(__file__).parents[2]
-REAL_DATA = Path(os.environ.get("FSDBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))
+REAL_DATA = Path(os.environ.get("FSDBENCH_TEST_DATA", ROOT / "tests" / "data"))
 
 needs_real_data = pytest.mark.skipif(
     not (REAL_DATA / "MNIST").is_dir(), reason="set FSDBENCH_TEST_DATA to a folder with MNIST/raw"

@@ -8,6 +8,7 @@ import typer
 
 import fsdbench.datasets
 import fsdbench.estimators
+import fsdbench.reports
 from fsdbench.harness import cli
 from fsdbench.harness.architectures import NETWORKS, register_network
 
@@ -15,7 +16,7 @@ from fsdbench.harness.architectures import NETWORKS, register_network
 def exported():
     """By full name: what the packages export, and the public members of those classes."""
     found = {"register_network": register_network}
-    for package in (fsdbench.estimators, fsdbench.datasets):
+    for package in (fsdbench.estimators, fsdbench.datasets, fsdbench.harness, fsdbench.reports):
         for name in package.__all__:
             found[name] = value = getattr(package, name)
             for base in reversed(getattr(value, "__mro__", ())):

@@ -12,6 +12,7 @@ from fsdbench.harness.experiments.continual.methods import AUTHORS, ConfiguredMe
 from fsdbench.harness.experiments.continual.search import SEED, Budget, Search, Tuned, point_of
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
 from fsdbench.harness.experiments.continual.tuned import SHIPPED, Key, TunedValues
+from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import Profile
@@ -77,6 +78,8 @@ class Continual(Experiment):
             if "strength" in configured.options and configured.is_penalized:
                 chosen_by = "user" if "strength" in configured.method.learning else "profile"
                 tuned = Tuned(point_of(configured.learner(), configured))
+            elif _will_refuse(configured, request):
+                tuned, chosen_by = Tuned(point_of(configured.learner(), configured)), "profile"
             elif configured.is_penalized:
                 for name, values in files.items():
                     if tuned is None:
@@ -159,6 +162,14 @@ def key_of(request: Request, method: Method) -> Key:
             method, learning={"distance": request.distance} | method.learning
         )
     return request.profile.name, request.data.name, method.label
+
+
+def _will_refuse(configured: ConfiguredMethod, request: Request) -> bool:
+    """Whether the run is known to end as a skip, so that no search is needed for it."""
+    method, data = configured.method, request.data
+    if data.multi_head or not (method.is_learner and LEARNERS.find(method.name).is_told_the_task):
+        return False
+    return len(data.examples(1, "train").labels.unique()) < data.classes
 
 
 def _distance(request: Request) -> str:

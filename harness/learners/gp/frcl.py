@@ -55,6 +55,7 @@ class Frcl(Learner):
 
     version = 1
     bayesian = True
+    is_told_the_task = True
     step_cost = 2
     old_task_cost = 0.5
 

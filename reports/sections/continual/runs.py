@@ -168,7 +168,7 @@ def _unlearned(study: Study) -> Iterator[tuple[str, str]]:
 
 class Accuracy(Section):
     name, chapter, position = "continual", ContinualChapter, 110
-    across_datasets = True
+    across_datasets = unfolded = True
     raw_tables = (_RUNS,)
     tables = (
         Output("table-1", accuracy_table, f"Accuracy after the last task (%), {_QUOTED}"),

@@ -17,9 +17,10 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import BOUNDS, group_of, in_order
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import method_panels, title_panel
+from fsdbench.reports.render.panels import legend_below, method_panels, title_panel
+from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Line, Printed, TextTable
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
 from fsdbench.reports.sections.continual.chapter import (
     ContinualChapter,
     mean_and_deviation,
@@ -91,7 +92,7 @@ def toy_table(study: Study) -> TextTable:
 def figure_1(study: Study) -> Figure:
     """The function after each of two tasks, over their data: a panel per method."""
     table, scores = study.tables["toy"], in_order(study.scores["toy"])
-    figure, panels = method_panels(len(scores), "Input", "Output", aspect=0.8)
+    figure, panels = method_panels(len(scores), "Input", "Output", 0.8, legend_lines=2)
     data = table[table["kind"] == "data"]
     low, high = (table if data.empty else data)["y"].agg(["min", "max"])
     margin = 0.3 * (high - low) or 1
@@ -114,8 +115,7 @@ def figure_1(study: Study) -> Figure:
     for task, line in _STAGES.items():
         legend[f"after task {task}"] = Line2D([], [], color="0.1")
         legend[f"after task {task}"].set(**line)
-    spacing = {"borderaxespad": 0, "columnspacing": 0.8, "handletextpad": 0.3, "fontsize": 6}
-    figure.legend(legend.values(), legend, loc="lower right", ncols=4, frameon=False, **spacing)
+    legend_below(figure, legend, 4)
     stamp(figure, study, table)
     return figure
 
@@ -154,8 +154,8 @@ def uncertainty_figure(study: Study) -> Figure:
     table, shown = study.tables["uncertainty"], _predictions(study)
     methods = in_order(shown.drop_duplicates("name"))
     stages = sorted(set(shown["task"]))
-    size = min(2.2, (WIDTH - 0.9) / len(stages))
-    figure = Figure((max(4.6, 0.9 + size * len(stages)), 0.5 + 0.75 * size * len(methods)))
+    size = min(2.2, (current_style().width - 0.9) / len(stages))
+    figure = new_figure(0.7 + 0.75 * size * len(methods), max(4.6, 0.9 + size * len(stages)))
     grid = figure.subplots(len(methods), len(stages), squeeze=False)
     colors = ScalarMappable(Normalize(0, 1), _PROBABILITY)
     limits = {f"{axis}lim": _span(shown[axis]) for axis in "xy"}
@@ -174,9 +174,9 @@ def uncertainty_figure(study: Study) -> Figure:
                 points = seen[seen["value"] == label]
                 axes.plot(points["x"], points["y"], "o", ms=1.5, mew=0, color=color)
             axes.set(xticks=[], yticks=[], frame_on=False, **limits)
-        panels[0].set_ylabel(literal(name, 22), weight="bold")
+        panels[0].set_ylabel(display_name(name, 22), weight="bold")
     for axes, stage in zip(grid[0], stages, strict=True):
-        axes.set_title(f"After task {stage:g}", loc="left", pad=3)
+        axes.set_title(f"{'Task' if size < 0.8 else 'After task'} {stage:g}", loc="left", pad=3)
     figure.colorbar(colors, ax=grid, label="Probability of class 1", ticks=[0, 0.5, 1], pad=0.02)
     stamp(figure, study, shown)
     return figure

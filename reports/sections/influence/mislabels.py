@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import in_order, titled
 from fsdbench.reports.render import text
+from fsdbench.reports.render.panels import two_panels
 from fsdbench.reports.render.tables import Line, Printed, Row, TextTable
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp
+from fsdbench.reports.render.theme import display_name, look, stamp, wrapped
 from fsdbench.reports.sections.influence.chapter import CONTROLS, DASHES, InfluenceChapter, rank_of
 from fsdbench.reports.sections.influence.scores import SCORES, agreement, pairs_of
 
@@ -96,22 +98,23 @@ def _check(row: Row) -> str:
 def figure_6(study: Study) -> Figure:
     """The share of the corrupted labels found, against the share of the examples inspected."""
     table, scores = study.tables["mislabels"], in_order(study.scores["mislabels"], rank_of)
-    figure = Figure((WIDTH, 3.1))
-    whole, start = figure.subplots(1, 2, sharey=True)
+    figure, (whole, start) = two_panels(3.1, sharey=True)
     inspected = np.linspace(0, 1, 501)
     for method in scores.to_dict("records"):
         area = "diverged" if method["diverged"] else f"{method['area']:.3f}"
         rows = table[table["name"] == method["name"]]
         found = inspected * np.nan if method["diverged"] else found_curve(rows, inspected)
         estimator = method["estimator"]
-        line = {"color": look(estimator).color, "ls": DASHES.get(estimator, "-")}
-        whole.plot(inspected, found, lw=1, label=f"{literal(method['name'], 32)}: {area}", **line)
+        line: dict[str, Any] = {"color": look(estimator).color, "ls": DASHES.get(estimator, "-")}
+        whole.plot(
+            inspected, found, lw=1, label=f"{display_name(method['name'], 32)}: {area}", **line
+        )
         start.plot(inspected, found, lw=1, **line)
     whole.set(xlim=(0, 1), ylim=(0, 1.01), ylabel="Share of the corrupted labels found")
     whole.set_xlabel("Share of the examples inspected")
     start.set(xlim=(0, 0.25), xlabel="The same, for the first quarter")
     whole.legend(loc="lower right", title="Area under the curve", frameon=False, fontsize="small")
-    figure.supxlabel(_how_ranked(scores), fontsize=6.5, color="0.25")
+    figure.supxlabel(wrapped(figure, _how_ranked(scores)), fontsize=6.5, color="0.25")
     stamp(figure, study, table)
     return figure
 

@@ -19,9 +19,16 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import in_order, titled
 from fsdbench.reports.papers.published import TABLE_4
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import against_truth, log_ticks, method_panels, title_panel
+from fsdbench.reports.render.panels import (
+    against_truth,
+    legend_below,
+    log_ticks,
+    method_panels,
+    title_panel,
+)
+from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Line, Printed, Row, TextTable
-from fsdbench.reports.render.theme import WIDTH, literal, look, stamp_as
+from fsdbench.reports.render.theme import display_name, literal, look, new_figure, stamp_as
 from fsdbench.reports.sections.influence.chapter import CONTROLS, DASHES, InfluenceChapter, rank_of
 from fsdbench.reports.sections.influence.scores import (
     at_main_damping,
@@ -128,7 +135,9 @@ def scatter_figure(chapter: Chapter) -> Figure | None:
         return None
     table = pd.concat(parts)
     methods = in_order(table.drop_duplicates("name"), rank_of)
-    figure, panels = method_panels(len(methods), "Self-influence by the PBRF", "Estimate")
+    figure, panels = method_panels(
+        len(methods), "Self-influence by the PBRF", "Estimate", legend_lines=2
+    )
     colors = {s.dataset: _DATA_COLORS[i % len(_DATA_COLORS)] for i, s in enumerate(studies)}
     for axes, name in zip(panels, methods["name"], strict=True):
         rows = table[table["name"] == name]
@@ -141,8 +150,7 @@ def scatter_figure(chapter: Chapter) -> Figure | None:
         title_panel(axes, name, f"{missing} diverged or\nnot positive" * (missing > 0))
     handles = [Line2D([], [], ls="", marker="o", ms=3, color=color) for color in colors.values()]
     labels = [literal(titled(dataset), 32) for dataset in colors]
-    spacing = {"borderaxespad": 0, "columnspacing": 0.6, "handletextpad": 0, "fontsize": 6}
-    figure.legend(handles, labels, loc="upper left", ncols=5, frameon=False, **spacing)
+    legend_below(figure, dict(zip(labels, handles, strict=True)), 5)
     stamp_as(figure, chapter.title, table, studies)
     return figure
 
@@ -153,8 +161,12 @@ def damping_figure(chapter: Chapter) -> Figure | None:
     tables = [rows for study in studies if len(rows := swept(study.tables["influence"]))]
     if not tables:
         return None
-    figure = Figure((max(4.6, min(WIDTH, 1 + 2 * len(tables))), 3.6))
-    grid = figure.subplots(2, len(tables), squeeze=False, sharex=True, sharey="row")
+    if is_narrow := current_style().is_narrow:
+        figure = new_figure(1 + 1.3 * len(tables))
+        grid = figure.subplots(len(tables), 2, squeeze=False, sharex=True, sharey="col").T
+    else:
+        figure = new_figure(3.8, max(4.6, 1 + 2 * len(tables)))
+        grid = figure.subplots(2, len(tables), squeeze=False, sharex=True, sharey="row")
     handles = {}
     for (upper, lower), table in zip(grid.T, tables, strict=True):
         scores = in_order(influence_scores(table, intervals=False), rank_of)
@@ -165,32 +177,31 @@ def damping_figure(chapter: Chapter) -> Figure | None:
                 "ms": 3,
                 "lw": 0.8,
             }
-            (handles[literal(name, 24)],) = upper.plot(rows["damping"], rows["spearman"], **line)
+            (handles[display_name(name, 24)],) = upper.plot(
+                rows["damping"], rows["spearman"], **line
+            )
             lower.plot(rows["damping"], rows["factor"].replace(np.inf, np.nan), **line)
         upper.set_title(literal(titled(table["dataset"].iloc[0]), 32), loc="left", pad=3)
-        lower.set(xscale="log", xlabel="Damping")
+        lower.set_xscale("log")
         log_ticks(lower.xaxis, 5)
-    grid[0, 0].set_ylabel("Spearman")
-    grid[1, 0].set(ylabel="Factor", yscale="log")
+    for upper, lower in grid.T[: None if is_narrow else 1]:
+        upper.set_ylabel("Spearman")
+        lower.set(ylabel="Factor", yscale="log")
+    for axes in grid[:, -1] if is_narrow else grid[1]:
+        axes.set_xlabel("Damping")
     grid[1, 0].yaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
         major_formatter=ScalarFormatter(),
         minor_formatter=NullFormatter(),
     )
-    figure.legend(
-        handles.values(),
-        handles,
-        loc="outside lower center",
-        ncols=7 if len(tables) > 2 else 4,
-        frameon=False,
-    )
+    legend_below(figure, handles, 7)
     stamp_as(figure, chapter.title, pd.concat(tables), studies)
     return figure
 
 
 class SelfInfluence(Section):
     name, chapter, position = "influence", InfluenceChapter, 210
-    across_datasets = True
+    across_datasets = unfolded = True
     raw_tables = (
         RawTable(name, _COLUMNS, _KEYS, ("true_influence", "residual", "base_lr"), ["estimate"]),
     )

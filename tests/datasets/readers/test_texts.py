@@ -26,7 +26,7 @@ def read(path, content, **options):
         ("a.csv", TABLE.to_csv(index=False)),
         ("a.csv", TABLE.to_csv(index=False, sep=";")),
         ("a.csv", TABLE.to_csv(quoting=1).replace('","', '", "')),
-        ("a.CSV.gz", gzip.compress(TABLE.to_csv(header=False).encode())),
+        ("a.CSV.gz", gzip.compress(TABLE.to_csv(header=False).encode(), mtime=0)),
         ("a.tsv", TABLE.to_csv(index=False, sep="\t")),
         ("a.tsv", "".join(f"{text}\t1\n" for text in TEXTS)),
     ],

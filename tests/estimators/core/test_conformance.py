@@ -4,11 +4,12 @@ from problems import FOR_TOKENS, NAMES
 
 from fsdbench.estimators import create, load_plugin
 from fsdbench.estimators.core.conformance import check
+from fsdbench.estimators.distances import DISTANCES
 
 
 @pytest.mark.parametrize("name", [*NAMES, *FOR_TOKENS, "exact[samples=32]", "ntk[samples=32]"])
 def test_every_estimator_conforms(name):
-    findings = check(create(name))
+    findings = check(create(name, **{"steps": 4} if name == "synthetic" else {}))
     assert [finding for finding in findings if finding.status == "failed"] == []
     passed = [finding for finding in findings if finding.status == "passed"]
     assert len(passed) == (7 if name.startswith("bgln-d") else 28)
@@ -16,6 +17,8 @@ def test_every_estimator_conforms(name):
 
 def failures(tmp_path, **code):
     load_plugin(write_plugin(tmp_path / "plugin.py", **code))
+    for name in DISTANCES.available().keys() - {"euclidean"}:
+        del DISTANCES[name]
     return {finding.check for finding in check(create("first-rows")) if finding.status == "failed"}
 
 

@@ -79,7 +79,9 @@ def test_a_run_ends_with_the_leaderboard_and_the_page(command, tiny, tmp_path):
     assert "jobs to run" in done.err
     figures = {path.name for path in (tmp_path / "out/figures").iterdir()}
     assert figures == {
-        f"{n}.{k}" for n in ("figure-3a", "figure-3b", "cost") for k in ("png", "pdf")
+        f"{n}.{k}"
+        for n in ("figure-3a", "figure-3a-ratio", "figure-3b", "cost")
+        for k in ("png", "pdf")
     }
     assert command("report", tmp_path / "out").out == done.out
 
@@ -90,7 +92,15 @@ def test_entry_points_are_found_and_a_broken_one_is_named(tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-plugins\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[fsdbench.estimators]\na = absent\nb = sound_plugin\n")
     done = subprocess.run(
-        [sys.executable, ROOT / "run_all.py", "fidelity", "--estimators", "first-rows,ewc"],
+        [
+            sys.executable,
+            ROOT / "run_all.py",
+            "fidelity",
+            "--estimators",
+            "first-rows",
+            "--jobs",
+            "1",
+        ],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,

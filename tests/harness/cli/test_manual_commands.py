@@ -84,7 +84,8 @@ def save_pretrained_models():
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
-def test_a_pages_commands_in_their_order(page, files, command, tiny):
+def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch):
+    monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
     if "base-model" in page.read_text("utf-8"):
         save_pretrained_models()
     for words in commands(page):

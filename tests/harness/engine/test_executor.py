@@ -53,15 +53,30 @@ def test_a_job_waits_for_its_needs_only_and_timings_come_last_and_singly():
     jobs = [timing, Timed("t2"), Step("slow"), Step("scores", (pairs,)), pairs, anchor]
     jobs += [bad, orphan, Step("heir", (orphan,)), Step("sum", (timing,))]
     backend = Recorder()
-    outcomes = dict(_in_order({job.key: job for job in jobs}, backend))
+    outcomes = dict(_in_order({job.key: job for job in jobs}, set(), {}, backend))
     together = [f"slow+{name}" for name in ("anchor", "pairs", "scores", "bad")]
     assert backend.moments == [*together, "slow", "t1", "sum", "t2"]
     failed = [job.name for job in jobs if outcomes[job.key].status == "failed"]
     assert failed == ["bad", "orphan", "heir"]
 
 
+def test_urgent_jobs_end_before_any_other_starts():
+    anchor = Step("anchor")
+    urgent = [anchor, Timed("timing", (anchor,))]
+    jobs, backend = {job.key: job for job in (Step("later"), *urgent)}, Recorder()
+    list(_in_order(jobs, {job.key for job in urgent}, {}, backend))
+    assert backend.moments == ["anchor", "timing", "later"]
+
+
+def test_a_job_that_needs_one_skipped_earlier_is_skipped():
+    heir = Step("heir", (refused := Step("refused"),))
+    earlier = {refused.key: Outcome("skipped", "No.")}
+    ((_, outcome),) = _in_order({heir.key: heir}, set(), earlier, Recorder())
+    assert outcome == Outcome("skipped", "It needs refused: No.")
+
+
 def test_a_skip_does_not_hide_a_failure_from_a_job_that_needs_both():
     needs = Step("refused"), Step("bad")
     both = Step("both", needs)
-    outcomes = dict(_in_order({job.key: job for job in (*needs, both)}, Recorder()))
+    outcomes = dict(_in_order({job.key: job for job in (*needs, both)}, set(), {}, Recorder()))
     assert outcomes[both.key].status == "failed"

@@ -14,7 +14,7 @@ def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
     def command(out, jobs):
         return [
             *(sys.executable, ROOT / "run_all.py", "fidelity", "--jobs", jobs),
-            *("--estimators", "bgln-s-var,ewc", "--out", tmp_path / out),
+            *("--estimators", "bgln-s-var,weights", "--out", tmp_path / out),
             *("--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"),
         ]
 
@@ -41,7 +41,7 @@ def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
 
     resumed, whole = (
         subprocess.run(command(out, jobs), capture_output=True, text=True, check=True)
-        for out, jobs in (("killed", "1"), ("whole", "2"))
+        for out, jobs in (("killed", "1"), ("whole", "1"))
     )
     assert 0 < resumed.stderr.count(": done") <= whole.stderr.count(": done") - 10
     tables = sorted((tmp_path / "whole/tables").iterdir())

@@ -5,6 +5,7 @@ from plugins import write_plugin
 
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.render.style import FigureStyle
 from fsdbench.reports.render.theme import themed
 from fsdbench.reports.sections.frontier import pareto_front
 
@@ -15,7 +16,7 @@ def test_points_and_ablation_agree_with_the_experiments(run, tiny, tmp_path):
     tiny["fidelity"]["samples"] = 300  # Every row of the data.
     chosen = "coreset[reuse=1],mixture[reuse=1],bgln-s-var[reuse=1],laftr[reuse=1,size=300]"
     assert run("fidelity", "minimization", "cost", "frontier", "--estimators", chosen).status == 0
-    build_report(tmp_path / "out")
+    build_report(tmp_path / "out", FigureStyle(["coreset"]))
 
     def table(name):
         return pd.read_csv(tmp_path / f"out/tables/{name}.csv").set_index("label")

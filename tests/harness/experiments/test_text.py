@@ -42,8 +42,8 @@ def test_each_familys_truth_and_its_error(anchor, trained, family, rows_at_once,
     pairs = run.run(trained)
     first, last = pairs.rows
     each = kl_of_each(anchor.network(trained), anchor.network(pairs, "1/"), anchor.examples(1)[0])
-    assert 0 < first["true_fsd"] < last["true_fsd"] == pytest.approx(each.mean(), rel=1e-4)
-    assert last["true_error"] == pytest.approx(each.std() / 32, rel=1e-3)
+    assert 0 < first["true_fsd"] < last["true_fsd"] == pytest.approx(each.mean().item(), rel=1e-4)
+    assert last["true_error"] == pytest.approx(each.std().item() / 32, rel=1e-3)
     assert last["family"] == family
 
 
@@ -53,7 +53,7 @@ def test_the_control_measures_on_the_second_text(anchor, trained):
     pairs = run.run(trained)
     (row,) = Estimates(anchor, "kl", [run], control).run(trained, pairs).rows
     each = kl_of_each(anchor.network(trained), anchor.network(pairs, "0/"), anchor.examples(2)[0])
-    assert row["estimate"] == pytest.approx(each.mean(), rel=1e-3)
+    assert row["estimate"] == pytest.approx(each.mean().item(), rel=1e-3)
     assert row["estimate"] != pytest.approx(row["true_fsd"], rel=0.02)
 
 

@@ -40,6 +40,8 @@ def test_comments_change_no_name_tuned_value_or_cache_key(tmp_path):
         shutil.copy(path, tmp_path)
     with (checkout.source / "harness/overrides.toml").open("a") as file:
         file.write("[quick.own.fidelity]\nlrs = [0.01]\nsteps = [1, 2]\n")
+    with (checkout.source / "harness/continual.toml").open("a") as file:
+        file.write("[quick.own.tuning]\ntrials = 2\nlong_trials = 1\nstrengths = [0.1]\n")
     chosen = [*ON_GRID, "--model", "model.py:net", "--estimators", "first-rows"]
     checkout.fsdbench("tune", *chosen)
     checkout.fsdbench("run", "fidelity", "continual", *chosen)
@@ -63,7 +65,7 @@ def released(command, tiny, tmp_path, monkeypatch):
     """Runs in a folder whose plugins, results and tuned values are of commit c9ebe1e."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
+    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
 
     def run(*words):
         done = command("run", *words, *ON_GRID)

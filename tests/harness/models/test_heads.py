@@ -1,7 +1,5 @@
 """Multi-head CNNs with dropout, through the experiments."""
 
-import dataclasses
-
 import pandas as pd
 import pytest
 import torch
@@ -104,5 +102,5 @@ def test_overrides_change_the_settings_that_they_name_and_no_others(profile):
     for dataset, changes in profile.overrides.items():
         settings = profile.on(dataset).settings
         assert leaves(settings) == leaves(profile.settings) | leaves(changes)
-        assert dataclasses.asdict(Training(**settings["anchor"]))["lr"] > 0
+        assert settings["anchor"]["lr"] > 0
     assert profile.on("turned-some-other-way").settings == profile.settings

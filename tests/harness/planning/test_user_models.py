@@ -62,7 +62,7 @@ CLASSES, TARGETS = X[:, :3].argmax(1), X[:, 0] - X[:, 1]
 def own(command, tiny, tmp_path, monkeypatch):
     """Runs in a folder with `m.py` and a few data files. Draws no figure."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
+    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
     overrides = profiles.profiles()["quick"].overrides["own"]
     overrides["anchor"] |= {"least_steps": 40, "lr": 0.02}
     overrides["minimization"] |= {"least_steps": 20, "lr": 0.02}
@@ -157,7 +157,7 @@ def test_a_given_anchor_is_not_trained_and_the_truth_is_over_the_whole_file(own,
     (entry,) = fidelity.Fidelity([2, 3], [0.01], [2], 64, 10).plan(request, 0)
     (departure,) = entry.job.runs
     pairs = departure.run(anchor.run())
-    expected = true_fsd(given, anchor.network(pairs, "2/"), X)
+    expected = true_fsd(given, anchor.network(pairs, "0/"), X)
     assert pairs.rows[0]["true_fsd"] == pytest.approx(expected, rel=1e-5)
 
 

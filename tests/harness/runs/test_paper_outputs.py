@@ -10,8 +10,8 @@ from digits import write_digits
 from fsdbench.datasets import DATASETS
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators import FsdError
-from fsdbench.harness.cli import selection
 from fsdbench.harness.identity.names import Names
+from fsdbench.harness.planning import selection
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import load_profile
 from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, parts_of

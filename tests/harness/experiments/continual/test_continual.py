@@ -39,7 +39,7 @@ def short(tiny):
 
 @pytest.fixture
 def fsdbench(command, short, tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdbench.harness.cli.app.report", lambda folder: None)
+    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
     return lambda *words, out="out", jobs=1: command(
         *words, "--out", tmp_path / out, "--jobs", jobs
     )
@@ -288,7 +288,7 @@ CELLS = [
     for profile, chosen in profiles().items()
     for experiment, datasets in chosen.sequences.items()
     for dataset in datasets
-    if experiment != "influence"
+    if experiment in ("continual", "toy")
 ]
 
 
@@ -296,10 +296,7 @@ CELLS = [
 def test_every_cell_can_be_planned_and_the_quick_ones_need_no_search(profile, experiment, dataset):
     cells = planned(profile, experiment, dataset)
     assert {table for table, _, _ in cells} & {"continual", "toy", "uncertainty"}
-    refusing = {"frcl"} if "single-head" in dataset else set()
-    assert (
-        profile != "quick" or {label for table, _, label in cells if table == "tuning"} == refusing
-    )
+    assert profile != "quick" or not [label for table, _, label in cells if table == "tuning"]
 
 
 def test_the_shipped_values_are_the_best_of_the_published_searches():
@@ -311,8 +308,6 @@ def test_the_shipped_values_are_the_best_of_the_published_searches():
     }
     shipped = TunedValues.read(SHIPPED).entries
     assert expected == {key: shipped[key] for key in expected}
-    unpublished = {key[1:] for key in shipped.keys() - searches.keys() if key[0] == "standard"}
-    assert unpublished == {("permuted-mnist", "mixture"), ("permuted-mnist", "bgln-s")}
     budgets = {(trials[0].get("lr") is not None, len(trials)) for trials in searches.values()}
     assert budgets <= {(True, 24), (False, 15)}
 

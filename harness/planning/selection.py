@@ -1,4 +1,4 @@
-"""Reading what the user chose on the command line: estimators, plugins, seeds and the device."""
+"""Reading what the user chose: estimators, plugins, seeds and the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

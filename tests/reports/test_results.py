@@ -1,0 +1,132 @@
+"""`open_results`, and the choices that an author has for a figure."""
+
+import folders
+import pytest
+from disks import files_in
+from folders import CURVE, cost, fidelity, minimization
+from matplotlib.text import Text
+
+from fsdbench.harness.cli import main
+from fsdbench.reports import ReportError, open_results
+from fsdbench.reports.build import build_report
+from fsdbench.reports.render import files
+from fsdbench.reports.render.style import FigureStyle
+
+FACTORS = {"ntk": 2, "bgln-s": 1 / 3, "bgln-d": 5, "a[k=1]": 1.01}
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    pieces = [fidelity(label, factor) for label, factor in FACTORS.items()]
+    pieces += [piece for n in FACTORS for piece in (minimization(n, CURVE), cost(n, 5000))]
+    return folders.write(tmp_path / "results", *pieces, fidelity("other", 7, dataset="words"))
+
+
+def words_of(figure):
+    return " ".join(text.get_text() for text in figure.findobj(Text)).replace("\n[", "[")
+
+
+def test_tables_need_no_report_and_nothing_is_written(folder):
+    before, results = files_in(folder), open_results(str(folder))
+    ratios = results.table("fidelity_scores").set_index("label")["ratio"].to_dict()
+    assert ratios == pytest.approx(FACTORS | {"other": 7})
+    assert len(results.table("fidelity")) == 60
+    assert all(len(results.table(name)) for name in results.tables)
+    assert "a[k=1]" in results._repr_html_()
+    assert files_in(folder) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["figure-3a", "figure-3a-ratio", "figure-3a-paper", "figure-3b", "cost"]
+)
+def test_an_authors_choices(folder, name):
+    choices = {"estimators": ["ntk", "a[k=1]"], "names": {"ntk": "Tangent $5"}}
+    figure = open_results(folder).figure(name, columns=1, stamp=False, **choices)
+    words = words_of(figure)
+    assert r"Tangent \$5" in words
+    assert "a[k=1]" in words
+    assert not [word for word in ("ntk", "bgln", "profile") if word in words]
+    assert figure.get_figwidth() == 3.4
+
+
+def test_the_ratios_and_the_papers_panel(folder):
+    results = open_results(folder)
+    axes = results.figure("figure-3a-ratio").axes[0]
+    for label, dots in zip(axes.get_yticklabels(), axes.collections, strict=True):
+        assert list(dots.get_offsets()[:, 0]) == pytest.approx([FACTORS[label.get_text()]] * 12)
+    (axes,) = results.figure("figure-3a-paper").axes
+    assert [text.get_text() for text in axes.get_legend().texts[1:]] == ["ntk", "bgln-s", "bgln-d"]
+
+
+def test_a_figure_is_of_the_data_that_has_the_methods(folder):
+    results = open_results(folder)
+    assert "digits, quick" in words_of(results.figure("figure-3a"))
+    assert "words, quick" in words_of(results.figure("figure-3a", dataset="words"))
+    assert "words, quick" in words_of(results.figure("figure-3a", estimators=["other"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "choices", "message"),
+    [
+        ("figure-5", {}, "only cost"),
+        ("figure-3a", {"estimators": ["ntk", "other"]}, "no results for figure-3a with"),
+        ("figure-3a", {"estimators": ["nkt"]}, "no results of 'nkt'"),
+        ("figure-3a", {"names": {"nkt": "N"}}, "no results of 'nkt'"),
+        ("figure-3a", {"estimators": "ntk"}, "a list of labels"),
+        ("figure-3a", {"columns": 3}, "1 or 2 columns"),
+    ],
+)
+def test_a_wrong_choice_is_named(folder, name, choices, message):
+    with pytest.raises(ReportError, match=message):
+        open_results(folder).figure(name, **choices)
+
+
+def test_the_commands(folder, tmp_path):
+    def status(*words):
+        with pytest.raises(SystemExit) as caught:
+            main(list(map(str, words)))
+        return caught.value.code
+
+    choices = ["--estimators", "ntk,a[k=1]", "--name", "a[k=1]=Ours, k=1", "--no-stamp"]
+    drawing = ["figure", "figure-3a", folder, *choices, "--out", out := tmp_path / "mine.svg"]
+    assert status(*drawing) == status("report", folder, *choices, "--svg") == 0
+    for text in (path.read_text("utf-8") for path in (out, folder / "figures/figure-3a.svg")):
+        assert "Ours, k=1" in text
+        assert "bgln" not in text
+    assert "bgln-s" in (folder / "exports/leaderboard.md").read_text("utf-8")
+    out.write_text("edited")
+    assert (status(*drawing), out.read_text()) == (2, "edited")
+
+
+def test_only_what_changed_is_drawn_again(folder, monkeypatch):
+    drawn = []
+
+    def save(figure):
+        drawn.append(words_of(figure))
+        return (drawn[-1].encode(),) * 2
+
+    def count(*style):
+        drawn.clear()
+        build_report(folder, *style)
+        return len(drawn)
+
+    monkeypatch.setattr(files, "png_and_pdf", save)
+    assert [count(), count()] == [7, 0]
+    folders.write(folder, fidelity("other", 8, dataset="words"))
+    assert count() == 2
+    assert "factor 8.00" in drawn[0]
+    (folder / "figures/cost.pdf").unlink()
+    assert [count(), count(FigureStyle(stamp=False))] == [1, 7]
+
+
+def test_the_closing_output_is_of_the_latest_run_and_hides_no_failure(folder, undrawn):
+    folders.write(folder, folders.failed(fidelity("bad", 1), "It broke."))
+    report = build_report(folder, latest=[("fidelity", "quick", "words", "euclidean")])
+    assert "Leaderboard: digits" not in str(report.summary)
+    assert "It broke." in str(report.summary)
+    assert "Leaderboard: digits" in str(report.details)
