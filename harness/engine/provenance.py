@@ -60,7 +60,7 @@ def _cpuinfo() -> dict[str, str]:
 
 def commit() -> str | None:
     """The checkout's commit, marked if its code was edited; or the one that pip installed."""
-    root = Path(__file__).parents[2]
+    root = Path(__file__).resolve().parents[2]
     # An installed copy may lie within somebody else's repository, so git must not look upwards.
     if (root / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):

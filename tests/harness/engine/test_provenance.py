@@ -1,4 +1,5 @@
 import platform
+import subprocess
 
 import torch
 
@@ -24,3 +25,14 @@ def test_two_processors_of_one_name_are_told_apart(tmp_path, monkeypatch):
 def test_a_system_without_cpuinfo_is_still_described(tmp_path, monkeypatch):
     name = platform.processor() or platform.machine()
     assert describe(monkeypatch, tmp_path / "none") == (name, KERNELS)
+
+
+def test_a_checkout_that_is_imported_through_a_link_names_its_commit(tmp_path, monkeypatch):
+    (tmp_path / "clone/harness/engine").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "clone/harness")
+    git = ["git", "-C", tmp_path / "clone", "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for arguments in (["init"], ["commit", "--allow-empty", "--no-gpg-sign", "-m", "Source"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    monkeypatch.setattr(provenance, "__file__", str(tmp_path / "link/engine/provenance.py"))
+    assert provenance.commit() == head
