@@ -4,8 +4,11 @@ INSTALLED := .venv/.installed
 BENCH := mkdir -p .benchmarks && $(BIN)/pytest tests/benchmarks --benchmark-quiet
 RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 FOLDERS := estimators datasets harness reports
+TEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+ORACLES := test_oracles.py test_layerwise.py test_ngram.py test_self_sample.py test_synthetic.py \
+	core/test_drift.py core/test_summary.py curvature distances inputs statistics tracing
 
-.PHONY: run test lint typecheck install bench bench-compare accept
+.PHONY: run test test-fast lint typecheck install bench bench-compare accept
 
 # Options go in ARGS: make run ARGS="--profile standard"
 run: $(INSTALLED)
@@ -13,7 +16,10 @@ run: $(INSTALLED)
 
 # A file's tests share their fixtures, so they stay in one process. For one in all: ARGS="-n 0"
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(TEST) $(ARGS)
+
+test-fast: $(INSTALLED)
+	$(TEST) $(addprefix tests/estimators/,$(ORACLES)) $(ARGS)
 
 # The timings become the ones that bench-compare starts from. Options go in ARGS: -k mixture
 bench: .venv/.peers

@@ -58,10 +58,10 @@ def test_the_readmes_leaderboard():
 def test_the_whole_leaderboard():
     for label, cells in rows_of("docs/results.md", "Band"):
         scores = one("fidelity_scores", name=label, dataset="permuted-mnist")
-        cost = one("cost_scores", name=label)
+        cost = one("cost_scores", name=label, dataset="permuted-mnist")
         values = [cost["nbytes"] - cost["anchor_nbytes"]]
         values += [scores[name] for name in ("factor", "spearman", "kendall", "band_spearman")]
-        values.append(one("minimization_scores", name=label)["true_fsd"])
+        values.append(one("minimization_scores", name=label, dataset="permuted-mnist")["true_fsd"])
         values.append(cost["gradient_seconds"])
         assert_shows(" | ".join(cells.values()), *values)
 

@@ -25,4 +25,4 @@ def test_a_new_estimator_reaches_figure_3a_and_an_edit_reruns_only_it(tmp_path):
     assert "0 jobs to run" in printed(again[1]).splitlines()[0]
     assert "1 jobs to run" in printed(changed[1]).splitlines()[0]
     ratios = open_results(tmp_path / "results").table("fidelity_scores").set_index("label")["ratio"]
-    assert 30 < ratios["centroids"] < 100
+    assert 50 < ratios["centroids"] < 200

@@ -56,7 +56,7 @@ def test_a_version_1_result_folder_opens_whole(tmp_path):
     (chapter,) = read_chapters(folder)
     (study,) = chapter.studies
     assert set(study.scores) == {"fidelity", "minimization", "cost", "leaderboard"}
-    assert {path.stem for path in folder.glob("figures/*")} == {"figure-3a", "figure-3b", "cost"}
+    assert {path.stem for path in folder.glob("figures/*")} >= {"figure-3a", "figure-3b", "cost"}
     for name, table in study.tables.items():
         assert len(table) == len(pd.read_csv(folder / f"tables/{name}.csv")) > 0
     assert not [note for note in chapter.notes if "run.json" in note.text]

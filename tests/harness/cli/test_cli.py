@@ -83,7 +83,10 @@ def test_a_run_ends_with_the_leaderboard_and_the_page(command, tiny, tmp_path):
         for n in ("figure-3a", "figure-3a-ratio", "figure-3b", "cost")
         for k in ("png", "pdf")
     }
-    assert command("report", tmp_path / "out").out == done.out
+    early, _, closing = done.out.partition("index.html\n")
+    assert "Factor" in early
+    assert "Gradient" not in early  # Cost is not waited for.
+    assert command("report", tmp_path / "out").out == closing
 
 
 def test_entry_points_are_found_and_a_broken_one_is_named(tmp_path):

@@ -91,7 +91,7 @@ def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch
     for words in commands(page):
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
-        elif words[0] != "pip":
+        elif words[0] not in ("pip", "python3"):
             assert words[0] == "fsdbench"
             if words[1] in ("run", "tune"):
                 words += ["--dry-run"] if is_long(words) else ["--jobs", "1"]

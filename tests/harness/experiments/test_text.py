@@ -25,8 +25,9 @@ def trained(anchor):
 
 @torch.no_grad()
 def kl_of_each(old, new, ids):
+    """Summed over a window's positions."""
     p, q = (network(ids).double().log_softmax(-1) for network in (old, new))
-    return (p.exp() * (p - q)).sum(-1).mean(-1)
+    return (p.exp() * (p - q)).sum((1, 2))
 
 
 @pytest.mark.parametrize("family", ["finetuned", "lora", "quantized", "pruned"])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from fsdbench.reports.folder.reading import read_rows
 from fsdbench.reports.sections.fidelity import SCORES, fidelity_scores, figure_3a, score
 
 
@@ -66,7 +67,7 @@ def test_intervals_resample_whole_runs():
 
 
 def test_every_interval_holds_its_score_on_real_pairs():
-    table = pd.read_csv(ROOT / "docs/results/tables/fidelity.csv", keep_default_na=False)
+    table = pd.DataFrame(read_rows(ROOT / "docs/results", "fidelity"))
     row = fidelity_scores(table.query("label == 'ewc' and dataset == 'permuted-mnist'")).iloc[0]
     for name in SCORES:
         assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]

@@ -26,7 +26,7 @@ def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
     ]
     assert "1.100" in advice[0].reason
     # The gradient's time is for fewer samples than the factor, so only a penalty has it.
-    assert advice[0].price == "250 kB beside the anchor, 1000 s to fit."
+    assert advice[0].price == "250 kB beyond the anchor, 1000 s to fit."
 
 
 def test_a_lead_within_the_intervals_is_called_unclear(tmp_path):

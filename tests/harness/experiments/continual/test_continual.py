@@ -276,7 +276,8 @@ def test_other_data_gets_continual_only_by_name(run, tmp_path):
 def planned(profile, experiment, dataset, named=(), specs=None):
     """With a stand-in of the right shape under the data set's name."""
     chosen = profiles()[profile]
-    source = dataset if dataset.startswith("toy") else "split-mnist-5k"
+    stand_in = "split-mnist-single-head-5k" if "single-head" in dataset else "split-mnist-5k"
+    source = dataset if dataset.startswith("toy") else stand_in
     name = "split-cifar-subset-11f4de4b" if dataset == "split-cifar" else dataset
     data = dataclasses.replace(load_dataset(source), name=name)
     methods = [read_method(spec) for spec in specs or [*available(), *LEARNERS.available()]]
@@ -322,7 +323,7 @@ def test_the_standard_profile_fills_the_cells_of_the_design():
         return pd.Series([label for _, _, label in cells]).value_counts().to_dict()
 
     everyone = [*available(), *LEARNERS.available()]
-    only_if_named = {"ekfac", "layerwise"}
+    only_if_named = {"ekfac", "layerwise", "ngram", "self-sample", "synthetic"}
     split = seeds("split-mnist")
     assert {split[name] for name in everyone if name not in {"var-gp", *only_if_named}} == {3}
     assert not only_if_named & split.keys()

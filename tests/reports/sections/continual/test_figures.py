@@ -47,8 +47,9 @@ def test_the_figures_show_the_means_over_seeds_and_say_of_what(tmp_path):
         "seeds 1, 2, or fewer"
     }
     (panel,) = accuracy_bytes_figure(chapter).axes
-    points = [line.get_xydata().tolist() for line in panel.lines]
-    assert points == [[[4000, 100 - 87]], [[2000, 100 - 98]]]
+    front, muted, *named = (line.get_xydata().tolist() for line in panel.lines[:4])
+    assert (front, muted) == ([[4000, 100 - 87]], [])
+    assert named == [[[4000, 100 - 87]], [[2000, 100 - 98]]]
     assert panel.yaxis.get_major_formatter()(13) == "87"
     assert "a stand-in" in panel.get_title("left")
 
@@ -76,8 +77,9 @@ def test_users_text_stays_text_and_a_redraw_changes_nothing(tmp_path, capsys):
     )
     terminal.print_report(build_report(tmp_path))
     page, printed = Page(tmp_path / "index.html"), capsys.readouterr().out
-    assert page.tags.isdisjoint({"script", "iframe", "i", "link"})
-    assert [link[:21] for link in page.links] == ["data:image/png;base64"] * 5
+    assert page.tags.isdisjoint({"iframe", "i", "link"})
+    assert (tmp_path / "index.html").read_text("utf-8").count("<script") == 1  # For sorting.
+    assert [link[:21] for link in page.links if link[0] != "#"] == ["data:image/png;base64"] * 5
     assert name in page.text
     assert name in printed
     assert "\x1b" not in printed
