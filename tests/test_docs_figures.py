@@ -12,6 +12,8 @@ CIFAR = "split-cifar-subset-11f4de4b"
 BENCHMARKS = {"Split MNIST": "split-mnist", "Single head": "split-mnist-single-head"}
 BENCHMARKS |= {"Fashion": "split-fashion", "Permuted": "permuted-mnist"}
 BENCHMARKS |= {"Permuted, 2×512": "permuted-mnist-wide", "CIFAR subset": CIFAR}
+SECTIONS = {"## A small transformer": "text-small", "## distilgpt2": "gpt2-text"}
+SECTIONS |= {"## ResNet-18": "resnet-cifar-subset-11f4de4b"}
 
 
 @cache
@@ -29,9 +31,10 @@ def one(table, **wanted):
     return row
 
 
-def rows_of(page, heading):
-    """Of the table that has this heading: each row's first cell, and its others by heading."""
-    tables = re.findall(r"(?:^\|.*\n)+", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+def rows_of(page, heading, section=""):
+    """Of the next table that has this heading: each row's first cell, and its others by heading."""
+    text = (ROOT / page).read_text("utf-8")
+    tables = re.findall(r"(?:^\|.*\n)+", text[text.index(section) :], re.MULTILINE)
     cells = [[re.findall(r"\| *(.*?) *(?=\|)", line) for line in t.splitlines()] for t in tables]
     headings, _, *rows = next(table for table in cells if heading in table[0])
     assert rows
@@ -91,6 +94,29 @@ def test_fidelity_on_cifar():
         row = one("fidelity_scores", name=label, dataset=CIFAR)
         for name in ("Factor", "Spearman", "Kendall"):
             assert_shows(cells[name], row[name.lower()])
+
+
+@pytest.mark.parametrize(("section", "dataset"), SECTIONS.items())
+def test_fidelity_on_text_and_photographs(section, dataset):
+    rows = dict(rows_of("docs/pretrained-results.md", "LoRA", section))
+    assert set(rows) == set(select("fidelity_scores", dataset=dataset)["name"])
+    for label, cells in rows.items():
+        scores = one("fidelity_scores", name=label, dataset=dataset)
+        families = [
+            one("families_scores", name=label, dataset=dataset, family=family)["factor"]
+            for family in ("finetuned", "lora", "quantized", "pruned")
+        ]
+        assert_shows(" | ".join(cells.values()), scores["factor"], scores["spearman"], *families)
+
+
+@pytest.mark.parametrize(("section", "dataset"), list(SECTIONS.items())[:1])
+def test_penalties_on_text_and_photographs(section, dataset):
+    rows = dict(rows_of("docs/pretrained-results.md", "Old task", section))
+    assert set(rows) == set(select("minimization_scores", dataset=dataset)["name"])
+    for label, cells in rows.items():
+        row = one("minimization_scores", name=label, dataset=dataset)
+        columns = ("true_fsd", "old_accuracy", "test_accuracy")
+        assert_shows(" | ".join(cells.values()), *(row[column] for column in columns))
 
 
 def test_influence():
