@@ -23,7 +23,7 @@ class Fidelity(Experiment):
     """How close each estimate is to the true FSD (Figure 3a)."""
 
     order = 1
-    is_main = True
+    runs_first = True
     controls = (NewInputs,)
 
     tasks: list[int]

@@ -35,7 +35,7 @@ class Minimization(Training, Experiment):
     """How low the true FSD stays with each estimate as the penalty (Figure 3b)."""
 
     order = 2
-    is_main = True
+    runs_first = True
     controls = (NewInputs,)
 
     samples: int

@@ -73,7 +73,7 @@ class Experiment(ABC):
     order: ClassVar[int] = 100
     """Its place in lists and runs."""
 
-    is_main: ClassVar[bool] = False
+    runs_first: ClassVar[bool] = False
     """Whether it belongs to the main comparison, which is run and shown before the others."""
 
     listed: ClassVar[bool] = True

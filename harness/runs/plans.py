@@ -37,8 +37,8 @@ class Plan:
         return [entry.job for entry in self.entries.values()]
 
     @property
-    def is_main(self) -> bool:
-        return all(EXPERIMENTS.find(name).is_main for name in self.experiments)
+    def runs_first(self) -> bool:
+        return all(EXPERIMENTS.find(name).runs_first for name in self.experiments)
 
     def columns(self, entry: Entry, seed: int) -> Row:
         """What each of the entry's rows begins with."""

@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
-from operator import itemgetter
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from fsdbench.estimators.basics.files import replacing
+from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.runs.results import Piece, store_of
 from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
 from fsdbench.reports.folder.reading import table_names, table_path
@@ -26,8 +26,7 @@ class _Shown(BaseModel):
 
 def show_report(folder: Path, latest: Sequence[Piece]) -> None:
     """Write the page, and print the part of it that has these pieces."""
-    where = itemgetter("profile", "dataset", "distance")
-    places = sorted({(piece.experiment, *where(piece.columns)) for piece in latest})
+    places = sorted({_place(piece.experiment, piece.columns) for piece in latest})
     kept = store_of(folder).folder / "report.json"
     with suppress(FileNotFoundError, ValidationError):
         shown = _Shown.model_validate_json(kept.read_bytes())
@@ -42,6 +41,10 @@ def show_report(folder: Path, latest: Sequence[Piece]) -> None:
     shown = _Shown(state=_state(folder, places), page=report.page.name, summary=report.summary)
     with replacing(kept) as scratch:
         scratch.write_text(json.dumps(shown.model_dump()))
+
+
+def _place(experiment: str, columns: Row) -> tuple[str, str, str, str]:
+    return experiment, str(columns["profile"]), str(columns["dataset"]), str(columns["distance"])
 
 
 def _state(folder: Path, places: object) -> str:

@@ -77,7 +77,7 @@ def plan_requests(
             names,
         )
         request = request if problem.is_built_in else _checked(request, say)
-        for _, some in groupby(group, lambda part: EXPERIMENTS.find(part.experiment).is_main):
+        for _, some in groupby(group, lambda part: EXPERIMENTS.find(part.experiment).runs_first):
             plan = Plan.of(request, list(some))
             plans.append(plan.without(held) if held else plan)
     for remark in dict.fromkeys(remark for plan in plans for remark in plan.remarks):

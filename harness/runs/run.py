@@ -48,7 +48,7 @@ def run_plans(
 
     jobs = [job for plan in plans for job in plan.jobs]
     plugins = list(dict.fromkeys(path for plan in plans for path in plan.request.plugins))
-    main = plans[0].jobs if plans[0].is_main and slurm is None else []
+    main = plans[0].jobs if plans[0].runs_first and slurm is None else []
     execute(
         jobs,
         store,

@@ -9,6 +9,7 @@ from plugins import write_plugin
 
 from fsdbench.estimators import Estimator, FsdError, create, load_plugin
 from fsdbench.harness import run_experiments
+from fsdbench.harness.planning.experiment import listed_experiments
 from fsdbench.reports import build
 
 
@@ -79,6 +80,11 @@ def test_the_main_comparison_is_shown_before_the_rest_starts(launch, capsys):
     early, last = out.split("Leaderboard")[1:]
     assert "Gradient" not in early
     assert "bytes" in last
+
+
+def test_only_fidelity_and_minimization_run_first():
+    first = [name for name, kind in listed_experiments().items() if kind.runs_first]
+    assert first == ["fidelity", "minimization"]
 
 
 def test_a_run_with_nothing_to_do_keeps_its_report_unless_a_file_is_gone(
