@@ -48,7 +48,7 @@ def test_size_of_a_lora_summary(sized, tmp_path):
     model = get_peft_model(copy.deepcopy(pair()[0]), config)
     summary = fit("coreset", model, tokens(2048), share_frozen=True, **_OPTIONS)
     summary.save(path := tmp_path / "summary")
-    assert summary(model) == pytest.approx(0, abs=1e-6)
+    assert summary(model).item() == pytest.approx(0, abs=1e-6)
     sized("Cached outputs: kB a token", summary.working_nbytes / 2048e3, "≤ 4")
     sized(
         "LoRA summary: MB in memory, with them",
