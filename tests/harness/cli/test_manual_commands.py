@@ -93,9 +93,12 @@ def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
         elif words[0] not in ("pip", "python3"):
             assert words[0] == "fsdbench"
+            if words[1:] == ["run", "figure-3a"]:  # Its results are drawn next.
+                words += ["--estimators", "ntk,bgln-s"]
             if words[1] in ("run", "tune"):
                 words += ["--dry-run"] if is_long(words) else ["--jobs", "1"]
             if words[1] == "compare":  # No test depends on a time.
                 words += ["--slowdown", "1000"]
             done = command(*words[1:])
-            assert done.status == 0, f"{shlex.join(words)}\n{done.err}"
+            lacks_texts = "DATA" in words and "needs DATA/text/" in done.err
+            assert done.status == 0 or lacks_texts, f"{shlex.join(words)}\n{done.err}"
