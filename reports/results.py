@@ -115,7 +115,8 @@ class Results:
         asked = {
             key: value for key, value in (wanted | {"estimators": estimators}).items() if value
         }
-        raise ReportError(f"{self.folder} has no results for {name} with {asked or 'any method'}.")
+        lacking = f"with {asked}" if asked else "with all the methods that it shows by default"
+        raise ReportError(f"{self.folder} has no results for {name} {lacking}.")
 
     def __repr__(self) -> str:
         return f"Results({str(self.folder)!r})"

@@ -94,7 +94,7 @@ def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch
         elif words[0] not in ("pip", "python3"):
             assert words[0] == "fsdbench"
             if words[1:] == ["run", "figure-3a"]:  # Its results are drawn next.
-                words += ["--estimators", "ntk,bgln-s"]
+                words += ["--estimators", "ntk,bgln-s,bgln-d"]
             if words[1] in ("run", "tune"):
                 words += ["--dry-run"] if is_long(words) else ["--jobs", "1"]
             if words[1] == "compare":  # No test depends on a time.
