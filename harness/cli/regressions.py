@@ -66,6 +66,7 @@ def baseline(
         print(f"If that is meant, first raise `version` in the class of {', '.join(unversioned)}.")
     elif accept:
         stored.write(file)
+        print(printable(f"Saved {file}."))
     elif count:
         print("If that is meant, run the same command with --accept.")
     if unversioned or (count and not accept):

@@ -40,6 +40,7 @@ def test_new_numbers_of_a_built_in_method_need_a_new_version(
     done = command(*arguments, "--accept")
     assert (done.status, path.read_text() == before) == (needs_version, needs_version)
     assert ("raise `version`" in done.out) == needs_version
+    assert (f"Saved {path}." in done.out) != needs_version
     monkeypatch.setattr((ESTIMATORS | LEARNERS)[name], "version", 2)
     assert f"{name} was v1, and is v2" in command(*arguments).out
     assert [command(*arguments, *more).status for more in (["--accept"], [])] == [0, 0]
