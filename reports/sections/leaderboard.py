@@ -165,7 +165,8 @@ def _winner(board: pd.DataFrame, column: str, show: Callable[[float], str]) -> s
     if scored.empty:
         return text.BLANK
     best = scored.sort_values(column, kind="stable").iloc[0]
-    return f"{best['name']}\n{show(best[column])}"
+    alone = " (no rival scored)" if len(scored) == 1 else ""
+    return f"{best['name']}\n{show(best[column])}{alone}"
 
 
 def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:

@@ -3,7 +3,12 @@
 import folders
 from folders import CURVE, cost, fidelity, minimization, study_of
 
-from fsdbench.reports.sections.leaderboard import advise, leaderboard, leaderboard_table
+from fsdbench.reports.sections.leaderboard import (
+    advise,
+    leaderboard,
+    leaderboard_table,
+    overview_table,
+)
 
 
 def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
@@ -27,6 +32,15 @@ def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
     assert "1.100" in advice[0].reason
     # The gradient's time is for fewer samples than the factor, so only a penalty has it.
     assert advice[0].price == "250 kB beyond the anchor, 1000 s to fit."
+
+
+def test_the_overview_says_where_a_winner_had_no_rival(tmp_path):
+    rivals = fidelity("stored", 1.1, keeps=True), fidelity("moments", 1.2)
+    folders.write(tmp_path, fidelity("exact", 1, keeps=True), *rivals)
+    study = study_of(tmp_path)
+    study.scores["leaderboard"] = leaderboard(study)
+    (line,) = overview_table([study]).lines
+    assert line.cells[:2] == ["stored\n1.100", "moments\n1.200 (no rival scored)"]
 
 
 def test_a_lead_within_the_intervals_is_called_unclear(tmp_path):
