@@ -1,5 +1,7 @@
 """The manual's tables of results agree with `docs/results`, to the digits that they show."""
 
+import json
+import math
 import re
 from functools import cache
 
@@ -109,7 +111,7 @@ def test_fidelity_on_text_and_photographs(section, dataset):
         assert_shows(" | ".join(cells.values()), scores["factor"], scores["spearman"], *families)
 
 
-@pytest.mark.parametrize(("section", "dataset"), list(SECTIONS.items())[:1])
+@pytest.mark.parametrize(("section", "dataset"), list(SECTIONS.items())[:2])
 def test_penalties_on_text_and_photographs(section, dataset):
     rows = dict(rows_of("docs/pretrained-results.md", "Old task", section))
     assert set(rows) == set(select("minimization_scores", dataset=dataset)["name"])
@@ -117,6 +119,27 @@ def test_penalties_on_text_and_photographs(section, dataset):
         row = one("minimization_scores", name=label, dataset=dataset)
         columns = ("true_fsd", "old_accuracy", "test_accuracy")
         assert_shows(" | ".join(cells.values()), *(row[column] for column in columns))
+
+
+def test_what_self_sample_keeps_of_both_texts():
+    runs = json.loads((ROOT / "docs/results/run.json").read_text("utf-8"))["runs"].values()
+    (run,) = (
+        r for r in runs if r["data"]["name"] == "gpt2-text" and "minimization" in r["settings"]
+    )
+    free, held = (
+        one("minimization_scores", name=name, dataset="gpt2-text")
+        for name in ("none", "self-sample")
+    )
+    old = run["anchors"][0]["score"]
+    # The target lies this share of the way back from the unpenalized score to the anchor's.
+    share = run["settings"]["minimization"]["margin_share"]
+    new = free["accuracy"] - (free["accuracy"] - free["target_accuracy"]) / share
+    rise, fall = (
+        100 * math.log(held[column] / start) / math.log(free[column] / start)
+        for column, start in (("old_accuracy", old), ("accuracy", new))
+    )
+    text = (ROOT / "docs/pretrained-results.md").read_text("utf-8")
+    assert_shows(re.search("Before fine-tuning.*\n.*", text)[0], old, 100 - rise, fall)
 
 
 def test_influence():
