@@ -1,6 +1,5 @@
 """The manual's tables of results agree with `docs/results`, to the digits that they show."""
 
-import json
 import math
 import re
 from functools import cache
@@ -8,6 +7,8 @@ from functools import cache
 import pandas as pd
 import pytest
 from digits import ROOT
+
+from fsdbench.reports.folder.reading import read_manifest
 
 UNITS = {"": 1, "B": 1, "kB": 1e3, "MB": 1e6, "ms": 1e-3}
 CIFAR = "split-cifar-subset-11f4de4b"
@@ -122,7 +123,7 @@ def test_penalties_on_text_and_photographs(section, dataset):
 
 
 def test_what_self_sample_keeps_of_both_texts():
-    runs = json.loads((ROOT / "docs/results/run.json").read_text("utf-8"))["runs"].values()
+    runs = read_manifest(ROOT / "docs/results")["runs"].values()
     (run,) = (
         r for r in runs if r["data"]["name"] == "gpt2-text" and "minimization" in r["settings"]
     )

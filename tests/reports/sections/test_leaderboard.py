@@ -37,9 +37,7 @@ def test_the_advice_follows_the_tables_and_never_names_a_reference(tmp_path):
 def test_the_overview_says_where_a_winner_had_no_rival(tmp_path):
     rivals = fidelity("stored", 1.1, keeps=True), fidelity("moments", 1.2)
     folders.write(tmp_path, fidelity("exact", 1, keeps=True), *rivals)
-    study = study_of(tmp_path)
-    study.scores["leaderboard"] = leaderboard(study)
-    (line,) = overview_table([study]).lines
+    (line,) = overview_table([study_of(tmp_path)]).lines
     assert line.cells[:2] == ["stored\n1.100", "moments\n1.200 (no rival scored)"]
 
 
