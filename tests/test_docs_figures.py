@@ -10,7 +10,7 @@ from digits import ROOT
 
 from fsdbench.reports.folder.reading import read_manifest
 
-UNITS = {"": 1, "B": 1, "kB": 1e3, "MB": 1e6, "ms": 1e-3}
+UNITS = {"": 1, "B": 1, "kB": 1e3, "MB": 1e6, "ms": 1e-3, "s": 1}
 CIFAR = "split-cifar-subset-11f4de4b"
 BENCHMARKS = {"Split MNIST": "split-mnist", "Single head": "split-mnist-single-head"}
 BENCHMARKS |= {"Fashion": "split-fashion", "Permuted": "permuted-mnist"}
@@ -47,14 +47,14 @@ def rows_of(page, heading, section=""):
 
 
 def assert_shows(cell, *values):
-    shown = re.findall(r"(-?\d+(?:\.(\d+))?)(?: (B|kB|MB|ms))?", cell)
+    shown = re.findall(r"(-?\d+(?:\.(\d+))?)(?: (B|kB|MB|ms|s))?", cell)
     for (number, decimals, unit), value in zip(shown, values, strict=True):
         assert float(number) == pytest.approx(value / UNITS[unit], abs=0.501 / 10 ** len(decimals))
 
 
 def test_the_readmes_leaderboard():
     for label, cells in rows_of("README.md", "Penalty FSD"):
-        row = one("frontier_scores", name=label)
+        row = one("frontier_scores", name=label, dataset="permuted-mnist")
         for cell, column in zip(
             cells.values(), ("factor", "penalty_fsd", "state_nbytes"), strict=True
         ):
@@ -74,7 +74,9 @@ def test_the_whole_leaderboard():
 
 def test_accuracy_against_memory():
     mixtures, coresets = (
-        select("frontier_scores", estimator=name).sort_values("state_nbytes").to_dict("records")
+        select("frontier_scores", estimator=name, dataset="permuted-mnist")
+        .sort_values("state_nbytes")
+        .to_dict("records")
         for name in ("mixture", "coreset")
     )
     rows = rows_of("docs/results.md", "Stored images")
@@ -88,7 +90,12 @@ def test_accuracy_against_memory():
 def test_the_ablation():
     for inputs, cells in rows_of("docs/results.md", "Bernoulli gates"):
         for cell, gates in zip(cells.values(), ("real", "anchor", "bernoulli"), strict=True):
-            row = one("ablation_scores", inputs=inputs.split()[0].lower(), gates=gates)
+            row = one(
+                "ablation_scores",
+                inputs=inputs.split()[0].lower(),
+                gates=gates,
+                dataset="permuted-mnist",
+            )
             assert_shows(cell, row["factor"])
 
 
@@ -120,6 +127,25 @@ def test_penalties_on_text_and_photographs(section, dataset):
         row = one("minimization_scores", name=label, dataset=dataset)
         columns = ("true_fsd", "old_accuracy", "test_accuracy")
         assert_shows(" | ".join(cells.values()), *(row[column] for column in columns))
+
+
+def test_text_at_equal_bytes():
+    rows = dict(rows_of("docs/pretrained-results.md", "Penalty FSD"))
+    assert set(rows) == set(select("frontier_scores", dataset="text-small")["name"])
+    for label, cells in rows.items():
+        row = one("frontier_scores", name=label, dataset="text-small")
+        assert_shows(
+            " | ".join(cells.values()), row["state_nbytes"], row["factor"], row["penalty_fsd"]
+        )
+
+
+def test_costs_on_text_and_photographs():
+    for label, cells in rows_of("docs/pretrained-results.md", "Plain pass"):
+        named = cells.pop("Data set").strip("`")
+        (dataset,) = (name for name in SECTIONS.values() if name.startswith(named))
+        row = one("cost_scores", name=label, dataset=dataset)
+        times = (row[f"{work}_seconds"] for work in ("fit", "gradient", "reference"))
+        assert_shows(" | ".join(cells.values()), row["nbytes"] - row["anchor_nbytes"], *times)
 
 
 def test_what_self_sample_keeps_of_both_texts():

@@ -109,7 +109,7 @@ def frontier_figure(study: Study) -> Figure:
             for level in scores[up][scores["label"] == "exact"].dropna():
                 legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
     for axes in panels[:, 0]:
-        axes.set_ylim(_at_least_a_decade(*axes.get_ylim()))
+        axes.yaxis.set_major_locator(_ticks(*axes.set_ylim(_at_least_a_decade(*axes.get_ylim()))))
     for factors, penalties in panels.T[: 2 if current_style().is_narrow else 1]:
         factors.set_ylabel("Calibration factor")
         penalties.set_ylabel("Minimization score (true FSD)")
@@ -133,12 +133,16 @@ def _axes(axes: Axes, across: str, values: pd.Series) -> None:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _short(text.nbytes(x))))
     else:
         axes.set(xscale="log", xlim=_at_least_a_decade(values.min() / 1.3, values.max() * 1.3))
-        narrow = values.max() < 100 * values.min()
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
+        axes.xaxis.set_major_locator(_ticks(values.min(), values.max()))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{1e3 * x:g} ms"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_minor_locator(NullLocator())
     axes.grid()
+
+
+def _ticks(low: float, high: float) -> LogLocator:
+    """A range under two decades may hold only one power of ten."""
+    return LogLocator(subs=(1, 3) if high < 100 * low else (1,))
 
 
 def _at_least_a_decade(low: float, high: float) -> tuple[float, float]:
