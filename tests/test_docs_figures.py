@@ -119,7 +119,7 @@ def test_fidelity_on_text_and_photographs(section, dataset):
         assert_shows(" | ".join(cells.values()), scores["factor"], scores["spearman"], *families)
 
 
-@pytest.mark.parametrize(("section", "dataset"), list(SECTIONS.items())[:2])
+@pytest.mark.parametrize(("section", "dataset"), SECTIONS.items())
 def test_penalties_on_text_and_photographs(section, dataset):
     rows = dict(rows_of("docs/pretrained-results.md", "Old task", section))
     assert set(rows) == set(select("minimization_scores", dataset=dataset)["name"])
