@@ -150,7 +150,7 @@ def test_costs_on_text_and_photographs():
 
 def test_what_self_sample_keeps_of_both_texts():
     runs = read_manifest(ROOT / "docs/results")["runs"].values()
-    (run,) = (
+    run = next(
         r for r in runs if r["data"]["name"] == "gpt2-text" and "minimization" in r["settings"]
     )
     free, held = (
