@@ -195,6 +195,14 @@ def test_the_accuracies_with_the_authors_weight():
         assert_shows(cells["Accuracy"], row["accuracy"])
 
 
+def test_the_authors_protocol_on_the_wide_network():
+    for label, cells in rows_of("docs/continual-results.md", "First task"):
+        run = {"label": label, "dataset": "permuted-mnist-wide"}
+        assert_shows(cells["Accuracy"], one("continual_scores", **run)["accuracy"])
+        first = one("continual_matrix", **run, task=1, learned=10)
+        assert_shows(cells["First task"], first["accuracy"])
+
+
 def test_the_counts_of_verdicts():
     rows = dict(rows_of("docs/papers.md", "Not tested"))
     assert list(rows) == list(published("claims")["claim"].unique())
