@@ -109,7 +109,9 @@ def frontier_figure(study: Study) -> Figure:
             for level in scores[up][scores["label"] == "exact"].dropna():
                 legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
     for axes in panels[:, 0]:
-        axes.yaxis.set_major_locator(_ticks(*axes.set_ylim(_at_least_a_decade(*axes.get_ylim()))))
+        low, high = _at_least_a_decade(*axes.get_ylim())
+        axes.set_ylim(low, high)
+        axes.yaxis.set_major_locator(_ticks(low, high))
     for factors, penalties in panels.T[: 2 if current_style().is_narrow else 1]:
         factors.set_ylabel("Calibration factor")
         penalties.set_ylabel("Minimization score (true FSD)")
