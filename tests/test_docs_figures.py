@@ -149,24 +149,27 @@ def test_costs_on_text_and_photographs():
 
 
 def test_what_self_sample_keeps_of_both_texts():
-    runs = read_manifest(ROOT / "docs/results")["runs"].values()
-    run = next(
-        r for r in runs if r["data"]["name"] == "gpt2-text" and "minimization" in r["settings"]
-    )
+    runs = [
+        run
+        for run in read_manifest(ROOT / "docs/results")["runs"].values()
+        if run["data"]["name"] == "gpt2-text" and "minimization" in run["settings"]
+    ]
+    assert runs
     free, held = (
         one("minimization_scores", name=name, dataset="gpt2-text")
         for name in ("none", "self-sample")
     )
-    old = run["anchors"][0]["score"]
-    # The target lies this share of the way back from the unpenalized score to the anchor's.
-    share = run["settings"]["minimization"]["margin_share"]
-    new = free["accuracy"] - (free["accuracy"] - free["target_accuracy"]) / share
-    rise, fall = (
-        100 * math.log(held[column] / start) / math.log(free[column] / start)
-        for column, start in (("old_accuracy", old), ("accuracy", new))
-    )
     text = (ROOT / "docs/pretrained-results.md").read_text("utf-8")
-    assert_shows(re.search("Before fine-tuning.*\n.*", text)[0], old, 100 - rise, fall)
+    for run in runs:
+        old = run["anchors"][0]["score"]
+        # The target lies this share of the way back from the unpenalized score to the anchor's.
+        share = run["settings"]["minimization"]["margin_share"]
+        new = free["accuracy"] - (free["accuracy"] - free["target_accuracy"]) / share
+        rise, fall = (
+            100 * math.log(held[column] / start) / math.log(free[column] / start)
+            for column, start in (("old_accuracy", old), ("accuracy", new))
+        )
+        assert_shows(re.search("Before fine-tuning.*\n.*", text)[0], old, 100 - rise, fall)
 
 
 def test_influence():
