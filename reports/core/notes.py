@@ -70,8 +70,8 @@ def mixed_origins(
         setup = [study.runs[piece["run"]]["data"], settings_of(study, piece)]
         setups[piece["experiment"]].add(json.dumps(setup, sort_keys=True))
         sources[piece["label"], piece["options"], piece["experiment"]].add(piece["source"])
-    for experiment in (name for name, seen in setups.items() if len(seen) > 1):
-        yield f"The {experiment} rows come from runs with different settings or data."
+    if mixed := ", ".join(name for name, seen in setups.items() if len(seen) > 1):
+        yield f"The rows of {mixed} come from runs with different settings or data."
     for label in sorted({key[0] for key, seen in sources.items() if _is_mixed_code(seen)}):
         yield f"The seeds of {label} were run with different versions of its code."
 
