@@ -100,7 +100,7 @@ class Estimator(ABC):
     """Whether the state's floating-point tensors are float32 when the network has 16 bits."""
 
     blind_to_activations: ClassVar[bool] = False
-    """Whether it takes the anchor's activations for granted. A model with others gets a warning."""
+    """Whether it takes the anchor's activations for granted. A model with others is refused."""
 
     default_examples: ClassVar[float | None] = None
     """For an estimator with a `budget` in bytes: its default, in float32 examples."""

@@ -40,6 +40,7 @@ from fsdbench.estimators.networks.modes import (
     evaluating,
     has_wrapped_forward,
 )
+from fsdbench.estimators.networks.settings import described
 from fsdbench.estimators.networks.sharing import Shared, shareable
 from fsdbench.estimators.networks.survey import Survey
 from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
@@ -62,6 +63,8 @@ class Header(BaseModel):
     input_shape: tuple[int, ...] | None
     signature: list[float] | None
     """In version 1, `first_outputs`."""
+    settings: dict[str, str] = {}
+    """The anchor's, where there is no signature."""
     selection: Selection = Selection()
     spans: Spans | None = None
     scale: PositiveFloat = 1
@@ -196,6 +199,7 @@ class Summary(LeftOutOfAnchors):
             **kwargs: Likewise.
         """
         self._shared.require_unchanged(thorough=True)
+        self._models.require_same_anchor()
         try:
             with torch.inference_mode(False):
                 anchor = frozen_copy(self.anchor, self.shared).to(*args, **kwargs)
@@ -252,6 +256,7 @@ class Summary(LeftOutOfAnchors):
             calls=self.calls,
             input_shape=self.input_shape,
             signature=self._models.signature,
+            settings={} if self._models.signature else described(self.anchor),
             spans=self.spans,
             selection=self.selection,
             scale=self.scale,

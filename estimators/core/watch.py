@@ -1,42 +1,55 @@
 """A summary's checks on its calls. The dear ones run only for a new or a changed model."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import NotFiniteWarning, warn
+from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported, warn
 from fsdbench.estimators.core.catalog import name_of
 from fsdbench.estimators.core.interface import Estimator
 from fsdbench.estimators.core.sampled import shares_passes
-from fsdbench.estimators.core.signature import Spans, disagree, signature
+from fsdbench.estimators.core.signature import Span, Spans, disagree, made_up_inputs, signature
 from fsdbench.estimators.inputs.selection import Selection
+from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.handling import placement, tensors_of
-from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS
-from fsdbench.estimators.networks.settings import Settings, first_difference
+from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS, evaluating
+from fsdbench.estimators.networks.settings import (
+    Settings,
+    described,
+    differences,
+    outside_values,
+    token,
+)
 from fsdbench.estimators.networks.survey import Survey
+from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
 
 ROUNDING = 1e-4
 """The share by which another kernel or processor may change float32 outputs."""
 
-# An attribute that has changed this often is a counter or a kept result, and no longer counts.
-_MAX_CHANGES = 8
+_SMALL_NETWORK, _SCRAMBLES = 2**16, 4
 
 
 @dataclass
-class _Seen:
+class _Accepted:
+    """How things stood when a model last passed the checks."""
+
     settings: Settings
-    changes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    outside: dict[str, object]
+    results: set[tuple[str, str]]
+    """Tensors that each forward pass replaces, such as a pruned weight. They are no settings."""
+    calls: int = 0
 
 
 class ModelWatch:
-    """Warns where equal weights do not give equal outputs.
+    """Refuses a call where equal weights do not give equal outputs.
 
     Args:
         anchor: Its signature is taken now.
@@ -49,16 +62,19 @@ class ModelWatch:
         self, anchor: nn.Module, selection: Selection, spans: Spans | None, estimator: Estimator
     ) -> None:
         self._name, self._blind = name_of(estimator), estimator.blind_to_activations
-        self._knows_estimator = self._blind or shares_passes(estimator)
+        self._runs_model = shares_passes(estimator)
+        self._knows_estimator = self._blind or self._runs_model
         self._anchor, self._selection, self._spans = anchor, selection, spans
-        self._seen: WeakKeyDictionary[nn.Module, _Seen] = WeakKeyDictionary()
+        self._accepted: WeakKeyDictionary[nn.Module, _Accepted] = WeakKeyDictionary()
         self.signature = self._signature(anchor)
+        self.period: float = CALLS_BETWEEN_READS
+        """Calls until the checks run again regardless, for what lies too deep to be read."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_seen": None}
+        return {k: v for k, v in vars(self).items() if k not in ("_accepted", "_outside")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _seen=WeakKeyDictionary())
+        vars(self).update(state, _accepted=WeakKeyDictionary())
 
     def observed(self, estimate: Callable[[], Tensor], model: nn.Module) -> Tensor:
         """The estimate. A plugin that does not run the model is blind, even if it never said."""
@@ -76,54 +92,146 @@ class ModelWatch:
             value = estimate()
         self._knows_estimator, self._blind = True, not runs
         if self._blind:
-            self._seen.clear()
+            self._accepted.clear()
             self.check(Survey(model))
         return value
 
     def check(self, survey: Survey) -> None:
-        model, estimator, blind = survey.model, self._name, self._blind
-        settings, seen = survey.settings if blind else {}, self._seen.get(model)
-        if model is self._anchor or (seen and not _has_news(seen, settings)):
+        """A refusal is not remembered: the next call checks again."""
+        if (model := survey.model) is self._anchor:
             return
-        self._seen[model] = seen or _Seen(settings)
-        if self.signature is not None and self._differs(self._signature(self._anchor)):
-            warn(
-                f"{estimator}: the anchor no longer gives the outputs that it gave. It depends on "
-                "something outside its modules, such as a global variable, which has changed."
-            )
-        elif blind and self._computes_otherwise(model):
-            cause = first_difference(Survey(self._anchor).settings, settings) or (
-                "It differs in a hook, an adapter's switch, packed weights or the like"
-            )
-            warn(
-                f"With the anchor's weights, the model does not give the anchor's outputs. {cause}"
-                f", which {estimator} cannot see. Use coreset or mixture."
+        settings = survey.settings if self._blind else {}
+        if (known := self._accepted.get(model)) and self._still_holds(known, settings):
+            return
+        self._accepted.pop(model, None)
+        before = self._read_outside()
+        self.require_same_anchor()
+        results = self._require_same_function(model) if self._blind else set()
+        if self._runs_model:
+            self._require_no_checkpoints(model)
+        # What the passes themselves have changed is a log or a count.
+        outside = {k: v for k, v in self._read_outside().items() if [v] == [before[k]]}
+        self._accepted[model] = _Accepted(_without(settings, results), outside, results)
+
+    def require_same_anchor(self) -> None:
+        if self.signature and self._differ(self.signature, self._signature(self._anchor)):
+            raise FsdError(
+                f"{self._name}: the anchor no longer gives the outputs that it gave. It was "
+                "edited, or depends on something outside its modules that has changed, such as a "
+                "global variable. Undo that change, or fit again."
             )
 
-    def _computes_otherwise(self, model: nn.Module) -> bool:
-        modules = list(model.modules())
-        if self.signature is None or any(isinstance(m, torch.jit.ScriptModule) for m in modules):
-            return _activations(model) != _activations(self._anchor)
-        with _borrowing(model, self._anchor):
-            return self._differs(self._signature(model))
+    def _still_holds(self, known: _Accepted, settings: Settings) -> bool:
+        known.calls += 1
+        return (
+            known.calls < self.period
+            and _without(settings, known.results) == known.settings
+            and {key: token(self._outside[key]()) for key in known.outside} == known.outside
+        )
+
+    @cached_property
+    def _outside(self) -> dict[str, Callable[[], object]]:
+        return outside_values(self._anchor)
+
+    def _read_outside(self) -> dict[str, object]:
+        return {key: token(read()) for key, read in self._outside.items()}
+
+    def _require_same_function(self, model: nn.Module) -> set[tuple[str, str]]:
+        """Gives the model's `results`."""
+        remedy = f"Undo that, or fit coreset in place of {self._name}: it runs both networks."
+        cause = differences(described(self._anchor), described(model))
+        if self.signature is None:
+            if cause:
+                raise Unsupported(
+                    f"The model's settings are not the anchor's: {cause}, which {self._name} "
+                    "cannot see. The summary has no inputs that would show whether this matters. "
+                    f"{remedy}"
+                )
+            return set()
+        found, results = self._signature_with(model, tensors_of(self._anchor))
+        if self._differ(self.signature, found) or any(
+            self._differ(*(self._signature_with(n, weights)[0] for n in (self._anchor, model)))
+            for weights in _other_weights(self._anchor, suspicious=bool(cause))
+        ):
+            cause = cause or "it differs in its code, a hook, packed weights or the like"
+            raise Unsupported(
+                "With the same weights, the model does not give the anchor's outputs: "
+                f"{cause}, which {self._name} cannot see. {remedy}"
+            )
+        return results
+
+    def _require_no_checkpoints(self, model: nn.Module) -> None:
+        """`fit` has looked at the anchor, but they may have been switched on since."""
+        is_plain = not torch._C._are_functorch_transforms_active() and not _is_scripted(model)
+        if self.signature and self._spans and is_plain and type(model) is type(self._anchor):
+            view = self._selection.view(model)
+            inputs = made_up_inputs(view, self._spans, self._selection.parts, 2)
+            with _borrowing(model, {}), evaluating(view, inputs.device):
+                require_no_checkpoints(view, inputs)
+
+    def _signature_with(
+        self, network: nn.Module, weights: Mapping[str, Tensor]
+    ) -> tuple[list[float] | None, set[tuple[str, str]]]:
+        """Also the tensors among its attributes that the pass has replaced."""
+        if _is_scripted(network):
+            network = frozen_copy(network)  # TorchScript's tensors cannot be swapped.
+            for name, own in tensors_of(network).items():
+                if name in weights and own.shape == weights[name].shape:
+                    own.copy_(weights[name])
+            return self._signature(network), set()
+        with _borrowing(network, weights):
+            before = _tensor_attributes(network)
+            found, after = self._signature(network), _tensor_attributes(network)
+        return found, {key for key, old in before.items() if after.get(key) is not old}
 
     def _signature(self, network: nn.Module) -> list[float] | None:
         return signature(self._selection.view(network), self._spans, self._selection.parts)
 
-    def _differs(self, found: list[float] | None) -> bool:
-        return disagree(self.signature, found, ROUNDING, placement(self._anchor)[0])
+    def _differ(self, first: list[float] | None, second: list[float] | None) -> bool:
+        """On one device and in one dtype, rounding explains little."""
+        rounding = 4 * torch.finfo(placement(self._anchor)[0]).eps
+        return disagree(first, second, max(ROUNDING, rounding), torch.float64)
+
+
+def _other_weights(anchor: nn.Module, suspicious: bool) -> Iterator[dict[str, Tensor]]:
+    """Weights that show what the anchor's own may hide.
+
+    A new adapter's are 0, whatever its switch and its scale. And in a small network, a few inputs
+    may never reach the side of an activation that differs.
+    """
+    weights = tensors_of(anchor) | (filled := in_place_of_zeros(anchor))
+    if filled:
+        yield weights
+    real = {n: weights[n] for n, p in anchor.named_parameters() if p.is_floating_point()}
+    if suspicious and sum(weight.numel() for weight in real.values()) <= _SMALL_NETWORK:
+        generator = np.random.default_rng(0)  # vmap forbids torch's.
+        for _ in range(_SCRAMBLES):
+            for name, weight in real.items():
+                signs = torch.as_tensor(generator.choice([-1, 1], tuple(weight.shape)))
+                weights[name] = nn.Parameter(weight * signs.to(weight), requires_grad=False)
+            yield weights
+
+
+def in_place_of_zeros(network: nn.Module) -> dict[str, Tensor]:
+    """Fixed values of a usual size for each parameter that is all zeros."""
+    found: dict[str, Tensor] = {}
+    for name, zeros in network.named_parameters():
+        if zeros.is_floating_point() and zeros.numel() and not zeros.any():
+            values = Span(tuple(zeros.shape), "float32", (-0.2,), (0.2,)).fill(1)[0]
+            found[name] = nn.Parameter(values.to(zeros), requires_grad=False)
+    return found
 
 
 @contextmanager
-def _borrowing(model: nn.Module, anchor: nn.Module) -> Iterator[None]:
-    """The model has the anchor's parameters and buffers. Afterwards all its attributes are back.
+def _borrowing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """The model has these parameters and buffers. Afterwards all its attributes are back.
 
     `call_with` would leave what a module computed from them, such as a pruned weight.
     """
     own = tensors_of(model)
     borrowed = {
         id(own[name]): tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
-        for name, tensor in tensors_of(anchor).items()
+        for name, tensor in weights.items()
         if name in own and own[name].shape == tensor.shape
     }
     before = [(vars(module), dict(vars(module))) for module in model.modules()]
@@ -139,17 +247,21 @@ def _borrowing(model: nn.Module, anchor: nn.Module) -> Iterator[None]:
                 del attributes[added]
 
 
-def _has_news(seen: _Seen, settings: Settings) -> bool:
-    if settings == seen.settings:
-        return False
-    changed = {key for key, _ in settings.items() ^ seen.settings.items()}
-    seen.settings = settings
-    seen.changes.update(changed)
-    return any(seen.changes[key] <= _MAX_CHANGES for key in changed)
+def _is_scripted(network: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in network.modules())
 
 
-def _activations(network: nn.Module) -> Sequence[type]:
-    return [type(m) for m in network.modules() if type(m).__module__ == nn.ReLU.__module__]
+def _tensor_attributes(network: nn.Module) -> dict[tuple[str, str], Tensor]:
+    return {
+        (layer, name): value
+        for layer, module in network.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
+
+
+def _without(settings: Settings, keys: set[tuple[str, str]]) -> Settings:
+    return {key: value for key, value in settings.items() if key not in keys} if keys else settings
 
 
 class ValueWatch:

@@ -1,6 +1,7 @@
 """Cost: what an estimator stores, what it needs while it works, and how long it takes."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -119,6 +120,7 @@ class Metering(Job):
         with Meter(device) as fitting:
             summary = fit()
         summary.context_for(model, 0)  # The check of a new model is no part of a call.
+        summary._models.period = math.inf
         cached, calls = summary.working_nbytes, settings.calls or _whole_cycles(summary)
         drawing = 0.0 if draw is None else _drawing_seconds(summary, device)
         turns = _turns(summary, calls) if draw is None else 1

@@ -62,7 +62,7 @@ def test_masked_logits_hide_neither_noise_nor_another_activation(mask, inputs, t
 def test_an_estimator_says_that_it_cannot_see_another_activation(name, inputs):
     model = copy.deepcopy(anchor := mlp(4, 6, 3))
     model[1] = nn.Tanh()
-    with pytest.warns(UserWarning, match="'1' is Tanh in the model and ReLU in the anchor"):
+    with pytest.raises(Unsupported, match="'1' is Tanh in the model and ReLU in the anchor"):
         fit(name, anchor, inputs)(model)
     with warnings.catch_warnings(action="error"):
         found = fit("exact", anchor, inputs)(model)

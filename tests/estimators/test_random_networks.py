@@ -13,7 +13,7 @@ from problems import moved
 from torch import nn
 from zoo import WRAPPINGS, Residual, labelled_noise, with_head
 
-from fsdbench.estimators import fit, load, true_fsd
+from fsdbench.estimators import Unsupported, fit, load, true_fsd
 
 SMOOTH = [nn.Tanh, nn.GELU, nn.SiLU, nn.Softplus]
 RELU = [nn.ReLU, lambda: nn.ReLU(inplace=True)]
@@ -106,5 +106,5 @@ def test_a_change_outside_the_weights_is_never_silent(problem, name):
     for module in model.modules():
         module.negative_slope = 0.5
     if true_fsd(summary.anchor, model, data) > 1e-6:
-        with pytest.warns(UserWarning, match="negative_slope"):
+        with pytest.raises(Unsupported, match="negative_slope"):
             summary(model)

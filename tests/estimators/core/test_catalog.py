@@ -5,15 +5,15 @@ from plugins import write_plugin
 from problems import labelled, mlp, moved
 from torch import nn
 
-from fsdbench.estimators import FsdError, available, create, fit, load_plugin, register
+from fsdbench.estimators import FsdError, Unsupported, available, create, fit, load_plugin, register
 from fsdbench.estimators.weights import Weights
 
 
 @pytest.mark.parametrize("name", ["ewc", "kfac", "ntk", "laftr", "weights", "bgln-s", "bgln-d"])
-def test_a_subclass_under_another_name_warns_of_other_activations(name):
+def test_a_subclass_under_another_name_refuses_other_activations(name):
     register("renamed")(type("Renamed", (available()[name],), {}))
     summary = fit("renamed", mlp(4, 5, 3), labelled())
-    with pytest.warns(UserWarning, match="which renamed cannot see"):
+    with pytest.raises(Unsupported, match="which renamed cannot see"):
         summary(mlp(4, 5, 3, activation=nn.Tanh))
 
 

@@ -251,8 +251,8 @@ class TestSeveralTasks:
         model.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
         weights = torch.arange(1.0, 7)
         found = (weights * estimate_together(summaries, model)).sum()
-        # Four estimators check a new model. Then one pass has gates, and one has none.
-        assert passes == [4] * 4 + [128 + 60 + 7, 60 + 60]
+        # A new model is checked on a few rows. Then one pass has gates, and one has none.
+        assert [rows for rows in passes if rows > 4] == [128 + 60 + 7, 60 + 60]
         assert [summary.calls for summary in summaries] == [1] * 6
         alone = torch.stack([summary(model, draw=0) for summary in summaries])
         assert_same(found, (weights * alone).sum(), model)

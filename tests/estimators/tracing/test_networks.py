@@ -183,7 +183,7 @@ def test_a_network_that_works_in_place_corrupts_no_inputs(name):
 def test_a_model_with_other_activations_than_the_anchor_is_refused():
     layers = mlp(4, 5, 5, 3)
     summary = fit("bgln-s", Written(layers, STYLES["method"]), labelled())
-    with pytest.raises(FsdError, match="activations differ"):
+    with pytest.raises(FsdError, match="'steps' is 'called_twice' in the model"):
         summary(Written(layers, called_twice))
 
 
