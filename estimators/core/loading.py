@@ -1,5 +1,6 @@
 """Opening a saved summary, with a model that supplies the code."""
 
+import math
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from fsdbench.estimators.basics.archive import checksum, read_archive
-from fsdbench.estimators.basics.errors import FsdError, warn
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.core.catalog import create
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.core.signature import disagree, first_outputs, signature
@@ -18,10 +19,12 @@ from fsdbench.estimators.core.watch import ROUNDING
 from fsdbench.estimators.networks.checks import require_same_shapes
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.handling import placement, require_module, tensors_of
+from fsdbench.estimators.networks.settings import described, differences
 from fsdbench.estimators.networks.wrappers import unwrapped
 
-# Room for a file from a GPU, whose float32 convolutions may have kept ten bits only.
-_OTHER_FUNCTION = 1e-2
+# Version 1 recorded the outputs as the device gave them, and a GPU's float32 convolutions keep ten
+# bits only. Later versions record them with all bits.
+_TEN_BITS = 1e-2
 
 
 def load(path: str | PathLike[str], model: nn.Module) -> Summary:
@@ -68,7 +71,7 @@ def restore(tensors: State, saved: dict[str, Any], model: nn.Module, path: str) 
         with torch.no_grad():
             for name, tensor in own.items():
                 tensor.copy_(weights[name])
-        _check_signature(header, anchor, path)
+        _require_same_function(header, anchor)
     except FsdError as error:
         raise FsdError(f"Cannot load {path}: {error}") from error
     state = follow(estimator, under("state/", tensors), dtype, anchor)
@@ -79,29 +82,43 @@ def restore(tensors: State, saved: dict[str, Any], model: nn.Module, path: str) 
     return summary
 
 
-def _check_signature(header: Header, anchor: nn.Module, path: str | PathLike[str]) -> None:
-    view, dtypes = (
-        header.selection.view(anchor),
-        (getattr(torch, header.dtype), placement(anchor)[0]),
-    )
-    if header.signature is None:
-        warn(
-            f"{path} records none of the anchor's outputs, so nothing shows whether the model has "
-            "the anchor's code and switches, such as an adapter's."
-        )
-        return
-    first_version = header.format_version == 1
-    if first_version:
-        found = first_outputs(view, header.input_shape or ())
-    else:
-        found = signature(view, header.spans, header.selection.parts)
+def _require_same_function(header: Header, anchor: nn.Module) -> None:
     advice = (
         "Pass a model of the architecture that the summary was fitted on, with its adapters and "
         "other switches as they were then."
     )
-    if disagree(header.signature, found, _OTHER_FUNCTION, *dtypes):
-        raise FsdError(
-            f"With the anchor's weights, the model does not give the anchor's outputs. {advice}"
+    if header.signature is None:
+        if cause := differences(header.settings, described(anchor)):
+            raise FsdError(f"The model's settings are not the anchor's: {cause}. {advice}")
+        return
+    found, dtypes = _outputs(header, anchor), (getattr(torch, header.dtype), placement(anchor)[0])
+    if not disagree(header.signature, found, ROUNDING, *dtypes):
+        return
+    if not disagree(header.signature, found, _TEN_BITS, *dtypes):
+        if header.dtype == "float32" and header.format_version == 1:
+            return
+        if torch.float32 in dtypes and _is_rounding(header, anchor, found):
+            return
+        advice += (
+            " If it is that model, this device rounds differently: load the summary on the kind "
+            "of device that saved it and move it with summary.to(...), or fit again."
         )
-    if not first_version and disagree(header.signature, found, ROUNDING, *dtypes):
-        warn(f"With the weights in {path}, the model's outputs are a little off. {advice}")
+    raise FsdError(
+        f"With the anchor's weights, the model does not give the anchor's outputs. {advice}"
+    )
+
+
+def _outputs(header: Header, anchor: nn.Module) -> list[float] | None:
+    view = header.selection.view(anchor)
+    if header.format_version == 1:
+        return first_outputs(view, header.input_shape or ())
+    return signature(view, header.spans, header.selection.parts)
+
+
+def _is_rounding(header: Header, anchor: nn.Module, found: list[float] | None) -> bool:
+    """Whether this network magnifies float32's rounding to about the size of the disagreement."""
+    twin = frozen_copy(anchor).cpu()
+    exact, rounded = (_outputs(header, twin.to(dtype)) for dtype in (torch.float64, torch.float32))
+    if not (exact and rounded and found and header.signature):
+        return False
+    return math.dist(header.signature, found) <= 8 * math.dist(exact, rounded)

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,17 +14,22 @@ from peft import LoraConfig, get_peft_model
 from problems import labelled, mlp, moved
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 from fsdbench.estimators import (
     Estimator,
     FsdError,
     NotFiniteWarning,
+    Penalty,
+    Unsupported,
     estimate_together,
     fit,
     load,
     register,
     true_fsd,
 )
+from fsdbench.estimators.basics.archive import read_archive, write_archive
+from fsdbench.estimators.core.signature import disagree, first_outputs, signature
 from fsdbench.estimators.networks import buffers
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
@@ -65,9 +71,108 @@ def test_a_switch_is_noticed_whenever_it_is_thrown(switch, calls_before, name):
     for _ in range(calls_before):
         assert summary(model) == 0
     switch(model)
-    with pytest.warns(UserWarning, match=UNSEEN) as caught:
+    for _ in range(2):
+        with pytest.raises(Unsupported, match=UNSEEN):
+            summary(model)
+
+
+CALLS = {
+    "alone": lambda summary, model: summary(model),
+    "together": lambda summary, model: estimate_together([summary], model)[0],
+    "penalty": lambda summary, model: Penalty(summary)(model),
+    "one pool": lambda summary, model: Penalty(summary, samples=30)(model),
+}
+
+
+@pytest.mark.parametrize("name", ["ewc", "laftr"])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_switch_that_is_thrown_often_is_refused_each_time_and_accepted_when_back(call, name):
+    model = moved(anchor := mlp(4, 6, 3, activation=nn.LeakyReLU))
+    expected = (summary := fit(name, anchor, INPUTS))(model).item()
+    for _ in range(12):
+        model[1].negative_slope = 0.9
+        for _ in range(2):
+            with pytest.raises(Unsupported, match="Undo that, or fit coreset"):
+                call(summary, model)
+        model[1].negative_slope = 0.01
+        assert call(summary, model).item() == pytest.approx(expected)
+    model[1].negative_slope = 0.9
+    found = call(fit("coreset", anchor, INPUTS), model)
+    assert found.item() == pytest.approx(true_fsd(anchor, model, INPUTS))
+
+
+@pytest.mark.parametrize("switch", ["off", "scaled"])
+def test_the_switch_of_an_adapter_that_was_zero_in_the_anchor_is_noticed(switch):
+    summary = fit("ntk", model := adapted(0), IDS)
+    model.head.lora_B["default"].weight.data.normal_()
+    assert summary(model).item() == pytest.approx(true_fsd(summary.anchor, model, IDS), rel=1e-4)
+    SWITCHES[switch](model)
+    with pytest.raises(Unsupported, match=UNSEEN):
         summary(model)
-    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_slope_that_the_anchors_weights_hide_is_noticed():
+    anchor = mlp(4, 6, 3, activation=nn.LeakyReLU)
+    anchor[0].bias.data.fill_(10)
+    model = copy.deepcopy(anchor)
+    model[1].negative_slope = 0.9
+    with pytest.raises(Unsupported, match="negative_slope"):
+        fit("ewc", anchor, INPUTS)(model)
+
+
+def test_a_counter_is_accepted_until_it_acts_as_a_switch():
+    class Warming(nn.Linear):
+        step = 0
+
+        def forward(self, x):
+            return super().forward(x) * (2 if self.step > 20 else 1)
+
+    summary = fit("ewc", model := Warming(4, 3), INPUTS)
+    for model.step in range(21):
+        assert summary(model) == 0
+    model.step = 21
+    with pytest.raises(Unsupported, match=UNSEEN):
+        summary(model)
+
+
+def test_a_small_change_is_noticed_in_16_bits():
+    model = mlp(4, 16, 3, activation=nn.LeakyReLU).bfloat16()
+    summary = fit("weights", model, INPUTS)
+    model.register_forward_hook(lambda _, __, z: 1.08 * z)
+    with pytest.raises(Unsupported, match="'hooks' is 1 in the model and 0"):
+        summary(model)
+
+
+def test_what_lies_too_deep_to_be_read_is_found_within_a_hundred_calls():
+    class Deep(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.nested[0][0][0][0][0]
+
+    model = Deep(4, 3)
+    model.nested = [[[[[1.0]]]]]
+    (summary := fit("ewc", model, INPUTS))(model)
+    model.nested[0][0][0][0][0] = 2.0
+    with pytest.raises(Unsupported, match=UNSEEN):
+        [summary(model) for _ in range(100)]
+    with pytest.raises(Unsupported, match=UNSEEN):
+        summary(model)
+
+
+@pytest.mark.parametrize("name", ["coreset", "laftr"])
+def test_checkpointing_that_is_switched_on_after_the_fit_is_refused(name):
+    class Saving(nn.Sequential):
+        saves = False
+
+        def forward(self, x):
+            run = super().forward
+            return checkpoint(run, x, use_reentrant=False) if self.saves else run(x)
+
+    summary = fit(name, model := Saving(*mlp(4, 6, 3)), INPUTS)
+    model.saves = True
+    with pytest.raises(Unsupported, match="Switch that off"):
+        summary(model)
+    model.saves = False
+    assert summary(model) == 0
 
 
 @pytest.mark.parametrize("name", ["ewc", "kfac", "ntk", "laftr"])
@@ -77,7 +182,7 @@ def test_a_changed_slope_is_named_and_a_harmless_attribute_is_not(name):
     summary(model)
     del model.epoch
     model[1].inplace, model[1].negative_slope = False, 0.2
-    with pytest.warns(UserWarning, match=r"'1\.negative_slope' is 0\.2 in the model and 0\.01"):
+    with pytest.raises(Unsupported, match=r"'1\.negative_slope' is 0\.2 in the model and 0\.01"):
         summary(model)
 
 
@@ -90,21 +195,30 @@ def test_packed_weights_are_noticed():
     )
     summary = fit("weights", anchor, INPUTS)
     assert summary(anchor) == 0
-    with pytest.warns(UserWarning, match="packed weights"):
+    with pytest.raises(Unsupported, match="packed weights"):
         summary(model)
 
 
-def test_an_anchor_that_follows_a_global_is_noticed():
+@pytest.mark.parametrize("name", ["coreset", "ewc"])
+@pytest.mark.parametrize("calls_before", [0, 3])
+def test_an_anchor_that_follows_a_global_is_refused(name, calls_before):
     scale = [1.0]
 
     class Scaled(nn.Linear):
         def forward(self, x):
             return scale[0] * super().forward(x)
 
-    summary = fit("mixture", model := Scaled(4, 3), INPUTS)
-    scale[0] = 2
-    with pytest.warns(UserWarning, match="no longer gives the outputs that it gave"):
+    model = moved(anchor := Scaled(4, 3).double(), only=["bias"])
+    summary, expected = fit(name, anchor, INPUTS), true_fsd(anchor, model, INPUTS)
+    for _ in range(calls_before):
         summary(model)
+    scale[0] = 2
+    for use in (summary, summary, lambda _: summary.to(torch.float32)):
+        with pytest.raises(FsdError, match="no longer gives the outputs that it gave"):
+            use(model)
+    assert fit(name, anchor, INPUTS)(model).item() == pytest.approx(4 * expected)
+    scale[0] = 1
+    assert summary(model).item() == pytest.approx(expected)
 
 
 def test_later_calls_do_not_run_the_model_and_the_check_leaves_no_trace():
@@ -117,13 +231,13 @@ def test_later_calls_do_not_run_the_model_and_the_check_leaves_no_trace():
     prune.l1_unstructured(model[0], "weight", 0.5)
     summary = fit("ewc", model, INPUTS)
     model[0].weight_orig.data += 1
+    model.held = [summary]
     for step in range(30):
-        model.step = step
         model(INPUTS)
         weight, runs[:] = model[0].weight, []
         summary(model)
         assert model[0].weight is weight
-        assert step < 12 or not runs
+        assert step == 0 or not runs
 
 
 @pytest.mark.parametrize("data", [IDS, SEVERAL], ids=["ids", "several"])
@@ -137,7 +251,7 @@ def test_a_summary_fitted_with_an_adapter_off_is_not_loaded_with_it_on(data, siz
         summary = load(path, model)
     expected = true_fsd(base, model, data, **keys)
     assert summary(model).item() == pytest.approx(expected, rel=1e-3, abs=0)
-    with pytest.raises(FsdError if size > 0.01 else UserWarning, match="adapters"):
+    with pytest.raises(FsdError, match="adapters"):
         load(path, model)
 
 
@@ -156,16 +270,57 @@ def test_made_up_ids_stay_within_each_columns_own_range(tmp_path):
     assert load(tmp_path / "summary", model)(model) == 0
 
 
-def test_load_says_when_it_can_check_nothing(tmp_path):
-    class OnSimplex(nn.Linear):
-        def forward(self, x):
-            if not torch.allclose(x.sum(1), x.new_ones(())):
-                raise ValueError("Shares must add up to 1.")
-            return super().forward(x)
+def rewritten(path, share=0.0, **fields):
+    tensors, header = read_archive(path)
+    header |= fields
+    if header["signature"]:
+        header["signature"] = [value * (1 + share) for value in header["signature"]]
+    write_archive(path, tensors, header)
+    return path
 
-    fit("coreset", model := OnSimplex(4, 3), INPUTS.softmax(1)).save(tmp_path / "summary")
-    with pytest.warns(UserWarning, match="records none of the anchor's outputs"):
-        load(tmp_path / "summary", model)
+
+def test_only_the_first_format_can_have_outputs_of_ten_bits(tmp_path):
+    model, path = moved(anchor := mlp(4, 5, 3).float()), tmp_path / "summary"
+    (summary := fit("ewc", anchor, INPUTS)).save(path)
+    with pytest.raises(FsdError, match="kind of device that saved it"):
+        load(rewritten(path, 2e-3), model)
+    rewritten(path, 2e-3, format_version=1, signature=first_outputs(anchor, (4,)))
+    assert load(path, model)(model) == summary(model)
+
+
+def test_a_network_that_magnifies_rounding_is_loaded_where_it_rounds_otherwise(tmp_path):
+    class Cancelling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 2e4 - 2e4
+
+    anchor, path = Cancelling(4, 3), tmp_path / "summary"
+    (summary := fit("weights", anchor, INPUTS)).save(path)
+    exact = signature(copy.deepcopy(anchor).double(), summary.spans, None)
+    assert disagree(exact, summary._models.signature, 1e-4, torch.float32)
+    assert load(rewritten(path, signature=exact), anchor)(anchor) == 0
+
+
+class OnSimplex(nn.Sequential):
+    def forward(self, x):
+        if not torch.allclose(x.sum(1), x.new_ones(())):
+            raise ValueError("Shares must add up to 1.")
+        return super().forward(x)
+
+
+def test_without_outputs_to_compare_the_settings_must_be_the_anchors(tmp_path):
+    anchor, path = OnSimplex(*mlp(4, 5, 3, activation=nn.LeakyReLU)), tmp_path / "summary"
+    (summary := fit("weights", anchor, INPUTS.softmax(1))).save(path)
+    expected = summary(model := moved(anchor))
+    model[1].negative_slope = 0.5
+    for use in (summary, lambda model: load(path, model)):
+        with pytest.raises(FsdError, match=r"'1\.negative_slope' is 0\.5 in the model and 0\.01"):
+            use(model)
+    model[1].negative_slope = 0.01
+    assert summary(model) == load(path, model)(model) == expected
+    tensors, header = read_archive(path)
+    del header["settings"]  # As earlier releases wrote it.
+    write_archive(path, tensors, header)
+    assert load(path, model)(model) == expected
 
 
 class Masked(nn.Linear):
@@ -225,7 +380,7 @@ def test_a_changed_configuration_is_noticed():
     model.config = SimpleNamespace(temperature=1.0)
     (summary := fit("ewc", model, INPUTS))(model)
     model.config.temperature = 2.0
-    with pytest.warns(UserWarning, match=UNSEEN):
+    with pytest.raises(Unsupported, match=UNSEEN):
         summary(model)
 
 
@@ -233,7 +388,7 @@ def test_made_up_inputs_have_the_scale_of_wide_data():
     model = nn.Sequential(nn.Linear(100, 8), nn.Hardtanh(-50, 50), nn.Linear(8, 2))
     summary = fit("ntk", model, 100 * torch.randn(300, 100))
     model[1].max_val = 20.0
-    with pytest.warns(UserWarning, match="max_val"):
+    with pytest.raises(Unsupported, match="max_val"):
         summary(model)
 
 
@@ -250,9 +405,9 @@ def test_a_plugin_is_checked_if_it_does_not_run_the_model(runs_the_model):
 
     summary = fit("mine", model := mlp(4, 6, 3), INPUTS)
     model[1] = nn.Tanh()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        summary(model), summary(model)
-    assert len(caught) == (not runs_the_model)
+    for _ in range(2):
+        with nullcontext() if runs_the_model else pytest.raises(Unsupported, match="mine cannot"):
+            summary(model)
 
 
 @pytest.mark.parametrize("name", ["ewc", "bgln-s"])
