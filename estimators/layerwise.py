@@ -5,10 +5,12 @@ over examples of Σ [a, 1][a, 1]ᵀ over the positions. So a term is the Euclide
 taken alone. What later layers make of its error plays no part, and nor does the distance.
 
 A normalization is a layer with a 2 × 2 C for each channel, and an embedding's C is diagonal, with
-the tokens' counts. A tied weight has a term for each use. Any other use has C = I. The state:
+the tokens' counts. A tied weight has a term for each use. Any other use has C = I. That would
+be wrong for a matrix that multiplies the data, so a change in such a one is refused. The state:
 
     C/<weight>|<bias>    (in, in), or (groups or channels, in, in)
     D/<parameter>        (tokens, 1) for an embedding, and () where C = I
+    unseen/<matrix>      empty
 """
 
 from collections import Counter
@@ -17,7 +19,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import warn
+from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.float64 import add_to, double_zeros
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.catalog import register
@@ -30,6 +32,7 @@ from fsdbench.estimators.curvature.positions import Positions
 from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.curvature.taps import Tapped, open_trace
 from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.networks.buffers import unequal
 from fsdbench.estimators.networks.handling import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 from fsdbench.estimators.statistics.moments import require_matrix_fits
@@ -58,12 +61,21 @@ class Layerwise(Estimator):
             sums[key] = total.div_(tapped.count).to(wide(context.dtype))
         for name in tapped.others:
             sums[f"D/{name}"] = sums.get(f"D/{name}", 0) + torch.ones((), dtype=wide(context.dtype))
+            if name in tapped.matrices.products:
+                sums[f"unseen/{name}"] = torch.zeros(0, dtype=torch.uint8)
         return sums
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context
     ) -> Tensor:
         steps = displacement(anchor, model)
+        for name in under("unseen/", state):
+            if unequal(steps[name], torch.zeros_like(steps[name])):
+                raise Unsupported(
+                    f"{name!r} has changed, and layerwise cannot see what it multiplies: it serves "
+                    "no linear layer, convolution or table as it is. Use ewc or coreset, or keep "
+                    "that matrix frozen."
+                )
         moments = sorted(under("C/", state).items())
         terms = [quadratic_form(block_of(steps, key, moment), moment) for key, moment in moments]
         return torch.stack(terms + diagonal_terms(state, steps)).sum() / 2
@@ -75,13 +87,6 @@ def _read(anchor: nn.Module, data: Batches) -> Tapped:
     covered = Counter(name for layer in tapped.layers for name in layer.parameters)
     tapped.layers = [layer for layer in tapped.layers if layer.weight in needed]
     tapped.others = [name for name in needed if covered[name] < tapped.uses[name]]
-    if matrices := [name for name in tapped.others if name in tapped.matrices.products]:
-        warn(
-            f"layerwise cannot see the inputs of {', '.join(map(repr, matrices[:3]))}"
-            f"{' and others' * (len(matrices) > 3)}, as of "
-            f"{tapped.matrices.products[matrices[0]]}. A change there counts as ½‖Δθ‖², whatever "
-            "the data."
-        )
     return tapped
 
 

@@ -7,7 +7,7 @@ from problems import assert_same, labelled, mlp, moved
 from torch import nn
 from zoo import Apply, labelled_noise
 
-from fsdbench.estimators import fit
+from fsdbench.estimators import Unsupported, fit
 
 LONE = {
     "linear": (lambda: nn.Linear(4, 3), lambda: labelled_noise(6, 5, 4)[0]),
@@ -42,12 +42,18 @@ def test_a_layer_behind_zeros_counts_at_the_real_positions():
     assert_same(found, oracles.true_fsd(anchor[0], model[0], x[:, :3]), model)
 
 
-def test_a_matrix_outside_the_layers_counts_as_it_is_with_a_warning():
-    anchor, (inputs, _) = nn.ConvTranspose1d(2, 3, 2).double(), labelled_noise(6, 2, 4)
-    with pytest.warns(UserWarning, match="'weight'.*conv_transpose1d"):
-        summary = fit("layerwise", anchor, inputs)
-    model = moved(anchor)
-    assert_same(summary(model), oracles.step(anchor, model).square().sum() / 2, model)
+def test_a_change_in_a_matrix_outside_the_layers_is_refused():
+    anchor = nn.Sequential(nn.ConvTranspose1d(2, 3, 2), nn.Linear(5, 2)).double()
+    inputs, _ = labelled_noise(6, 2, 4)
+    summary, model = fit("layerwise", anchor, inputs), moved(anchor)
+    with pytest.raises(Unsupported, match=r"'0\.weight' has changed.*ewc or coreset"):
+        summary(model)
+    assert_same(
+        fit("coreset", anchor, inputs)(model), oracles.true_fsd(anchor, model, inputs), model
+    )
+    assert fit("ewc", anchor, inputs)(model) > 0
+    model = moved(anchor, only=["1.weight"])
+    assert summary(model).item() == pytest.approx(oracles.true_fsd(anchor, model, inputs).item())
 
 
 def test_a_use_outside_the_layers_adds_to_the_layers_term():
