@@ -5,9 +5,12 @@ A gradient sums over positions and over a parameter's uses before it is squared.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
@@ -47,6 +50,17 @@ def add_squares(total: Tensor, a: Tensor, g: Tensor) -> Tensor:
     return g.sum(-2).square().sum((0, -2))
 
 
+class _WithPaddingRows(TorchFunctionMode):
+    """Autograd hides an embedding's `padding_idx` row, though the outputs may depend on it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.embedding:  # It hands on all its options by name.
+            kwargs = (kwargs or {}) | {"padding_idx": None}
+        return func(*args, **(kwargs or {}))
+
+
 class Diagonal:
     """Sums over the examples for the named parameters, in float64."""
 
@@ -66,8 +80,7 @@ class Diagonal:
             if layer.weight not in self.sums:
                 continue
             if layer.kind == "embedding":
-                counted = g if layer.padding_row is None else g * (a != layer.padding_row)
-                lookups[layer.weight].append((a, counted))
+                lookups[layer.weight].append((a, g))
             else:
                 self._add_layer(layer, a, g)
                 heads[layer.weight] = a, g
@@ -123,7 +136,8 @@ class Diagonal:
     ) -> dict[str, Tensor]:
         def run(weights: dict[str, Tensor], example: Tensor) -> Tensor:
             network, inputs = self._curvature.anchor, example[None].clone()
-            outputs: Tensor = call_with(network, weights, inputs)
+            with _WithPaddingRows():
+                outputs: Tensor = call_with(network, weights, inputs)
             return outputs.reshape(columns.shape[2:])  # A `squeeze()` may have dropped the batch.
 
         def of_example(example: Tensor, vectors: Tensor) -> dict[str, Tensor]:

@@ -125,15 +125,15 @@ class _Search:
         return start("elementwise", input_at=input_at, width=weight.numel(), order=order)
 
     def _embedding(self, call: Call) -> Layer | None:
-        weight, padding = call.argument(1, "weight"), call.argument(2, "padding_idx")
+        weight = call.argument(1, "weight")
         rescales = call.argument(3, "max_norm") is not None or call.argument(
             5, "scale_grad_by_freq"
         )
         if (start := self._start(weight)) is None or rescales:
             return None
-        width, row = weight.shape[1], None if padding is None else padding % len(weight)
+        width = weight.shape[1]
         order = self._order(call.result, width)
-        layer = start("embedding", input_at=0, width=width, order=order, padding_row=row)
+        layer = start("embedding", input_at=0, width=width, order=order)
         if order is None and (axes := self._broadcast_axes(call.result)):
             return replace(layer, order="example", broadcast=axes)
         return layer if order is not None or call.live else None

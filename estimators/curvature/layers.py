@@ -53,8 +53,6 @@ class Layer:
     """Its weight is stored as (in, out), as in GPT-2."""
     broadcast: int = 0
     """If an embedding's one result is added to every example: the axes of an example there."""
-    padding_row: int | None = None
-    """The row of an embedding that gets no gradient."""
     dense: bool = False
     """A linear layer with one row for each example."""
     last: bool = False

@@ -61,7 +61,6 @@ USES = {
         x * net.embed(ids.flip(1)), net.embed.weight, net.vector
     ),
     "head by a product": lambda net, x, _: x @ net.embed.weight.T,
-    "padding row": lambda net, x, ids: x * functional.embedding(ids, net.matrix, -1),
     "shared bias": lambda net, x, _: functional.linear(x, net.matrix, net.vector) * net.vector,
 }
 
@@ -70,6 +69,14 @@ USES = {
 def test_the_diagonal_is_exact(use):
     model, ids = moved(anchor := Written(USES[use]).double()), torch.randint(3, (3, 3))
     assert_same(fit("ewc", anchor, ids)(model), oracles.ewc(anchor, model, ids), model)
+
+
+def test_the_diagonal_has_the_padding_row_that_autograd_hides():
+    anchor = Written(lambda net, x, ids: x * functional.embedding(ids, net.matrix, net.padding))
+    anchor.padding, ids = -1, torch.arange(9).reshape(3, 3) % 3
+    found = fit("ewc", anchor.double(), ids)(model := moved(anchor))
+    anchor.padding = model.padding = None
+    assert_same(found, oracles.ewc(anchor, model, ids), model)
 
 
 @pytest.mark.parametrize("name", ["kfac", "ekfac", "layerwise"])
