@@ -18,10 +18,17 @@ from fsdbench.estimators.basics.registry import is_built_in
 from fsdbench.estimators.distances import DISTANCES
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.identity.code import Code
+from fsdbench.harness.identity.imports import library_versions
 
 Row: TypeAlias = dict[str, Any]
 
 _code_of = cache(Code.of)
+
+# What fsdbench's own jobs compute with, pretrained models included. `Code` has the user's.
+_LIBRARIES = (
+    *("torch", "numpy", "scipy", "sklearn", "torchvision"),
+    *("transformers", "timm", "peft", "sentence_transformers"),
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,12 @@ class Job(ABC):
             if is_built_in(kind) or json.dumps(name) in settings
         ]
         code = [_code_of(kind).key for kind in (type(self), *distances)]
-        return digest([type(self).__qualname__, code, torch.__version__, np.__version__, settings])
+        return digest([type(self).__qualname__, code, _versions(), settings])
+
+
+@cache
+def _versions() -> list[str]:
+    return [torch.__version__, np.__version__, *library_versions(_LIBRARIES)]
 
 
 def digest(value: object) -> str:

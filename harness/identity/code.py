@@ -9,7 +9,13 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Self
 
-from fsdbench.harness.identity.imports import follow, is_library, parsed, top_level
+from fsdbench.harness.identity.imports import (
+    follow,
+    is_library,
+    library_versions,
+    parsed,
+    top_level,
+)
 from fsdbench.harness.identity.interactive import interactive_meaning, is_interactive
 
 FIRST_VERSION = "v1"
@@ -19,7 +25,7 @@ _OURS = "fsdbench"
 @dataclass(frozen=True)
 class Code:
     key: str = ""
-    """For the cache. It covers all that the code imports, except libraries other than fsdbench."""
+    """For the cache. It covers all that the code imports: other libraries by their versions."""
     identity: str = field(default="", compare=False)
     """For results and tuned values: a built-in class's version, or a hash of the user's files."""
     former: str = field(default="", compare=False)
@@ -57,7 +63,8 @@ class Code:
         contents = [content for content in found.values() if content is not None]
         ours = [name for name in found if top_level(name) == _OURS and name != first]
         identity = _joined([*map(_meaning, contents), *extra])
-        key = _joined([identity, library_key(*sorted(ours))])
+        versions = library_versions(name for name in found if not is_the_users(name))
+        key = _joined([identity, library_key(*sorted(ours)), *versions])
         return cls(key, identity[:12], _former(contents, ours))
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import json
 import re
 import site
 import sys
@@ -39,6 +40,43 @@ def is_library(top: str) -> bool:
     if top in sys.stdlib_module_names or top in _requirements():
         return True
     return all(_is_installed(Path(location).resolve(), top) for location in _locations(top))
+
+
+def library_versions(modules: Iterable[str]) -> list[str]:
+    """Of the installed packages that hold these modules, and of all that those require."""
+    tops = {top_level(module) for module in modules} - sys.stdlib_module_names - {"fsdbench"}
+    waiting = [name for top in tops for name in _distributions(top)]
+    found: dict[str, str] = {}
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found[name], required = _release(name)
+            waiting += required
+    return sorted(set(found.values()) - {""})
+
+
+def _distributions(top: str) -> list[str]:
+    """Most have their module's name. Looking through all the others takes a second."""
+    if _release(top)[0]:
+        return [top]
+    is_installed = bool(_locations(top)) and is_library(top)
+    return list(filter(None, _owners().get(top, ()))) if is_installed else []
+
+
+_owners = cache(metadata.packages_distributions)
+
+
+@cache
+def _release(name: str) -> tuple[str, list[str]]:
+    """What tells it from other releases, and the names that it requires. Empty if it is absent."""
+    try:
+        package = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return "", []
+    commit = json.loads(package.read_text("direct_url.json") or "{}").get("vcs_info", {})
+    lines = [line for line in package.requires or () if not re.search(r"\bextra\s*==", line)]
+    required = [re.split(r"[^\w.-]", line)[0] for line in lines]
+    release = f"{package.name} {package.version} {commit.get('commit_id', '')}"
+    return release, [other for other in required if other != "fsdbench"]
 
 
 @cache
