@@ -20,6 +20,7 @@ from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.networks.wrappers import unwrapped
+from fsdbench.harness.identity.builds import MODEL_MODULE
 from fsdbench.harness.identity.code import Code
 
 
@@ -149,7 +150,7 @@ def _find(module: types.ModuleType, name: str, path: Path) -> Any:
 
 def _import(path: Path, working_folder: Path) -> _Loaded:
     package = path.parent.relative_to(_root(path)).parts
-    module_name = f"fsdbench_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module_name = MODEL_MODULE + hashlib.sha256(bytes(path)).hexdigest()[:12]
     module = types.ModuleType(".".join([*package, module_name]))
     module.__file__, module.__package__ = str(path), ".".join(package)
     sys.modules[module.__name__] = module
