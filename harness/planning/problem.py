@@ -25,6 +25,7 @@ from fsdbench.estimators.basics.registry import is_built_in, module_of
 from fsdbench.estimators.networks.handling import placement, require_finite
 from fsdbench.harness.architectures import NETWORKS, Architecture, first_outputs
 from fsdbench.harness.engine.jobs import digest
+from fsdbench.harness.identity.builds import Contents, lasting_identity
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.identity.names import Names
 from fsdbench.harness.models.checkpoints import load_checkpoint
@@ -105,21 +106,25 @@ class Problem:
 @dataclass(frozen=True)
 class _FromFactory:
     factory: ModelFactory
+    contents: Contents
     dtype: torch.dtype | None = None
     process: int = dataclasses.field(default_factory=os.getpid)
 
     def __call__(self, data: TaskSequence | None = None) -> nn.Module:
         if os.getpid() != self.process:
-            _require_unedited(self.factory)
+            _require_unedited(self.factory, self.contents)
         network = self.factory.build()
+        self.contents.require_same(network, self.factory.name)
         return network if self.dtype is None else network.to(self.dtype)
 
 
 @cache
-def _require_unedited(factory: ModelFactory) -> None:
+def _require_unedited(factory: ModelFactory, contents: Contents) -> None:
     """A worker imports the file for itself, and must find what the job keys stand for."""
     if ModelFactory.parse(f"{factory.path}:{factory.call}") != factory:
         raise FsdError(f"The code of {factory.name} was edited during the run. Run it again.")
+    with private_randomness(0):
+        contents.require_same(factory.build(), factory.name, just_imported=True)
 
 
 def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Problem:
@@ -141,10 +146,11 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
         notes.append(f"The anchor is {choice.model}, in {dtype}, for every seed.")
     elif choice.model is not None:
         build = _from_factory(ModelFactory.parse(choice.model), choice, notes)
-        hashes = (
+        key, *lasting = (
             digest([part, str(build.dtype)]) for part in dataclasses.astuple(build.factory.code)
         )
-        architecture = Architecture(build.factory.name, Code(*hashes), build)
+        code = Code(digest([key, build.contents.key]), *lasting)
+        architecture = Architecture(build.factory.name, code, build)
         with private_randomness(0):
             sample = build()
     elif choice.network is not None:
@@ -187,12 +193,13 @@ def _flag(name: str) -> str:
 def _from_factory(factory: ModelFactory, choice: Choice, notes: list[str]) -> _FromFactory:
     with private_randomness(0):
         dtype, _ = placement(factory.build())
+    contents = Contents.of(factory.build)
     if choice.float64:
-        return _FromFactory(factory, torch.float64)
+        return _FromFactory(factory, contents, torch.float64)
     if dtype.itemsize < 4:
         notes.append(f"The model runs in float32, as {dtype} would round small steps away.")
-        return _FromFactory(factory, torch.float32)
-    return _FromFactory(factory)
+        return _FromFactory(factory, contents, torch.float32)
+    return _FromFactory(factory, contents)
 
 
 def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSequence:
@@ -320,10 +327,15 @@ def _name(
         for text in (architecture.name.replace(".py:", ":"), data.name)
     )
 
-    def name(data_hash: str, network_hash: str) -> str:
+    def name(data_hash: str, *network_hashes: str) -> str:
         tasks = [data.fingerprint, data.loss, data.multi_head]
-        content = [tasks, data_hash, [architecture.name, network_hash], weights]
+        content = [tasks, data_hash, [architecture.name, *network_hashes], weights]
         return f"{network}-on-{dataset}-{digest(content)[:8]}"
 
-    today = name(data_code.identity, network_code.identity)
-    return names.choose(today, name(data_code.former, network_code.former))
+    by_code = name(data_code.identity, network_code.identity)
+    former = name(data_code.former, network_code.former)
+    if network_code == Code() or isinstance(architecture.build, PretrainedFactory):
+        return names.choose(by_code, former)
+    inputs = data.examples(1, "train").inputs
+    built = lasting_identity(lambda seed: architecture.new(data, seed), inputs)
+    return names.choose(name(data_code.identity, network_code.identity, built), by_code, former)
