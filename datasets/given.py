@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsdbench.datasets import derived
 from fsdbench.datasets.readers.reading import Array
-from fsdbench.datasets.tasks import Examples, Loss, Split, TaskSequence, fingerprint
+from fsdbench.datasets.tasks import IGNORED, Examples, Loss, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
 
 MIN_EXAMPLES = 20
@@ -171,7 +171,8 @@ def _labels(labels: Array, loss: Loss, title: str) -> Array:
         return labels.astype(np.float64)
     labels = labels.astype(np.int64) if labels.dtype.kind == "b" else labels
     highest, allowed = (1, "0 or 1") if loss == "binary" else (2**31, "whole numbers from 0 up")
-    if len(wrong := labels[(labels < 0) | (labels > highest) | (labels % 1 != 0)]):
+    given = labels[labels != IGNORED] if loss == "cross-entropy" and labels.ndim > 1 else labels
+    if len(wrong := given[(given < 0) | (given > highest) | (given % 1 != 0)]):
         raise FsdError(
             f"The {loss} loss needs labels that are {allowed}, but {title} has {wrong[0]:g}. "
             "The squared loss takes any numbers."

@@ -15,6 +15,9 @@ from fsdbench.estimators import FsdError
 Split: TypeAlias = Literal["train", "test"]
 Loss: TypeAlias = Literal["cross-entropy", "binary", "squared"]
 
+IGNORED = -100
+"""The label of a position that has none, as in torch's losses."""
+
 
 class Examples(NamedTuple):
     """Inputs and their labels, a row to an example."""

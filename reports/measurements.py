@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -101,21 +101,43 @@ def as_json(result: Measurement) -> str:
     return json.dumps(records, indent=2, allow_nan=False)
 
 
-def print_tables(result: Measurement) -> None:
-    print_all(_summary(result))
+def truth_lines(
+    result: Measurement, truths: Mapping[str, float], labels: Sequence[str]
+) -> list[str]:
+    """What is known before any estimator has run, and the head of their table."""
+    precision = str(result.provenance["dtype"]).removeprefix("torch.")
+    lines = [
+        f"{result.model} from {result.anchor}",
+        f"{result.examples:,} examples of {result.data}, {result.distance_title}, in {precision}",
+        "",
+        *(f"{other}: true FSD {text.significant(truth, 5)}" for other, truth in truths.items()),
+        "",
+    ]
+    checkpoint = "Checkpoint" if len(truths) > 1 else ""
+    head = _table_line(labels, "Estimator", "Estimate", "Estimate ÷ truth", checkpoint)
+    return [*map(_one_line, lines), head]
 
 
-def _summary(result: Measurement) -> Iterator[Printed]:
-    yield Styled(_one_line(f"{result.model} from {result.anchor}"), "bold")
-    yield _one_line(f"{result.examples:,} examples of {result.data}, {result.distance_title}")
-    for other, truth in {row.other: row.true_fsd for row in result.rows}.items():
-        yield Styled(f"\n{_one_line(other)}: true FSD {text.significant(truth, 5)}", "bold")
-        lines = []
-        for row in (row for row in result.rows if row.other == other):
-            estimate = row.status if row.estimate is None else text.significant(row.estimate, 5)
-            ratio = text.BLANK if row.ratio is None else text.factor(row.ratio)
-            lines.append(Line(_one_line(row.label), [estimate, ratio], False))
-        yield TextTable(["Estimate", "Estimate ÷ truth"], lines)
+def estimate_lines(rows: Sequence[Row], labels: Sequence[str]) -> Iterator[str]:
+    """One estimator's lines of that table."""
+    for row in rows:
+        estimate = row.status if row.estimate is None else text.significant(row.estimate, 5)
+        ratio = text.BLANK if row.ratio is None else text.factor(row.ratio)
+        yield _table_line(labels, row.label, estimate, ratio, row.other if len(rows) > 1 else "")
+
+
+def _table_line(labels: Sequence[str], label: str, estimate: str, ratio: str, other: str) -> str:
+    width = max(map(len, [*labels, "Estimator"]))
+    return f"{_one_line(label):<{width}}  {estimate:>12}  {ratio:>16}  {_one_line(other)}".rstrip()
+
+
+def print_closing(result: Measurement) -> None:
+    """The scores over all checkpoints, and why estimators did not run."""
+    print_all(_closing(result))
+
+
+def _closing(result: Measurement) -> Iterator[Printed]:
+    yield ""
     if result.is_scored:
         ranked = sorted(result.scores.values(), key=lambda scores: scores["factor"])
         yield Styled(f"Scores over {ranked[0]['pairs']} checkpoints", "bold")

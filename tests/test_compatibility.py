@@ -31,7 +31,13 @@ def data():
 
 
 def test_every_name_argument_default_option_and_flag_is_still_there():
-    assert set(RELEASED) - set(facts()) == set()
+    """But for the defaults that now follow from the model, or from the kind of data."""
+    assert set(RELEASED) - set(facts()) == {
+        "fit(distance='euclidean')",
+        "true_fsd(distance='euclidean')",
+        "fsdbench measure --distance, by default euclidean",
+        "fsdbench measure --samples, by default 4000",
+    }
 
 
 @pytest.mark.parametrize("name", CLASSES)

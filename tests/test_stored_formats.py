@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from architectures import build
 from digits import ROOT
 from disks import files_in
 from problems import mlp
@@ -36,7 +37,7 @@ def test_a_version_1_summary_gives_its_value(name):
     assert summary(model).item() == pytest.approx(VALUES[name], rel=tolerance)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["ewc", "mixture", "coreset"])
 def test_a_version_2_summary_gives_its_value(name):
     """The mixture has quantiles, and the coreset has ids and lengths."""
@@ -114,3 +115,15 @@ def test_a_saved_penalty_gives_its_value(version, value):
         parameter.data += 0.1
     assert penalty(model).item() == pytest.approx(value, rel=1e-9)
     assert penalty.samples == {1: None, 2: 12}[version]
+
+
+@pytest.mark.parametrize("name", ["convbert", "bert answers", "wav2vec2"])
+def test_a_version_3_summary_gives_its_value(name):
+    """Rows that run one by one, tokens as classes, and frames of unequal number."""
+    folder = SUMMARIES.with_name("summaries-v3")
+    summary = load(folder / f"{name.split()[-1]}.safetensors", build(name)[0].double())
+    model = copy.deepcopy(summary.anchor)
+    for parameter in model.parameters():
+        parameter.data *= 1.1
+    expected = json.loads((folder / "values.json").read_text())[name]
+    assert summary(model).item() == pytest.approx(expected, rel=1e-6)

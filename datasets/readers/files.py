@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fsdbench.datasets.readers.formats import read_raw
+from fsdbench.datasets.readers.image_folders import Prepare
 from fsdbench.datasets.readers.inputs import dims, plan_conversion
 from fsdbench.datasets.readers.labels import convert_labels
 from fsdbench.datasets.readers.reading import Array, ReadOptions
@@ -45,6 +46,7 @@ def read_data(
     float64: bool = False,
     has_embedding: bool = False,
     like: UserData | None = None,
+    prepare: Prepare | None = None,
     **options: Any,
 ) -> UserData:
     """Read arrays, tensors, a table or an image folder. What is ambiguous is an `FsdError`.
@@ -55,12 +57,16 @@ def read_data(
         float64: Whether real numbers get 64 bits instead of 32.
         has_embedding: Whether the network has one. Rows of whole numbers are then token ids.
         like: Data for the same network, whose columns and classes these must agree with.
+        prepare: Turns each image of a folder into the network's input, C×H×W, which is then
+            neither scaled nor normalized. It is ignored for a file.
         **options: The other fields of `ReadOptions`.
     """
     file, dtype = Path(path).expanduser(), np.float64 if float64 else np.float32
     chosen = ReadOptions(target=None if target is None else str(target), **options)
     try:
-        stored = read_raw(file, chosen)
+        stored = read_raw(file, chosen, prepare)
+        if stored.kind == "prepared":
+            chosen = replace(chosen, values="raw", channels="first", mean=(), std=())
         _require_examples(str(file), stored.inputs, stored.labels)
         _require_same_order(file, stored.columns, like.columns if like else ())
         convert = plan_conversion(file, stored, chosen, has_embedding)

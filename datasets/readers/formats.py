@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fsdbench.datasets.readers.arrays import read_named_array, read_npy, read_sparse
 from fsdbench.datasets.readers.detection import array_names, format_of
 from fsdbench.datasets.readers.idx import labels_beside, read_idx
-from fsdbench.datasets.readers.image_folders import read_image_folder
+from fsdbench.datasets.readers.image_folders import Prepare, read_image_folder
 from fsdbench.datasets.readers.named_arrays import pick_arrays
 from fsdbench.datasets.readers.reading import (
     FOR_IMAGES,
@@ -18,18 +19,19 @@ from fsdbench.datasets.readers.reading import (
     Array,
     RawData,
     ReadOptions,
+    listed,
 )
-from fsdbench.datasets.readers.records import is_json, read_json_lines, read_parquet
+from fsdbench.datasets.readers.records import is_json, read_json, read_parquet
 from fsdbench.datasets.readers.spreadsheets import sheet_as_csv
-from fsdbench.datasets.readers.streams import read_text
+from fsdbench.datasets.readers.streams import is_guessed, read_text
 from fsdbench.datasets.readers.table_columns import Columns
 from fsdbench.datasets.readers.tables import read_table
 from fsdbench.datasets.readers.tensors import as_array, read_tensors
 from fsdbench.estimators import FsdError
 
 
-def read_raw(path: Path, options: ReadOptions) -> RawData:
-    stored = _read_folder(path, options) if path.is_dir() else _read_file(path, options)
+def read_raw(path: Path, options: ReadOptions, prepare: Prepare | None = None) -> RawData:
+    stored = _read_folder(path, options, prepare) if path.is_dir() else _read_file(path, options)
     if options.labels is not None:
         if options.target not in (None, NO_TARGET):
             raise FsdError("Give the labels with --target or with --labels, not both.")
@@ -38,13 +40,13 @@ def read_raw(path: Path, options: ReadOptions) -> RawData:
     return stored
 
 
-def _read_folder(path: Path, options: ReadOptions) -> RawData:
+def _read_folder(path: Path, options: ReadOptions, prepare: Prepare | None) -> RawData:
     options.refuse("an image folder", "array", "channels", *FOR_TABLES)
     if options.target not in (None, NO_TARGET):
         raise FsdError(
             "--target does not apply to an image folder: its subfolders are the classes."
         )
-    stored = read_image_folder(path, options)
+    stored = read_image_folder(path, options, prepare)
     if options.target == NO_TARGET:
         stored.labels = stored.test_labels = None
     return stored
@@ -82,14 +84,29 @@ def _read_file(path: Path, options: ReadOptions) -> RawData:
 
 def _read_text(path: Path, options: ReadOptions) -> RawData:
     text, encoding = read_text(path, options.encoding)
-    if is_json(text):
-        stored = read_json_lines(path, text, options)
+    if is_json(path, text):
+        stored = read_json(path, text, options)
     else:
         options.refuse("a table", "array")
         stored = read_table(path, text, options)
+    if options.encoding is None and is_guessed(encoding):
+        _require_known_order(path, stored.labels, encoding)
     if encoding != "utf-8":
         stored.notes.insert(0, f"Read the text as {encoding} (--encoding).")
     return stored
+
+
+def _require_known_order(path: Path, labels: Array | None, encoding: str) -> None:
+    """Classes are numbered in sorted order, on which code pages agree only as far as ASCII goes."""
+    names = [] if labels is None or labels.dtype.kind != "U" else np.unique(labels).tolist()
+    for pair in pairwise(names):
+        differing = next((a + b for a, b in zip(*pair, strict=False) if a != b), "a")
+        if not any(map(str.isascii, differing)):
+            raise FsdError(
+                f"{path} is not in UTF-8, and its code page decides the order of the classes. If "
+                f"two are {listed(pair)}, pass --encoding {encoding}. Else name another, such as "
+                "cp1251."
+            )
 
 
 def _read_tensors(path: Path, options: ReadOptions) -> RawData:

@@ -1,12 +1,13 @@
 """A folder of images, with a subfolder per class if it has labels, read as torchvision would."""
 
-import re
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
@@ -15,7 +16,10 @@ from fsdbench.datasets.readers import limits
 from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions, listed
 from fsdbench.estimators import FsdError
 
+Prepare: TypeAlias = Callable[[Image.Image], Array]
+
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif"}
+_UNREAD = {".avif", ".heic", ".heif", ".jxl", ".jp2", ".jfif", ".jpe", ".pbm", ".pnm", ".dcm"}
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
 _SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 _TEST_SPLITS = ("test", "val", "valid", "validation")
@@ -27,27 +31,42 @@ class _Header(NamedTuple):
     size: tuple[int, int]
     """Height and width, after any rotation."""
     mode: str
-    transparent: bool
     rotated: bool
-    cut: bool
-    """Whether it has 16 bits a value, of which Pillow keeps 8."""
 
 
-def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
+def read_image_folder(folder: Path, options: ReadOptions, prepare: Prepare | None) -> RawData:
     notes: list[str] = []
     others: list[Path] = []
     splits = [_list_split(root, others) for root in _split_folders(folder, notes)]
     classes = [set(() if labels is None else labels.tolist()) for _, labels in splits]
     if classes[0] and (unknown := sorted(classes[-1] - classes[0])):
         raise FsdError(f"{folder} has test images of {listed(unknown)}, but no training images.")
+    if unread := [path for path in others if path.suffix.lower() in _UNREAD]:
+        raise FsdError(f"{unread[0]} is an image of a kind that is not read. Save it as PNG.")
     if others:
         names = listed([path.relative_to(folder) for path in others], 4)
         notes.append(f"Skipped {len(others)} files that are no images: {names}.")
     headers = [[_read_header(path, options) for path in paths] for paths, _ in splits]
     every = [header for split in headers for header in split]
-    mode, size = _common_mode(every, options, notes), _common_size(every, options, notes)
-    shape = (3 if mode == "RGB" else 1, *size)
-    dtype = np.dtype(np.uint16 if mode == "I" else np.uint8)
+    shape: tuple[int, ...]
+    if prepare is None:
+        mode = _common_mode(every, options, notes)
+        shape = (3 if mode == "RGB" else 1, *_common_size(every, options, notes))
+        dtype: np.dtype[Any] = np.dtype(np.uint16 if mode == "I" else np.uint8)
+        read = partial(_read_pixels, mode=mode, options=options)
+    else:
+        options.refuse("images that the model's own settings prepare", "resize", "crop", "values")
+        # Image processors drop transparency too.
+        options = replace(options, color=options.color or "rgb", alpha=options.alpha or "drop")
+        if deep := [header.path for header in every if header.mode == "I"]:
+            raise FsdError(
+                f"{deep[0]} has 16 bits a pixel, and the model's image settings are for 8. Save "
+                "the images with 8 bits, or the network's inputs as .npy."
+            )
+        mode = _common_mode(every, options, notes)
+        read = partial(_read_prepared, mode=mode, options=options, prepare=prepare)
+        first = read(every[0])
+        shape, dtype = first.shape, np.promote_types(first.dtype, np.float32)
     limits.require_room(folder, (len(every), *shape), dtype.itemsize)
     if rotated := sum(header.rotated for header in every):
         verb = "Applied" if options.exif == "apply" else "Ignored"
@@ -56,8 +75,13 @@ def read_image_folder(folder: Path, options: ReadOptions) -> RawData:
     for split in headers:
         arrays.append(np.empty((len(split), *shape), dtype))
         for row, header in enumerate(split):
-            arrays[-1][row] = _read_pixels(header, mode, options)
-    stored = RawData("images", arrays[0], splits[0][1], notes=notes)
+            if (pixels := read(header)).shape != shape:
+                raise FsdError(
+                    f"Once prepared, {header.path} has the shape {pixels.shape}, and "
+                    f"{every[0].path} has {shape}. Give them one size, as with --resize 224,224."
+                )
+            arrays[-1][row] = pixels
+    stored = RawData("prepared" if prepare else "images", arrays[0], splits[0][1], notes=notes)
     if len(splits) > 1:
         stored.test_inputs, stored.test_labels = arrays[1], splits[1][1]
     return stored
@@ -155,12 +179,24 @@ def _read_header(path: Path, options: ReadOptions) -> _Header:
             )
         sideways = rotated and options.exif == "apply" and orientation in range(5, 9)
         size = image.size if sideways else (image.height, image.width)
-        # A decoder's arguments have the stored layout, such as "RGB;16B", or PPM's maximum.
-        cut = not sixteen and bool(
-            re.search(r";16[BLN]|, 65535\)", str([t[3] for t in image.tile]))
+        if not sixteen and _has_deep_channels(image):
+            raise FsdError(
+                f"{path} has several channels of over 8 bits, which Pillow would cut to 8. Save "
+                "the images as one .npy of uint16, or with 8 bits if training read them so."
+            )
+        return _Header(path, size, "I" if sixteen else image.mode, rotated)
+
+
+def _has_deep_channels(image: ImageFile.ImageFile) -> bool:
+    if image.format == "TIFF":
+        return bool(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8)
+    # A decoder's arguments have PNG's stored layout, such as "RGB;16B", or PPM's maximum.
+    arguments = image.tile[0][3] if image.tile else None
+    if image.format == "PPM":
+        return (
+            isinstance(arguments, tuple) and isinstance(arguments[-1], int) and arguments[-1] > 255
         )
-        mode = "I" if sixteen else image.mode
-        return _Header(path, size, mode, image.has_transparency_data, rotated, cut)
+    return image.format == "PNG" and ";16" in str(arguments)
 
 
 def _common_mode(headers: list[_Header], options: ReadOptions, notes: list[str]) -> str:
@@ -177,10 +213,6 @@ def _common_mode(headers: list[_Header], options: ReadOptions, notes: list[str])
         f"Read {len(headers):,} images as {'RGB' if mode == 'RGB' else 'gray'} (--color)"
         + (f", converting those of mode {', '.join(converted)}." if converted else ".")
     )
-    if cut := sum(header.cut for header in headers):
-        notes.append(f"Kept 8 of the 16 bits of {cut} images, as Pillow does. A .npy keeps all.")
-    if transparent := sum(header.transparent for header in headers):
-        notes.append(f"Dropped the transparency of {transparent} images.")
     return mode
 
 
@@ -211,15 +243,33 @@ def _resized(size: tuple[int, int], wanted: Sequence[int]) -> tuple[int, int]:
     return (wanted[0], wanted[1]) if wanted else size
 
 
-def _read_pixels(header: _Header, mode: str, options: ReadOptions) -> Array:
+def _read_image(header: _Header, mode: str, options: ReadOptions) -> Image.Image:
     with _opened(header.path) as stored:
         turns = header.rotated and options.exif == "apply"
         image = ImageOps.exif_transpose(stored) if turns else stored
-        height, width = _resized(header.size, options.resize)
-        image = image.convert(mode)
-        if options.resize:
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
-        pixels = np.asarray(image).reshape(height, width, -1).transpose(2, 0, 1)
+        if mode == "I" or options.alpha == "drop" or not image.has_transparency_data:
+            return image.convert(mode)
+        layer = image.convert("RGBA")
+    if options.alpha is None and np.asarray(layer.getchannel("A")).min() < 255:
+        raise FsdError(
+            f"{header.path} has transparent pixels. Say what training did: --alpha drop keeps the "
+            "colours beneath, as torchvision's ImageFolder does; --alpha white or --alpha black "
+            "puts the image on that background."
+        )
+    background = Image.new("RGBA", layer.size, options.alpha or "black")
+    return Image.alpha_composite(background, layer).convert(mode)
+
+
+def _read_prepared(header: _Header, mode: str, options: ReadOptions, prepare: Prepare) -> Array:
+    return np.asarray(prepare(_read_image(header, mode, options)))
+
+
+def _read_pixels(header: _Header, mode: str, options: ReadOptions) -> Array:
+    image = _read_image(header, mode, options)
+    height, width = _resized(header.size, options.resize)
+    if options.resize:
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    pixels = np.asarray(image).reshape(height, width, -1).transpose(2, 0, 1)
     if not options.crop:
         return pixels
     top, left = round((height - options.crop[0]) / 2), round((width - options.crop[-1]) / 2)

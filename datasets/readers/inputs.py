@@ -80,7 +80,7 @@ def plan_conversion(
     elif len(shape) == 2 and values == "pixels" and options.channels is None and not unfolds:
         stored_shape = shape = (1, *shape)
         notes.append(f"Added a channel axis: {dims(shape)}.")
-    elif len(shape) == 3 and stored.kind != "images":
+    elif len(shape) == 3 and stored.kind not in ("images", "prepared"):
         notes.append(f"Kept the order of the axes: {dims(shape)}.")
 
     mean, std = (_per_channel(name, options, shape) for name in ("mean", "std"))

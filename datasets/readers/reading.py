@@ -16,7 +16,7 @@ NO_TARGET = "none"
 FOR_COLUMNS = ("columns", "drop", "keep")
 FOR_TEXT = ("header", "skip_rows", "delimiter")
 FOR_TABLES = (*FOR_COLUMNS, *FOR_TEXT, "decimal", "encoding")
-FOR_IMAGES = ("resize", "crop", "color", "exif")
+FOR_IMAGES = ("resize", "crop", "color", "exif", "alpha")
 
 _CHOICES = {
     "decimal": (".", ","),
@@ -24,6 +24,7 @@ _CHOICES = {
     "channels": ("first", "last", "none"),
     "color": ("gray", "rgb"),
     "exif": ("apply", "ignore"),
+    "alpha": ("drop", "white", "black"),
 }
 
 
@@ -51,6 +52,7 @@ class ReadOptions:
     crop: Sequence[int] = ()
     color: str | None = None
     exif: str | None = None
+    alpha: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -75,7 +77,8 @@ class ReadOptions:
 class RawData:
     """Arrays as the file has them. Labels may be text."""
 
-    kind: Literal["array", "table", "images"]
+    kind: Literal["array", "table", "images", "prepared"]
+    """`prepared` images are the network's inputs already."""
     inputs: Array
     labels: Array | None = None
     test_inputs: Array | None = None

@@ -60,6 +60,11 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
     return text, encoding
 
 
+def is_guessed(encoding: str) -> bool:
+    """Whether `read_text` fell back on a code page. Nothing in a file says which it is in."""
+    return not encoding.startswith("utf")
+
+
 def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
     with opened(path) as stream:
         stream.seek(limits.MAX_TABLE_BYTES)  # Keeps nothing: a small gzip file can hold any amount.

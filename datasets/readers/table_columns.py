@@ -14,7 +14,7 @@ from fsdbench.estimators import FsdError
 class Columns:
     """Users name a column, or give its number from 1, or from -1 at the end."""
 
-    path: Path
+    path: Path | str
     names: list[str] | None
     width: int
 
@@ -38,15 +38,15 @@ class Columns:
                 f"{self.path} has {self.width} columns, so --target {wanted} is the last if you "
                 "count from 0. Write --target last, or --target -2 for the one before it."
             )
-        return self._find("--target", wanted)
+        return self.find("--target", wanted)
 
     def find_all(self, flag: str, lists: Sequence[str]) -> list[int]:
         """Each item is a column, or several with commas between."""
         known = {self.plain_name(column) for column in range(self.width)}
         items = (part for i in lists for part in ([i] if plain(i) in known else i.split(",")))
-        return [self._find(flag, item) for item in items]
+        return [self.find(flag, item) for item in items]
 
-    def _find(self, flag: str, wanted: str) -> int:
+    def find(self, flag: str, wanted: str) -> int:
         names = self.names or []
         found = [i for i, name in enumerate(names) if name == wanted.strip()] or [
             i for i, name in enumerate(names) if plain(name) == plain(wanted) != ""

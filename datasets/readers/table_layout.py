@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsdbench.datasets.readers.reading import Array, ReadOptions, listed
+from fsdbench.datasets.readers.reading import ReadOptions, listed
 from fsdbench.datasets.readers.table_numbers import is_number, is_text, parse
 from fsdbench.datasets.readers.table_text import SPACE, Row, TableText, first_rows
 from fsdbench.estimators import FsdError
@@ -54,7 +54,7 @@ def find_layout(text: TableText, options: ReadOptions) -> Layout:
             raise _too_short(text, header, width)
     else:
         above = rows[:start] if options.header is None else []
-        titles = list(takewhile(lambda row: _is_title(row, numeric, width), above))
+        titles = list(takewhile(lambda row: _is_title(text, row, numeric, width), above))
         body = rows[len(titles) :]
         # A header looks short where decimal commas split each number in two.
         split = text.delimiter == "," and not any("." in c for r in body for c in r.at(numeric))
@@ -99,11 +99,11 @@ def _holds_units(row: Row, numeric: list[int]) -> bool:
     return 2 * sum(map(is_text, cells)) > len(numeric) and not any(map(is_number, cells))
 
 
-def _is_title(row: Row, numeric: list[int], width: int) -> bool:
-    """A row of data with many cells missing must not pass for one."""
+def _is_title(text: TableText, row: Row, numeric: list[int], width: int) -> bool:
+    """A short row of data must not pass for one. Spaces split a title's own numbers off."""
     words = any(map(str.isalpha, "".join(filter(is_text, row.cells))))
     values = any(cell and not is_text(cell) for cell in row.at(numeric))
-    return words and (len(row.cells) < width or not values)
+    return words and (not values or (text.delimiter == SPACE and len(row.cells) < width))
 
 
 def _is_numbered_header(text: TableText, body: list[Row], numeric: list[int]) -> bool:
@@ -128,29 +128,33 @@ def _is_numbered_header(text: TableText, body: list[Row], numeric: list[int]) ->
 
 
 def _is_unlike(first: Row, others: list[Row], numeric: list[int]) -> bool:
-    """Whether a row of numbers stands out as years or wavelengths would, and hardly by chance."""
+    """Whether a row of numbers has a trait of years, sizes or wavelengths that other rows lack."""
     columns = [column for column in numeric if any(map(is_number, first.at([column])))]
     parsed = (
         parse(row.at(columns), ".") or parse(row.at(columns), ",") for row in (first, *others)
     )
     top, *rows = parsed
     rest = np.array([row for row in rows if row and len(row) == len(columns)])
-    if not top or len(rest) < 3 or not np.isfinite([top, *rest]).all():
+    if not top or not len(rest) or not np.isfinite(table := np.array([top, *rest])).all():
         return False
-    steps = np.diff([top, *rest])
-    ordered: Array = np.asarray((steps > 0).all(1) | (steps < 0).all(1))
+    with np.errstate(all="ignore"):
+        steps = np.diff(table)
+        ordered = np.asarray((steps > 0).all(1) | (steps < 0).all(1))
+        even = np.isclose(steps, steps[:, :1], rtol=0.01, atol=0).all(1)
+        is_round = [(table.round(places) == table).all(1) for places in range(-1, 5)]
+    # A row of zeros is round too, but names mostly differ from each other.
+    traits = is_round[:2] if any(top) and 2 * len(set(top)) >= len(top) else []
     if len(top) > 2 and ordered[0]:
-        even = np.isclose(steps, steps[:, :1], rtol=0.01, atol=0).all(1) & ordered
-        unlikely = min(len(np.unique(rest)), 1000) ** min(len(top) - 2, 10) >= 1000
-        if (even[0] and unlikely and even[1:].mean() < 0.1) or (
-            len(top) > 8 and not ordered[1:].any()
-        ):
-            return True
+        traits += is_round[2:]
+        if len(rest) > 2:
+            traits += [ordered if len(top) > 5 else ordered & even]
+    if any(trait[0] and trait[1:].mean() <= 0.25 for trait in traits):
+        return True
     # Few rows say little about a column's range, and a constant column says nothing.
     low, high = rest.min(0), rest.max(0)
     margin = (high - low) * (2 if len(rest) >= 10 else 10)
     far = ((top < low - margin) | (top > high + margin)) & (high > low)
-    return bool(2 * far.sum() > len(top) and far.sum() * len(rest) >= 6)
+    return bool(len(rest) > 2 and 2 * far.sum() > len(top) and far.sum() * len(rest) >= 6)
 
 
 def _is_fraction(cell: str) -> bool:

@@ -57,7 +57,7 @@ def read_rows(
         lambda: ((row.line, row.at(used)) for row in _body(path, rows, layout, empty, [])),
         usually_points,
     )
-    values, targets, comments = array("d"), {}, list[int]()
+    values, targets, comments = array("d"), {}, list[Row]()
     for row in _body(path, rows, layout, empty, comments):
         if (numbers := parse(row.at(inputs), mark)) is None:
             column = next(c for c in inputs if not is_number(row.cells[c], mark))
@@ -71,9 +71,14 @@ def read_rows(
         if column not in kept and len(inputs) > 1 and _is_id(columns, column, table[:, position]):
             raise _drop_or_keep(columns, column, "looks like row numbers or IDs")
 
+    for comment in comments:
+        if len(comment.cells) == layout.width and parse(comment.at(inputs), mark) is not None:
+            raise FsdError(
+                f"{path}, line {comment.line} could be a comment or an example. Delete the line, "
+                "or the '# ' at its start."
+            )
     if comments:
-        count = f"{len(comments):,} line{'s' * (len(comments) > 1)}"
-        notes.append(f"Skipped {count} as comments ('# '), the first at line {comments[0]}.")
+        notes.append(f"Skipped comments ('# '): {len(comments):,}, from line {comments[0].line}.")
     if mark == ",":
         notes.append("Read commas as decimal marks.")
     notes += [f"Dropped {columns.title(column)}, an unnamed index." for column in index]
@@ -92,14 +97,14 @@ def read_rows(
 
 
 def _body(
-    path: Path, rows: Iterable[Row], layout: Layout, empty: list[int], comments: list[int]
+    path: Path, rows: Iterable[Row], layout: Layout, empty: list[int], comments: list[Row]
 ) -> Iterator[Row]:
-    """The rows of data. The line numbers of the comments among them are added to `comments`."""
+    """The rows of data. The comments among them are added to `comments`."""
     for row in rows:
-        if row.line < layout.sample[0].line:
-            continue
         if row.is_comment:
-            comments.append(row.line)
+            comments.append(row)
+        elif row.line < layout.sample[0].line:
+            continue
         elif len(row.cells) < layout.width or row.filled > layout.width or any(row.at(empty)):
             raise FsdError(
                 f"{path}, line {row.line} has {len(row.cells)} cells, which do not fit the "

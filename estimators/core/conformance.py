@@ -22,8 +22,9 @@ from fsdbench.estimators.core.interface import Estimator
 from fsdbench.estimators.core.loading import load
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.core.toys import TOYS, Toy
-from fsdbench.estimators.distances import DISTANCES, Distance
+from fsdbench.estimators.distances import DISTANCES
 from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.inspection import InputOptions
 from fsdbench.estimators.networks.handling import placement, tensors_of
 
 # More rows than one batch holds, so that the last batch is short.
@@ -153,9 +154,8 @@ def _batch_size(problem: _Problem) -> None:
     if checksum(summary.state) == checksum(problem.fit(seed=2).state):
         data = (problem.inputs, problem.labels)
         batches = Batches(data, *placement(problem.anchor), rows=_OTHER_BATCH_ROWS)
-        other = fit_batches(
-            problem.estimator, problem.anchor, batches, Distance(problem.distance), summary.seed
-        )
+        options = InputOptions(problem.distance)
+        other = fit_batches(problem.estimator, problem.anchor, batches, summary.seed, options)
         fault = f"With summarize given batches of {_OTHER_BATCH_ROWS}"
         _require_close(problem.value(other), expected, fault, tolerance=1e-6)
 

@@ -18,8 +18,11 @@ class Drift:
         counts: What each sum is divided by: its positions under `per="position"`, and else 1.
         values: What quantiles are taken of: one for each position, or for each example.
         positions: The counted positions in all.
-        agreement: The share of those at which both networks have the same top class.
+        agreement: The share of those at which both networks have the same top class. For a
+            sentence encoder, the share of texts that keep their nearest neighbour, or NaN.
         perplexity_ratio: The model's perplexity over the anchor's. None without class labels.
+        distance: The name of the distance, as it was given or worked out.
+        per: "example" or "position", as it was given or worked out.
     """
 
     sums: Tensor
@@ -28,6 +31,8 @@ class Drift:
     positions: int
     agreement: float
     perplexity_ratio: float | None
+    distance: str
+    per: str
 
     @property
     def mean(self) -> float:

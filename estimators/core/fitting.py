@@ -1,7 +1,7 @@
 """From an anchor and its data to a summary."""
 
-import math
 import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
@@ -15,13 +15,19 @@ from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.catalog import create, name_of
 from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import choose_spans
 from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import BATCH_ROWS, Batches, Data
-from fsdbench.estimators.inputs.picking import ATTENTION_MASK
-from fsdbench.estimators.inputs.reading import Choices, Reading, padded
-from fsdbench.estimators.inputs.selection import Key, Keys
+from fsdbench.estimators.inputs.inspection import (
+    InputOptions,
+    Layout,
+    count_positions,
+    inspect,
+    padded,
+)
+from fsdbench.estimators.inputs.selection import ATTENTION_MASK, Key, Keys
+from fsdbench.estimators.inputs.trials import Trial, rounds_by_gradient
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent
 from fsdbench.estimators.networks.handling import (
@@ -41,14 +47,14 @@ def fit(
     anchor: nn.Module,
     data: Data | None,
     *,
-    distance: str = "euclidean",
+    distance: str | None = None,
     temperature: float = 1.0,
     seed: int = 0,
     input_key: Keys | None = None,
     label_key: Key | None = None,
-    output_key: Key | None = None,
+    output_key: Keys | None = None,
     mask_key: Key | Literal[False] | None = None,
-    per: Literal["example", "position"] = "example",
+    per: Literal["example", "position"] | None = None,
     class_axis: int | None = None,
     layer: str | None = None,
     batch_size: int | None = None,
@@ -63,16 +69,21 @@ def fit(
         anchor: The network to measure from. It is copied, and nothing of the caller's changes.
         data: A tensor, an `(inputs, labels)` pair, a dict, a `Dataset` or a `DataLoader`. It is
             streamed and not kept. `self-sample` needs none.
-        distance: The name of the distance between outputs.
+        distance: The name of the distance between outputs. None: what suits a Hugging Face
+            model's outputs, such as "kl" for logits, and "euclidean" for a plain module.
         temperature: Divides both networks' outputs, for a distance that expects logits.
         seed: For all the random numbers of fitting and of later calls.
         input_key: The name or position of the inputs in a batch; a list, for several inputs.
         label_key: The name or position of the labels in a batch.
-        output_key: The name or position of the tensor to compare, in what the network returns.
-        mask_key: The entry of a batch that marks the positions that count. None: `attention_mask`,
-            where it fits the outputs. "labels": those that predict a label. False: all.
+        output_key: The name or position of the tensor to compare, in what the network returns;
+            a list, for several of one shape.
+        mask_key: The entry of a batch that marks the positions that count. None: those that
+            predict a label, if the data has labels for positions, and else `attention_mask`.
+            False: all, even padding.
         per: "example" sums over an example's positions. "position" averages over all that count.
-        class_axis: The outputs' axis of classes. None: the last.
+            None: "position" for a Hugging Face model with outputs for each token, else "example".
+        class_axis: The outputs' axis of classes. None: the one that the labels or the last layer
+            show.
         layer: The name of a submodule, whose output is compared in place of the network's.
         batch_size: The most rows that the fit reads at once.
         share_frozen: Whether the anchor shares the tensors that need no gradient with `anchor`.
@@ -81,6 +92,7 @@ def fit(
     """
     if isinstance(estimator, str):
         chosen = create(estimator, **options)
+        _require_no_clash(estimator, chosen, locals())
     elif isinstance(estimator, Estimator):
         chosen = build(name_of(estimator), type(estimator), {**options_of(estimator), **options})
     else:
@@ -90,17 +102,16 @@ def fit(
     require_module(anchor, "anchor")
     anchor = unwrapped(anchor)
     require_whole(anchor, "an anchor")
-    choices = Choices(
-        input_key, label_key, output_key, mask_key, class_axis, layer, per, batch_size
-    )
+    keys = input_key, label_key, output_key, mask_key
+    choices = InputOptions(distance, temperature, *keys, per, class_axis, layer, batch_size)
     if data is None and chosen.needs_data:
         raise FsdError(f"{name_of(chosen)} needs data. Only self-sample does without.")
     rows = batch_size or BATCH_ROWS
     inputs = chosen.stand_in(anchor, None) if data is None else data
     batches = Batches(inputs, *placement(anchor), rows, input_key=input_key, label_key=label_key)
-    rho, shared = Distance(distance, temperature), shareable(anchor) if share_frozen else []
+    shared = shareable(anchor) if share_frozen else []
     with showing(f"Fitting {name_of(chosen)}" if progress else None):
-        summary = fit_batches(chosen, anchor, batches, rho, int(seed), choices, tuple(shared))
+        summary = fit_batches(chosen, anchor, batches, int(seed), choices, tuple(shared))
     if data is None:
         summary.count = 0
     return summary
@@ -110,13 +121,12 @@ def fit_batches(
     estimator: Estimator,
     anchor: nn.Module,
     batches: Batches,
-    distance: Distance,
     seed: int,
-    choices: Choices | None = None,
+    choices: InputOptions,
     shared: tuple[str, ...] = (),
 ) -> Summary:
     """`fit`, once its arguments are checked."""
-    original, anchor, choices = anchor, frozen_copy(anchor, shared), choices or Choices()
+    original, anchor = anchor, frozen_copy(anchor, shared)
     require_finite(anchor, "anchor")
     dtype, device = placement(anchor)
     with (
@@ -125,11 +135,18 @@ def fit_batches(
         evaluating(anchor, device),
         private_randomness(derive_seed(seed, "data"), device),
     ):
-        reading = padded(anchor, choices.read(anchor, batches, distance))
+        layout = padded(anchor, inspect(anchor, batches, choices))
         if not estimator.needs_data:
-            count, reading = _standing_in(estimator, anchor, reading, distance, choices)
-        batches, selection, sample = reading[:3]
-        view = selection.view(anchor)
+            count, layout = _standing_in(estimator, anchor, layout, choices)
+        batches, selection, distance = layout.batches, layout.selection, layout.distance
+        if selection.unpadded and (estimator.blind_to_activations or not shares_passes(estimator)):
+            raise Unsupported(
+                f"Padding changes the anchor's outputs, and {name_of(estimator)} cannot run the "
+                "sequences one by one. Use coreset, or give all sequences one length."
+            )
+        if rounds_by_gradient(Trial(anchor, selection), layout.first):
+            selection = replace(selection, plain_attention=True)
+        view, sample = selection.view(anchor), layout.first.rows
         require_independent(view, original, sample)
         require_deterministic(view, sample, "anchor")
         require_no_checkpoints(view, sample)
@@ -138,7 +155,7 @@ def fit_batches(
             estimator.summarize(view, batches, context), name_of(estimator), device
         )
         count = batches.count() if estimator.needs_data else count
-        scale = batches.count() / _positions(reading) if choices.per == "position" else 1
+        scale = batches.count() / count_positions(anchor, layout) if layout.per == "position" else 1
         # This fails for a loader around a one-shot stream, which has lost rows by now.
         spans = choose_spans(view, next(iter(batches))[0], selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
@@ -146,31 +163,31 @@ def fit_batches(
     return Summary(estimator, state, freeze(anchor), *known)
 
 
+def _require_no_clash(text: str, estimator: Estimator, arguments: Mapping[str, object]) -> None:
+    """A keyword that is both `fit`'s and the estimator's could be meant for either."""
+    defaults, name = fit.__kwdefaults__ or {}, name_of(estimator)
+    for key in sorted(options_of(estimator).keys() & defaults.keys()):
+        if arguments[key] != defaults[key] and not re.search(rf"\b{key} *=", text):
+            raise FsdError(
+                f"{key} is an argument of fit, and also an option of {name}. Give the option in "
+                f"brackets, as in '{name}[{key}={arguments[key]}]'; a keyword is then fit's."
+            )
+
+
 def _standing_in(
-    estimator: Estimator, anchor: nn.Module, given: Reading, distance: Distance, choices: Choices
-) -> tuple[int, Reading]:
+    estimator: Estimator, anchor: nn.Module, given: Layout, choices: InputOptions
+) -> tuple[int, Layout]:
     """The examples that were given, and the estimator's own inputs in their place."""
-    if choices.mask_key not in (None, False, ATTENTION_MASK) or given.sample.is_floating_point():
+    are_real = any(one.is_floating_point() for one in given.first.inputs.values())
+    if choices.mask_key not in (None, False, ATTENTION_MASK) or are_real:
         raise Unsupported(
             f"{name_of(estimator)} makes up token ids, and counts all their positions. It cannot "
             "stand for real-valued inputs, or follow a mask_key."
         )
     count = given.batches.count()
-    inputs = estimator.stand_in(anchor, _positions(given) / count)
+    inputs = estimator.stand_in(anchor, count_positions(anchor, given) / count)
     plain = replace(choices, input_key=None, label_key=None, mask_key=None)
-    return count, plain.read(anchor, Batches(inputs, *placement(anchor)), distance)
-
-
-def _positions(reading: Reading) -> int:
-    """Those that count, in all the data."""
-    total = 0
-    for inputs, _ in reading.batches:
-        counted = reading.selection.counted(inputs)
-        marked, axes = (len(inputs), 1) if counted is None else (int(counted.sum()), counted.ndim)
-        total += marked * math.prod(reading.outputs.shape[axes:-1])
-    if not total:
-        raise FsdError("The mask leaves no position to count.")
-    return total
+    return count, padded(anchor, inspect(anchor, Batches(inputs, *placement(anchor)), plain))
 
 
 def _checked_copy(state: object, name: str, device: torch.device) -> State:

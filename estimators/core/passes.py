@@ -49,7 +49,7 @@ def in_passes(run: Callable[[slice], Tensor], rows: int, size: int) -> Tensor:
     later, whatever the caller does to the model meanwhile. `torch.func` allows no such
     recomputation, so under its transforms the activations are kept.
     """
-    step = max(1, PASS_LIMIT // size)
+    step = max(2, PASS_LIMIT // size)  # `forward` would run a lone row twice.
     slices = [slice(start, start + step) for start in range(0, rows, step)]
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return torch.cat([run(part) for part in slices])

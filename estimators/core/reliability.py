@@ -11,7 +11,7 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.reference import Reference, Reliability
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import Batches, Data
-from fsdbench.estimators.inputs.reading import read_like
+from fsdbench.estimators.inputs.inspection import inspect_like
 from fsdbench.estimators.inputs.selection import Key, Keys
 from fsdbench.estimators.networks.modes import evaluating
 
@@ -50,8 +50,10 @@ def reliability(
         evaluating(anchor, context.device),
         private_randomness(0, context.device),
     ):
-        batches, selection = read_like(summary.selection, anchor, batches, summary.distance)[:2]
-        found = Reference.of(anchor, batches, context, models, rows, selection).compare(
+        layout = inspect_like(summary.selection, anchor, batches, summary.distance)
+        found = Reference.of(
+            anchor, layout.batches, context, models, rows, layout.selection
+        ).compare(
             lambda model: [float(summary(model, draw=k)) / summary.scale for k in range(_CALLS)]
         )
     if found is None:

@@ -45,7 +45,7 @@ from fsdbench.estimators.networks.sharing import Shared, shareable
 from fsdbench.estimators.networks.survey import Survey
 from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Header(BaseModel):

@@ -239,6 +239,9 @@ def _borrowing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None
         for attributes, _ in before:
             for kind in ("_parameters", "_buffers"):
                 attributes[kind] = {k: borrowed.get(id(t), t) for k, t in attributes[kind].items()}
+            # transformers adds hooks in a first pass, and notes that in an attribute.
+            for kind in ("_forward_hooks", "_forward_pre_hooks"):
+                attributes[kind] = attributes[kind].copy()
         yield
     finally:
         for attributes, saved in before:

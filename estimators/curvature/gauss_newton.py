@@ -148,6 +148,11 @@ class Curvature(Tapped):
             yield joined
 
 
+def backward_passes(probes: int | None, outputs: int) -> int:
+    """What the curvature takes for each example."""
+    return min(outputs, probes or (outputs if outputs <= MAX_EXACT_OUTPUTS else DEFAULT_PROBES))
+
+
 def _choose_probes(asked: int | None, outputs: int) -> int | None:
     if asked is not None:
         return asked if asked < outputs else None

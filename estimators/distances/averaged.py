@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.errors import FsdError, Unsupported, warn
+from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.precision import wide, widened
 from fsdbench.estimators.distances.interface import DISTANCES, OutputDistance
 
 # The training losses whose outputs are logits that this activation can take.
 _LOSSES = {"softmax": ["cross-entropy"], "sigmoid": ["cross-entropy", "binary"]}
-_LARGE_VOCABULARY = 2**12
+LARGE_VOCABULARY = 2**12
 
 
 def chunk_rows(outputs: Tensor) -> int:
@@ -119,7 +119,7 @@ class Distance:
         return self.provides("_total")
 
     def _has_vocabulary(self, z0: Tensor, z1: Tensor) -> bool:
-        is_large = z1.ndim > 1 and z1.shape[-1] >= _LARGE_VOCABULARY and z1.numel() > 0
+        is_large = z1.ndim > 1 and z1.shape[-1] >= LARGE_VOCABULARY and z1.numel() > 0
         is_plain = not z0.requires_grad and not torch._C._are_functorch_transforms_active()
         return is_large and is_plain and self.provides("_gradient")
 
@@ -156,27 +156,13 @@ class Distance:
                 f"outputs have shape {tuple(outputs.shape)}. Use 'euclidean' or 'bernoulli-kl'."
             )
 
-    def require_logits(self, outputs: Tensor, strict: bool = True) -> None:
-        """`require_outputs`, and an error for probabilities; a warning, if not `strict`."""
+    def require_logits(self, outputs: Tensor) -> None:
+        """`require_outputs`, and an error for probabilities."""
         self.require_outputs(outputs)
         if self.definition.activation == "softmax" and are_probabilities(outputs):
-            message = (
+            raise FsdError(
                 f"The network's outputs are probabilities, and {self.name!r} applies a second "
                 "softmax. Have it return logits or log-probabilities."
-            )
-            if strict:
-                raise FsdError(message)
-            warn(message)
-
-    def check_labels(self, outputs: Tensor, labels: Tensor | None) -> None:
-        """Warn where the labels show that the classes do not exclude one another."""
-        if self.definition.activation != "softmax" or labels is None:
-            return
-        binary = labels.shape[1:] == outputs.shape[1:] and ((labels == 0) | (labels == 1)).all()
-        if binary and (labels.sum(-1) > 1).any():
-            warn(
-                f"An example has several labels, but {self.name!r} takes a softmax over them, "
-                "and misses a change that all logits share. Use 'bernoulli-kl'."
             )
 
     def require_trained_by(self, loss: str) -> None:

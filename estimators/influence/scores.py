@@ -14,8 +14,8 @@ from fsdbench.estimators.basics.randomness import derive_seed, private_randomnes
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.influence.response import Influence, Response
 from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.inspection import inspect_like
 from fsdbench.estimators.inputs.picking import IGNORED
-from fsdbench.estimators.inputs.reading import read_like
 from fsdbench.estimators.inputs.selection import Key, Keys, Selection
 from fsdbench.estimators.networks.handling import checked_forward, placement
 from fsdbench.estimators.networks.modes import evaluating
@@ -81,7 +81,8 @@ def self_influence(
         warnings.catch_warnings(action="ignore", category=NotFiniteWarning),
     ):
         batches = Batches(examples, dtype, device, input_key=input_key, label_key=label_key)
-        batches, selection = read_like(summary.selection, summary.anchor, batches, distance)[:2]
+        layout = inspect_like(summary.selection, summary.anchor, batches, distance)
+        batches, selection = layout.batches, layout.selection
         inputs, labels = _read(batches, selection, summary)
         response = Response(
             summary.anchor,
@@ -113,7 +114,7 @@ def _read(batches: Batches, selection: Selection, summary: Summary) -> tuple[Ten
     if pairs[0][1] is None:
         raise FsdError("Influence is a change in loss, so it needs labels. Pass (inputs, labels).")
     names = ([part.name for part in s.parts or ()] for s in (selection, summary.selection))
-    is_ragged = batches.may_have_padding
+    is_ragged = batches.picker.pad_id is not None
     if next(names) != next(names) or (selection.parts != summary.selection.parts and not is_ragged):
         raise FsdError("The examples' inputs have other names, shapes or types than the summary's.")
     inputs, labels = (torch.cat(column) for column in zip(*pairs, strict=True))

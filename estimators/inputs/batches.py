@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from fsdbench.estimators.basics.errors import FsdError, warn
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.progress import report
-from fsdbench.estimators.inputs.picking import Picked, Picker
-from fsdbench.estimators.inputs.selection import COUNTED, Key, Keys, Part, join, require_key
+from fsdbench.estimators.inputs.picking import MAIN_INPUTS, Picked, Picker, as_tensor
+from fsdbench.estimators.inputs.selection import Key, Keys, require_key
 
 BATCH_ROWS = 512
 # A loader holds up to three copies of its batch, which counts where images are large.
@@ -54,8 +54,6 @@ class Batches:
     ) -> None:
         require_key(input_key, "input_key", several=True)
         require_key(label_key, "label_key")
-        self.parts: tuple[Part, ...] | None = None
-        """The several inputs within a row, once a batch has been read. None if there is one."""
         self._source = _as_source(data, input_key is not None)
         self.picker = Picker(input_key, label_key)
         self._dtype, self._device, self._rows = dtype, device, rows
@@ -64,12 +62,26 @@ class Batches:
         self._had_rows = False
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._checked(_regroup(self._read(), self._rows))
+        return ((picked.rows, picked.labels) for picked in self.picked())
 
-    def unpadded(self) -> Iterator[tuple[Tensor, Tensor | None, tuple[Part, ...] | None]]:
-        """With the parts of each batch. Where lengths may differ, the source's batches are kept."""
-        batches = self._read() if self._is_ragged else _regroup(self._read(), self._rows)
-        return ((inputs, labels, self.parts) for inputs, labels in self._checked(batches))
+    def picked(self) -> Iterator[Picked]:
+        """The batches before their inputs are joined. If lengths may differ, the source's own."""
+        seen = 0
+        for given in self._read() if self._is_ragged else _regroup(self._read(), self._rows):
+            picked = given.to(self._dtype, self._device)
+            for inputs in picked.inputs.values():
+                _require_finite(inputs, seen)
+            report("rows", seen, self._count or self._length)
+            seen += len(picked)
+            self._had_rows = True
+            yield picked
+        if not self._had_rows:
+            raise FsdError("The data has no rows.")
+        if seen == 0:
+            raise FsdError(f"The data was empty when read again. {_ONE_SHOT}")
+        if self._count not in (None, seen):
+            raise FsdError(f"The data had {self._count} rows on one pass and {seen} on the next.")
+        self._count = seen
 
     def using(self, picker: Picker) -> "Batches":
         """The same data, read in another way.
@@ -88,89 +100,37 @@ class Batches:
             return item
         raise FsdError("The data has no rows.")
 
-    def picked(self) -> Iterator[Picked]:
-        """The source's own batches."""
-        return map(self.picker, self._source)
-
-    def placed(self, picked: Picked, rows: int) -> tuple[Tensor, tuple[Part, ...] | None]:
-        """A batch's first rows as they would be yielded, and their parts.
-
-        Args:
-            picked: The batch.
-            rows: How many.
-        """
-        inputs, parts = self._as_rows(picked, 0)
-        return self._moved(inputs[:rows]), parts
-
-    @property
-    def may_have_padding(self) -> bool:
-        return self.picker.pad_id is not None
-
-    @property
-    def _is_ragged(self) -> bool:
-        return self.may_have_padding and self.picker.widths is None
-
-    def _moved(self, inputs: Tensor) -> Tensor:
-        return inputs.to(self._device, self._dtype if inputs.is_floating_point() else inputs.dtype)
-
-    def _checked(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        seen = 0
-        for given, labels in batches:
-            inputs = self._moved(given)
-            _require_finite(inputs, seen)
-            report("rows", seen, self._count or self._length)
-            seen += len(inputs)
-            self._had_rows = True
-            yield inputs, None if labels is None else labels.to(self._device)
-        if not self._had_rows:
-            raise FsdError("The data has no rows.")
-        if seen == 0:
-            raise FsdError(f"The data was empty when read again. {_ONE_SHOT}")
-        if self._count not in (None, seen):
-            raise FsdError(f"The data had {self._count} rows on one pass and {seen} on the next.")
-        self._count = seen
-
     def count(self) -> int:
         """The number of rows. Reads and checks them all, unless a whole pass has been made."""
-        return self._count or sum(len(inputs) for inputs, _ in self)
+        return self._count or sum(map(len, self.picked()))
 
     def sample(self) -> Tensor:
         """A few inputs, enough to see how a network treats them."""
-        return next(self.unpadded())[0][:3].clone()  # A view would keep the whole batch alive.
+        return next(self.picked())[:3].rows.clone()  # A view would keep the whole batch alive.
 
-    def _read(self) -> Iterator[Batch]:
+    @property
+    def may_have_padding(self) -> bool:
+        """Or other positions that do not count."""
+        return self.picker.pad_id is not None or self.picker.mask_key is not None
+
+    @property
+    def _is_ragged(self) -> bool:
+        return self.picker.pad_id is not None and self.picker.widths is None
+
+    def _read(self) -> Iterator[Picked]:
         """The source's own batches, for as long as their rows look like the first."""
         first, seen = None, 0
-        for picked in self.picked():
-            (inputs, parts), labels = self._as_rows(picked, seen), picked.labels
-            if labels is not None and len(labels) != len(inputs):
-                raise FsdError(f"The data has {len(inputs)} inputs but {len(labels)} labels.")
-            form = _describe(inputs, parts, labels)
+        for picked in map(self.picker, self._source):
+            form = _describe(picked)
             first = first or form
             if form != first and not self._is_ragged:
                 raise FsdError(
                     f"Row {seen} of the data has {form}, but row 0 has {first}. "
                     "Pad or resize all examples to one shape."
                 )
-            self.parts = parts
-            seen += len(inputs)
-            if len(inputs):
-                yield inputs, labels
-
-    def _as_rows(self, picked: Picked, offset: int) -> tuple[Tensor, tuple[Part, ...] | None]:
-        if not picked.several and picked.counted is None:
-            return picked.inputs[0], None
-        named = picked.inputs | ({} if picked.counted is None else {COUNTED: picked.counted})
-        device = next(iter(named.values())).device
-        tensors, parts = [], []
-        for key, given in named.items():
-            tensor = given.to(device, self._dtype if given.is_floating_point() else given.dtype)
-            _require_finite(tensor, offset)
-            tensors.append(tensor)
-            parts.append(Part.of(key if isinstance(key, str) else None, tensor))
-        if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
-            raise FsdError(f"The data's inputs have different numbers of rows: {lengths}.")
-        return join(tensors), tuple(parts)
+            seen += len(picked)
+            if len(picked):
+                yield picked
 
 
 @dataclass(frozen=True)
@@ -184,15 +144,20 @@ class _Columns:
 
 
 def _collate(rows: list[Any]) -> Any:
-    """Tokenized examples stay lists of rows, which may differ in length."""
-    if isinstance(rows[0], Mapping) and "input_ids" in rows[0]:
-        columns = {key: [row[key] for row in rows] for key in rows[0]}
-        if not all(
-            isinstance(ids, Tensor) and ids.shape == rows[0]["input_ids"].shape
-            for ids in columns["input_ids"]
-        ):
-            return columns
-    return default_collate(rows)
+    """A tokenizer's or processor's examples stay lists of rows, which may differ in length."""
+    if not isinstance(rows[0], Mapping) or not MAIN_INPUTS.keys() & rows[0].keys():
+        return default_collate(rows)
+    if other := next((row for row in rows if row.keys() != rows[0].keys()), None):
+        raise FsdError(f"One example has the keys {list(rows[0])}, and another {list(other)}.")
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
+def _is_example(item: Mapping[Any, Any]) -> bool:
+    """A batch has one axis more."""
+    for name, axes in MAIN_INPUTS.items():
+        if name in item:
+            return bool(len(item[name])) and np.ndim(item[name][0]) < axes
+    return False
 
 
 def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
@@ -206,18 +171,16 @@ def _as_source(data: Any, has_keys: bool) -> Iterable[Any]:
     if isinstance(data, Dataset):
         return DataLoader(data, batch_size=_LOADER_ROWS, collate_fn=_collate)
     if isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data):
-        # Examples have ids in a row, and batches have rows of ids.
-        ids = data[0].get("input_ids", [[]])
-        if len(ids) and np.ndim(ids[0]) == 0:
+        if _is_example(data[0]):
             return DataLoader(cast(Any, data), batch_size=_LOADER_ROWS, collate_fn=_collate)
         return data
     if isinstance(data, Tensor | np.ndarray | Mapping):
         return [data]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(*data):
         if isinstance(data, list) and not has_keys and _look_alike(*data):
-            warn(
-                "This list is read as (inputs, labels). If it holds two batches, join them with "
-                "torch.cat; if it is a pair, pass a tuple."
+            raise FsdError(
+                "This list could be two batches, or inputs and their labels. Join batches with "
+                "torch.cat, and pass a pair as a tuple."
             )
         return [data]
     if isinstance(data, tuple) and has_keys:
@@ -252,29 +215,38 @@ def _is_pair(inputs: object, labels: object) -> bool:
 
 
 def _look_alike(first: Any, second: Any) -> bool:
-    both = all(isinstance(one, Tensor | np.ndarray) for one in (first, second))
-    return both and (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype)
+    """Batches of token ids may differ in length."""
+    if not all(isinstance(one, Tensor | np.ndarray) for one in (first, second)):
+        return False
+    one, other = as_tensor(first, "inputs"), as_tensor(second, "labels")
+    if (one.dtype, one.ndim) != (other.dtype, other.ndim):
+        return False
+    return one.shape[1:] == other.shape[1:] or not one.is_floating_point()
 
 
-def _describe(inputs: Tensor, parts: tuple[Part, ...] | None, labels: Tensor | None) -> str:
-    each = [f"{p.name or 'an input'} of shape {p.shape} and type {p.dtype}" for p in parts or ()]
-    return (", ".join(each) or f"inputs of shape {tuple(inputs.shape[1:])}") + (
+def _describe(picked: Picked) -> str:
+    each = [
+        f"{key if isinstance(key, str) else 'an input'} of shape {tuple(one.shape[1:])}"
+        + (f" and type {one.dtype}" if picked.several and not one.is_floating_point() else "")
+        for key, one in picked.inputs.items()
+    ]
+    labels = picked.labels
+    return ", ".join(each) + (
         " and no label" if labels is None else f" and labels of shape {tuple(labels.shape[1:])}"
     )
 
 
-def _regroup(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+def _regroup(batches: Iterable[Picked], rows: int) -> Iterator[Picked]:
     """Cut and join batches to `rows` each, so that no result depends on the loader's size."""
-    pieces: list[Batch] = []
+    pieces: list[Picked] = []
     held = 0
-    for inputs, labels in batches:
+    for picked in batches:
         start = 0
-        while start < len(inputs):
-            stop = min(start + rows - held, len(inputs))
+        while start < len(picked):
+            stop = min(start + rows - held, len(picked))
             # A loader may refill one buffer, so a piece that has to wait is copied.
-            pieces.append(
-                (inputs[start:stop].clone(), None if labels is None else labels[start:stop].clone())
-            )
+            copies = {key: one[start:stop].clone() for key, one in picked.tensors.items()}
+            pieces.append(Picked(copies, picked.several))
             held, start = held + stop - start, stop
             if held == rows:
                 yield _join(pieces)
@@ -283,11 +255,11 @@ def _regroup(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
         yield _join(pieces)
 
 
-def _join(pieces: list[Batch]) -> Batch:
+def _join(pieces: list[Picked]) -> Picked:
     if len(pieces) == 1:
         return pieces[0]
-    labels = [labels for _, labels in pieces if labels is not None]
-    return torch.cat([inputs for inputs, _ in pieces]), torch.cat(labels) if labels else None
+    joined = {key: torch.cat([one.tensors[key] for one in pieces]) for key in pieces[0].tensors}
+    return Picked(joined, pieces[0].several)
 
 
 def _require_finite(inputs: Tensor, offset: int) -> None:

@@ -7,6 +7,7 @@ one row per example, and a `View` of the network splits each row again and picks
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
@@ -16,8 +17,10 @@ from pydantic import StrictInt, StrictStr
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.inputs.model_info import class_order
 from fsdbench.estimators.inputs.packing import Packing
 from fsdbench.estimators.networks.handling import contents, placement
+from fsdbench.estimators.networks.modes import evaluating, plain_attention
 from fsdbench.estimators.networks.wrappers import find_layer
 
 Key: TypeAlias = str | int
@@ -25,7 +28,10 @@ Keys: TypeAlias = Key | Sequence[Key]
 
 COUNTED = "counted positions"
 """The name of a row's last part, if that is a mask for the outputs and no input."""
-LOGITS = "logits"
+ATTENTION_MASK, LOGITS = "attention_mask", "logits"
+SPAN, SENTENCE = ("start_logits", "end_logits"), "sentence_embedding"
+# Padding's logit, where the tokens are the classes. Unlike −∞, it also cancels in a difference.
+_IMPOSSIBLE = -1e4
 
 
 def require_key(key: object, argument: str, several: bool = False) -> None:
@@ -89,18 +95,44 @@ def _reinterpret(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return flat.view(dtype).reshape(len(rows), rows.shape[1] * rows.itemsize // dtype.itemsize)
 
 
+def usual_output_key(outputs: object) -> Key | tuple[Key, ...] | None:
+    """What is compared unasked, of all that a network returns."""
+
+    def has(name: str) -> bool:
+        return name in outputs if isinstance(outputs, Mapping) else hasattr(outputs, name)
+
+    if all(map(has, SPAN)):
+        return SPAN
+    return next(filter(has, (LOGITS, SENTENCE)), None)
+
+
 @dataclass(frozen=True)
 class Selection:
-    """How a network is called, and how its result is read."""
+    """How a network is called, and how its result is read. A summary saves it."""
 
     parts: tuple[Part, ...] | None = None
     """None: the network takes the inputs as they are."""
-    output_key: Key | None = None
+    output_key: Key | tuple[Key, ...] | None = None
+    """The tensors of several keys are stacked on a new last axis."""
     packing: Packing | None = None
     class_axis: int | None = None
     layer: str | None = None
     mask_key: StrictStr | StrictInt | Literal[False] | None = None
-    """As the caller gave it, for reading other data alike."""
+    """For reading other data alike. None: the real tokens count."""
+    constants: tuple[tuple[str, bool | int | str], ...] = ()
+    """The entries of a batch that hold for all its rows, such as `use_cache`."""
+    prefix: int | None = None
+    """If there is an output for each token: how many more come first, as for a soft prompt."""
+    over_tokens: bool = False
+    """Whether the tokens are the classes, as for the start of an answer."""
+    classes: tuple[str, ...] | None = None
+    """The anchor's names of the logits. Another network's logits are put in their order."""
+    unpadded: tuple[str, ...] = ()
+    """If rows must run one by one: the inputs that are cut to the mask's length for that."""
+    output_shape: tuple[int, ...] = ()
+    """What such a row's outputs are then padded to, with zeros."""
+    plain_attention: bool = False
+    """Whether to avoid fused attention, if a network gets it only without gradients."""
 
     def view(self, network: nn.Module, always: bool = False, masked: bool = True) -> nn.Module:
         """The network as a function from one tensor to one tensor.
@@ -116,7 +148,7 @@ class Selection:
 
     def counted(self, rows: Tensor) -> Tensor | None:
         """The positions of these rows' outputs that count. None: all."""
-        if self.parts is None or self.parts[-1].name != COUNTED:
+        if self.parts is None or self.parts[-1].name != COUNTED or self.over_tokens:
             return None
         *_, mask = split(rows, self.parts, torch.float32)
         return mask
@@ -131,13 +163,10 @@ class View(nn.Module):
     def __init__(self, network: nn.Module, selection: Selection, masked: bool) -> None:
         super().__init__()
         self.selection, self._masked, self.training = selection, masked, False
-        self.picked_logits = False
-        """Whether it has taken the network's `logits`, though no key asked for them."""
         # Assigned the usual way, the network would become a child, and prefix every name.
         vars(self).update(
             _network=network,
-            # Its replicas would run in other threads, where no call can be watched.
-            _runner=network.module if isinstance(network, nn.DataParallel) else network,
+            _runner=runner_of(network),
             _modules=network._modules,
             _parameters=network._parameters,
             _buffers=network._buffers,
@@ -148,23 +177,54 @@ class View(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         selection, real = self.selection, placement(self._network)[0]
-        parts, packing, counted = selection.parts, selection.packing, None
+        parts, counted = selection.parts, None
         if parts is None:
             values = [inputs.to(real) if inputs.is_floating_point() else inputs]
         else:
             values = [*split(inputs, parts, real)]
             if parts[-1].name == COUNTED:
                 parts, counted = parts[:-1], values.pop()
+        if selection.unpadded:
+            assert parts is not None
+            rows = zip(*(value.split(1) for value in values), strict=True)
+            outputs = torch.cat([self._alone(row, parts) for row in rows])
+        else:
+            outputs = self._outputs(values, parts, values[0] if counted is None else counted)
+        is_batch = isinstance(outputs, Tensor) and outputs.shape[:1] == inputs.shape[:1]
+        if counted is None or not is_batch or not (self._masked or selection.over_tokens):
+            return outputs  # If they are no batch, the caller says so.
+        require_fitting(counted, outputs)
+        counted = counted.reshape(*counted.shape, *[1] * (outputs.ndim - counted.ndim))
+        if selection.over_tokens:
+            return outputs.where(counted, _IMPOSSIBLE).movedim(1, -1)
+        return outputs.where(counted, 0)
+
+    def _alone(self, row: Sequence[Tensor], parts: Sequence[Part]) -> Tensor:
+        named = dict(zip((part.name for part in parts), row, strict=True))
+        length = max(1, int(named[ATTENTION_MASK].count_nonzero()))
+        cut = [v[:, :length] if k in self.selection.unpadded else v for k, v in named.items()]
+        with evaluating(self._network, row[0].device):  # No row leaves its state to the next.
+            outputs = self._outputs(cut, parts, named[ATTENTION_MASK][:, :length])
+        sizes = zip(outputs.shape[:0:-1], self.selection.output_shape[::-1], strict=True)
+        return nn.functional.pad(outputs, [n for now, wanted in sizes for n in (0, wanted - now)])
+
+    def _outputs(self, values: list[Tensor], parts: Sequence[Part] | None, tokens: Tensor) -> Any:
+        """Classes last, in the anchor's order. `tokens` is as long as the sequences."""
+        selection, packing = self.selection, self.selection.packing
         values, positions = (values, None) if packing is None else packing.arrange(values)
-        outputs = self._picked(self._run(values, parts))
+        with plain_attention() if selection.plain_attention else nullcontext():
+            outputs = self._picked(self._run(values, parts))
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != values[0].shape[:1]:
-            return outputs  # The caller says what is wrong with them.
-        outputs = self._classes_last(outputs if positions is None else outputs[positions])
-        if counted is None or not self._masked or outputs.shape[: counted.ndim] != counted.shape:
             return outputs
-        return outputs.where(
-            counted.reshape(*counted.shape, *[1] * (outputs.ndim - counted.ndim)), 0
-        )
+        outputs = self._classes_last(outputs if positions is None else outputs[positions])
+        if selection.prefix is not None and outputs.ndim > 1:
+            extra = outputs.shape[1] - tokens.shape[1]
+            if extra > 0 and (extra == selection.prefix or hasattr(self._runner, "peft_config")):
+                outputs = outputs[:, extra:]
+        if selection.output_key == SENTENCE:  # `encode` does this, and `forward` does not.
+            return outputs[:, : getattr(self._runner, "truncate_dim", None)]
+        order = selection.classes and class_order(selection.classes, self._runner)
+        return outputs[..., order] if order and len(order) == outputs.shape[-1] else outputs
 
     def _run(self, values: list[Tensor], parts: Sequence[Part] | None) -> Any:
         """What the network returns, or else what its `layer` does."""
@@ -186,17 +246,18 @@ class View(nn.Module):
         return results[0]
 
     def _picked(self, outputs: Any) -> Any:
-        """A student may return as a plain tensor what its teacher calls `logits`."""
+        """A student may return as a plain tensor what its teacher has under a usual name."""
         key = self.selection.output_key
-        if isinstance(outputs, Tensor) and key in (None, LOGITS):
+        if isinstance(outputs, Tensor) and key in (None, LOGITS, SENTENCE):
             return outputs
-        has_logits = LOGITS in outputs if isinstance(outputs, Mapping) else hasattr(outputs, LOGITS)
-        if key is None and has_logits:
-            key, self.picked_logits = LOGITS, True
-        elif key is None and self.selection.layer is not None:
+        key = usual_output_key(outputs) if key is None else key
+        if key is None and self.selection.layer is not None:
             # A block of a transformer gives its hidden states first.
             return next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
-        return outputs if key is None else pick(outputs, key, "output_key", "the network's output")
+        take = partial(pick, outputs, argument="output_key", what="the network's output")
+        if isinstance(key, tuple):
+            return torch.stack([take(one) for one in key], -1)
+        return outputs if key is None else take(key)
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
         if (axis := self.selection.class_axis) is None:
@@ -211,8 +272,11 @@ class View(nn.Module):
     def _call(self, given: list[Tensor], parts: Sequence[Part]) -> Any:
         """By keyword or by position; as one dict or tuple if `forward` takes nothing else."""
         values = tuple(given)
-        named = {p.name: v for p, v in zip(parts, values, strict=True) if p.name is not None}
+        named: dict[str, object] = {
+            part.name: value for part, value in zip(parts, values, strict=True) if part.name
+        }
         args = () if named else values
+        named.update(self.selection.constants)
         try:
             signature = inspect.signature(self._runner.forward)
         except ValueError:  # Traced modules have none.
@@ -220,6 +284,20 @@ class View(nn.Module):
         try:
             signature.bind(*args, **named)
         except TypeError:
-            if len(signature.parameters) == 1:
+            if sum(p.kind != p.VAR_KEYWORD for p in signature.parameters.values()) == 1:
                 return self._runner(named or values)
         return self._runner(*args, **named)
+
+
+def runner_of(network: nn.Module) -> nn.Module:
+    """`DataParallel`'s replicas would run in other threads, where no call can be watched."""
+    return network.module if isinstance(network, nn.DataParallel) else network
+
+
+def require_fitting(counted: Tensor, outputs: Tensor) -> None:
+    if outputs.shape[: counted.ndim] != counted.shape:
+        raise FsdError(
+            f"The mask has shape {tuple(counted.shape[1:])} for an example, which does not fit its "
+            f"outputs of shape {tuple(outputs.shape[1:])}. Say with class_axis where the classes "
+            "are, name another mask_key, or count every position with mask_key=False."
+        )

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.inputs.picking import ATTENTION_MASK
-from fsdbench.estimators.inputs.selection import COUNTED, Part, View, join, split
+from fsdbench.estimators.inputs.selection import ATTENTION_MASK, COUNTED, Part, View, join, split
+
+_FOLLOWED = 2
+"""In a pattern: a position counts if a real token follows it, as where it predicts a label."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,23 @@ class TokenRows:
         mask = named.get(ATTENTION_MASK, named.get(COUNTED))
         is_real = ids >= 0 if mask is None else mask != 0
         if (is_real[:, 1:] > is_real[:, :-1]).any():
-            raise Unsupported("It needs any padding at the end of a sequence. Pad on the right.")
+            raise Unsupported(
+                "It needs any padding at the end of a sequence, and cannot leave out other "
+                "positions. Use coreset."
+            )
         return ids.long(), is_real
 
     def pattern(self, batches: Iterable[Tensor]) -> Tensor:
         """(inputs, 2, length): each input's value at a padded place, and at a real one.
 
-        The further inputs, such as masks and positions, must follow from these alone.
+        The further inputs, such as masks and positions, must follow from these alone. So must the
+        positions that count, which may also be those that a real token follows.
         """
         bounds = None
         for rows in batches:
             values, is_real = torch.stack(self._inputs(rows)).long(), self.read(rows)[1]
+            if self._counts and torch.equal(values[-1] != 0, _followed(is_real)):
+                values[-1] = _FOLLOWED * is_real
             counts, most = torch.stack([~is_real, is_real]), torch.iinfo(torch.int32).max
             signed = torch.stack([values, -values])[:, :, None].where(counts, -most).amax(3)
             bounds = signed if bounds is None else bounds.maximum(signed)
@@ -50,9 +58,14 @@ class TokenRows:
         high, low = bounds[0], -bounds[1]
         for place, part in enumerate(self.parts or ()):
             if place != self._place and (high[place] > low[place]).any():
+                remedy = (
+                    " To count all tokens, pass mask_key='attention_mask', or --mask-key none."
+                    if part.name == COUNTED
+                    else ""
+                )
                 raise Unsupported(
                     f"It makes up token ids, and cannot make up {part.name or 'a second input'}, "
-                    "which differs between examples. Use coreset."
+                    f"which differs between examples. Use coreset.{remedy}"
                 )
         return torch.where(high >= low, high, 0).int()
 
@@ -60,10 +73,16 @@ class TokenRows:
         """Rows for the network."""
         inputs: list[Tensor] = [real.where(is_real, padded) for padded, real in pattern.long()]
         inputs[self._place] = ids.where(is_real, inputs[self._place])
+        if self._counts:
+            inputs[-1] = inputs[-1].where(inputs[-1] != _FOLLOWED, _followed(is_real))
         if self.parts is None:
             return inputs[0]
         typed = zip(inputs, self.parts, strict=True)
         return join([values.to(getattr(torch, part.dtype)) for values, part in typed])
+
+    @property
+    def _counts(self) -> bool:
+        return self.parts is not None and self.parts[-1].name == COUNTED
 
     @property
     def _place(self) -> int:
@@ -72,3 +91,7 @@ class TokenRows:
 
     def _inputs(self, rows: Tensor) -> list[Tensor]:
         return [rows] if self.parts is None else list(split(rows, self.parts, torch.float32))
+
+
+def _followed(is_real: Tensor) -> Tensor:
+    return nn.functional.pad(is_real[:, 1:], (0, 1))

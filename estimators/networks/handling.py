@@ -18,6 +18,9 @@ Network: TypeAlias = Callable[[Tensor], Tensor]
 CHUNK_ROWS = 1024
 _CHUNK_PIXEL_VALUES = 2**20
 
+CALL_FAULTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What a network raises for inputs that do not suit it."""
+
 
 def require_module(network: object, role: str) -> None:
     if not isinstance(network, nn.Module):
@@ -74,7 +77,7 @@ def checked_call(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
     """The same on the very rows that are given."""
     try:
         outputs: object = network(inputs)
-    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except CALL_FAULTS as error:
         if is_interruption(error):
             raise
         raise FsdError(

@@ -80,6 +80,7 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
     Observers for quantization update theirs even in eval mode. And a training pass before our
     backward pass would update running statistics in place, under autograd's feet.
     """
+    attributes = {id(module._buffers): (vars(module), dict(vars(module))) for module in modules}
     swapped = [
         (module._buffers, name, buffer)
         for module in modules
@@ -98,8 +99,12 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
         for table, name, buffer in swapped:
             # One that was replaced by another shape is a cache, whose size its module remembers.
             now = table[name]
-            if now is copies[id(buffer)] or (now is not None and now.shape == buffer.shape):
+            if now is copies[id(buffer)]:
                 table[name] = buffer
+            elif now is not None and now.shape == buffer.shape:
+                # Its module may also remember what it was made for, as dynamic rotary ones do.
+                table[name], (current, before) = buffer, attributes[id(table)]
+                current.update(before)
 
 
 def original_of(buffer: Tensor) -> Tensor:

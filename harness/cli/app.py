@@ -65,7 +65,9 @@ def run(
     seeds: Annotated[str | None, typer.Option(help="A list such as 20,21, not a count.")] = None,
     distance: Annotated[
         str | None,
-        typer.Option(help="Default: euclidean; kl for text; tuned in continual."),
+        typer.Option(
+            help="Default: euclidean; kl for text and Hugging Face classifiers; tuned in continual."
+        ),
     ] = None,
     jobs: scale_flags.Jobs = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -80,6 +82,9 @@ def run(
         ),
     ] = None,
     max_length: MaxLength = None,
+    mask_key: Annotated[
+        str | None, typer.Option(metavar="none", help="Count a chat's prompts too.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     float64: Annotated[bool, typer.Option("--float64", help="Run it in double precision.")] = False,
     anchor: Annotated[
@@ -144,6 +149,7 @@ def run(
         key=key,
         unpickle=unpickle,
         max_length=max_length,
+        mask_key=mask_key,
         trust_remote_code=trust_remote_code,
     )
     flags = Flags(

@@ -11,7 +11,27 @@ import typer
 from fsdbench.estimators import FsdError
 
 MaxLength = Annotated[
-    int | None, typer.Option(min=2, help="Tokens in an example of text. Default: 512; in run, 64.")
+    int | None, typer.Option(min=2, help="Tokens in an example. Default for text: 512; in run, 64.")
+]
+MaskKey = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY",
+        help="The file's mask of the positions that count, or none for all. Default: those that "
+        "predict a label or an answer.",
+    ),
+]
+ClassAxis = Annotated[
+    int | None, typer.Option(help="Default: the one that the labels or the last layer show.")
+]
+DistanceName = Annotated[
+    str | None, typer.Option(help="Default: what suits a Hugging Face model, else euclidean.")
+]
+Per = Annotated[
+    str | None, typer.Option(help="example or position. Default: position for a language model.")
+]
+Precision = Annotated[
+    str | None, typer.Option(help="Such as bfloat16, or saved for each as it is. Default: float32.")
 ]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that a model brings with it.")
@@ -30,13 +50,15 @@ class _Flag(NamedTuple):
 _FLAGS = {
     "target": _Flag("COLUMN", "The labels' column (name, number from 1, or last) or array."),
     "labels": _Flag("FILE", "Labels in a separate .npy or IDX file."),
-    "array": _Flag("NAME", "The inputs' array, tensor or list column; or a spreadsheet's sheet."),
-    "columns": _Flag("COLUMNS", "The inputs, in the network's order.", list[str]),
+    "array": _Flag("NAME", "The inputs' array, tensor or column; or a spreadsheet's sheet."),
+    "columns": _Flag(
+        "COLUMNS", "The inputs, in the network's order; or a pair of texts.", list[str]
+    ),
     "drop": _Flag("COLUMNS", "Columns that are no inputs, such as id,date.", list[str]),
     "keep": _Flag("COLUMNS", "Inputs, though they look like row numbers.", list[str]),
     "header": _Flag("", "Whether a table's first row names its columns.", bool),
     "skip_rows": _Flag("N", "Lines to skip above a table.", int),
-    "delimiter": _Flag("CHAR", "One character, tab or space."),
+    "delimiter": _Flag("CHAR", "One character, tab or space; none for lines of text."),
     "decimal": _Flag("MARK", "The decimal mark: . or ,"),
     "encoding": _Flag("NAME", "A table's encoding, such as cp1251."),
     "values": _Flag("KIND", "pixels (scaled to [0, 1]), raw or tokens."),
@@ -48,6 +70,7 @@ _FLAGS = {
     "crop": _Flag("SIZE", "Then crop their centre: one side, or HEIGHT,WIDTH.", numbers=int),
     "color": _Flag("MODE", "Convert images to gray or rgb."),
     "exif": _Flag("WHAT", "apply or ignore the rotation that photos record."),
+    "alpha": _Flag("WHAT", "drop transparency, or put images on white or black."),
 }
 """One for each field of `ReadOptions`."""
 

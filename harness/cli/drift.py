@@ -6,15 +6,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fsdbench.estimators import FsdError
-from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
-from fsdbench.harness.cli.output import parse_key, printing_to_stderr, say
+from fsdbench.harness.cli.data_flags import (
+    ClassAxis,
+    DistanceName,
+    MaskKey,
+    MaxLength,
+    Per,
+    Precision,
+    TrustRemoteCode,
+    with_reading_flags,
+)
+from fsdbench.harness.cli.output import naming_flags, parse_key, printing_to_stderr, say
 from fsdbench.reports.render.text import printable
 
 if TYPE_CHECKING:
     from fsdbench.datasets.readers.reading import ReadOptions
 
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SHOWN_CHARACTERS = 100
 
 
@@ -25,31 +32,29 @@ def drift(
     ],
     other: Annotated[str, typer.Argument(metavar="MODEL", help="The model that has moved.")],
     data: Annotated[
-        Path, typer.Option(metavar="FILE", help="Text, token ids, or any data that measure takes.")
+        Path,
+        typer.Option(
+            metavar="FILE", help="Text, chats, token ids, or any data that measure takes."
+        ),
     ],
     model: Annotated[
         str | None,
         typer.Option(metavar="FILE.py:FACTORY", help="The code, if the two are plain checkpoints."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    distance: Annotated[
-        str | None, typer.Option(help="Default: kl for the logits of a text model, else euclidean.")
-    ] = None,
+    distance: DistanceName = None,
     temperature: Annotated[float, typer.Option(help="For a distance of logits.")] = 1.0,
-    per: Annotated[
-        str | None, typer.Option(help="example or position. Default: position for text.")
-    ] = None,
+    per: Per = None,
     layer: Annotated[str | None, typer.Option(help="Compare this submodule's output.")] = None,
-    class_axis: Annotated[int | None, typer.Option(help="Default: the last.")] = None,
+    class_axis: ClassAxis = None,
+    mask_key: MaskKey = None,
     output_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Picks from a dict or tuple output.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The most rows in a pass.")] = None,
     max_length: MaxLength = None,
     worst: Annotated[int, typer.Option(min=0, help="How many of the worst inputs to show.")] = 5,
-    dtype: Annotated[
-        str | None, typer.Option(help="Such as float32, for both. Default: each as it was saved.")
-    ] = None,
+    dtype: Precision = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     key: Annotated[str | None, typer.Option(help="Where the weights are in a checkpoint.")] = None,
     unpickle: Annotated[
@@ -60,43 +65,28 @@ def drift(
     reading: "ReadOptions",
 ) -> None:
     """Show how far a model's outputs have moved from another's."""
-    import torch
-
-    from fsdbench.harness.measure.drifts import Comparison
-    from fsdbench.harness.measure.examples import Source
-    from fsdbench.harness.measure.pairs import Pairs
+    from fsdbench.harness.measure.comparison import Comparison
+    from fsdbench.harness.measure.drifts import drift_figures
+    from fsdbench.harness.models.data_files import DataFile
     from fsdbench.harness.models.factories import ModelFactory
-    from fsdbench.harness.models.pretrained import load_pretrained
     from fsdbench.harness.planning.selection import parse_device
 
-    if dtype not in (None, *_DTYPES):
-        raise FsdError.unknown("dtype", dtype, _DTYPES)
-    device = parse_device(device)
-    with printing_to_stderr():
-        if model is None:
-            networks = [load_pretrained(name, trust_remote_code) for name in (anchor, other)]
-        else:
-            factory = ModelFactory.parse(model)
-            pairs = Pairs(
-                factory, anchor, [other], device=device, float64=False, key=key, unpickle=unpickle
-            )
-            networks = [pairs.anchor, pairs.other(other)]
-            for note in pairs.notes:
-                say(note)
-        first, second = (n.to(device, getattr(torch, dtype) if dtype else None) for n in networks)
-        options: dict[str, Any] = {
-            "distance": distance,
-            "temperature": temperature,
-            "per": per,
-            "layer": layer,
-        }
-        options |= {"class_axis": class_axis, "batch_size": batch_size}
-        options |= {"output_key": parse_key(output_key)}
-        source = Source(data, reading, max_length=max_length, trust_remote_code=trust_remote_code)
-        examples = source.read(first, [] if model else [anchor, other])
-        for note in examples.notes:
-            say(note)
-        found = Comparison((anchor, other), (first, second), examples, options, worst).run()
+    options: dict[str, Any] = {"distance": distance, "temperature": temperature, "per": per}
+    options |= {"layer": layer, "class_axis": class_axis, "batch_size": batch_size}
+    with printing_to_stderr(), naming_flags():
+        asked = Comparison(
+            anchor,
+            [other],
+            DataFile(data, reading, max_length=max_length, mask_key=mask_key),
+            options | {"output_key": parse_key(output_key)},
+            device=parse_device(device),
+            factory=None if model is None else ModelFactory.parse(model),
+            dtype=dtype,
+            key=key,
+            unpickle=unpickle,
+            trust_remote_code=trust_remote_code,
+        )
+        found = drift_figures(asked, worst, say)
     print(json.dumps(found, indent=1) if as_json else "\n".join(map(printable, _lines(found))))
 
 
@@ -105,14 +95,17 @@ def _lines(found: dict[str, Any]) -> list[str]:
     quantiles = ", ".join(f"{float(q):.0%}: {value:.4g}" for q, value in found["quantiles"].items())
     lines = [
         f"{found['distance']} per {found['per']}, over {found['examples']:,} examples and "
-        f"{found['positions']:,} positions",
+        f"{found['positions']:,} positions, in {found['dtype']}",
         f"Mean              {found['mean']:.4g}{error}",
         f"Quantiles         {quantiles}",
-        f"Same top class    {found['agreement']:.2%}",
     ]
+    if found["agreement"] is not None:
+        title = "Same top class" if found["agreement_of"] == "top class" else "Same neighbour"
+        lines.append(f"{title:<18}{found['agreement']:.2%}")
     if found["perplexity_ratio"] is not None:
         lines.append(f"Perplexity ratio  {found['perplexity_ratio']:.4g}")
-    lines += ["", "The inputs that moved most, counting from 0:"] * bool(found["worst"])
+    if found["worst"]:
+        lines += ["", "The inputs that moved most, counting from 0:"]
     for one in found["worst"]:
         text = " ".join(one.get("text", "").split())
         text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"

@@ -2,14 +2,23 @@
 
 import glob
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
-from fsdbench.harness.cli.data_flags import MaxLength, TrustRemoteCode, with_reading_flags
-from fsdbench.harness.cli.output import parse_key, printing_to_stderr, say
+from fsdbench.harness.cli.data_flags import (
+    ClassAxis,
+    DistanceName,
+    MaskKey,
+    MaxLength,
+    Per,
+    Precision,
+    TrustRemoteCode,
+    with_reading_flags,
+)
+from fsdbench.harness.cli.output import naming_flags, parse_key, printing_to_stderr, say
 
 if TYPE_CHECKING:
     from fsdbench.datasets.readers.reading import ReadOptions
@@ -17,7 +26,6 @@ if TYPE_CHECKING:
 
 @with_reading_flags
 def measure(
-    context: typer.Context,
     anchor: Annotated[
         str, typer.Option(metavar="CKPT", help="The weights or pretrained model to measure from.")
     ],
@@ -34,7 +42,10 @@ def measure(
         typer.Option(metavar="FILE.py:FACTORY", help="The code. Pretrained models need none."),
     ] = None,
     estimators: Annotated[
-        str | None, typer.Option(help="Such as 'bgln-s[samples=64],ntk'. Default: all.")
+        str | None,
+        typer.Option(
+            help="Such as 'bgln-s[samples=64],ntk'. Default: those that take a minute or less."
+        ),
     ] = None,
     plugin: Annotated[
         list[Path] | None,
@@ -44,12 +55,10 @@ def measure(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
     ] = None,
-    distance: Annotated[
-        str, typer.Option(help="Left out, it is kl for the logits of a text model.")
-    ] = "euclidean",
-    per: Annotated[
-        str | None, typer.Option(help="example or position. Default: position for text.")
-    ] = None,
+    distance: DistanceName = None,
+    per: Per = None,
+    class_axis: ClassAxis = None,
+    mask_key: MaskKey = None,
     layer: Annotated[str | None, typer.Option(help="Compare this submodule's output.")] = None,
     temperature: Annotated[float, typer.Option(help="For a distance of logits.")] = 1.0,
     output_key: Annotated[
@@ -57,11 +66,13 @@ def measure(
         typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=1, help="Draws, for estimators that sample. Left out, 64 of text.")
-    ] = 4000,
+        int | None,
+        typer.Option(min=1, help="Draws, for estimators that sample. Default: 4000; 64 of text."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    float64: Annotated[bool, typer.Option("--float64", help="Run in double precision.")] = False,
+    dtype: Precision = None,
+    float64: Annotated[bool, typer.Option("--float64", help="Short for --dtype float64.")] = False,
     key: Annotated[
         str | None, typer.Option(help="Where the weights are in each checkpoint. Or CKPT:KEY.")
     ] = None,
@@ -74,48 +85,47 @@ def measure(
     *,
     reading: "ReadOptions",
 ) -> None:
-    """Compare every estimator with the true FSD between your checkpoints."""
+    """Compare the estimators with the true FSD between your checkpoints."""
+    from fsdbench.harness.measure.comparison import Comparison
     from fsdbench.harness.measure.estimates import Request, run_measurement
-    from fsdbench.harness.measure.examples import Source
+    from fsdbench.harness.models.data_files import DataFile
     from fsdbench.harness.models.factories import ModelFactory
     from fsdbench.harness.planning import selection
     from fsdbench.reports import measurements
 
     if split not in ("train", "test"):
         raise FsdError.unknown("split", split, ["train", "test"])
-    if model is None and (key is not None or unpickle):
-        raise FsdError("--key and --unpickle are for plain checkpoints, which need --model.")
+    if float64 and dtype not in (None, "float64"):
+        raise FsdError("Give --float64 or --dtype, not both.")
     if out is not None:
         require_writable(out / measurements.FILES[0])
         inputs = [Path(name).expanduser() for name in (data, reading.labels) if name]
         measurements.check_folder(out, inputs)
-    with printing_to_stderr():
+    options: dict[str, Any] = {"distance": distance, "temperature": temperature, "per": per}
+    options |= {"layer": layer, "class_axis": class_axis, "output_key": parse_key(output_key)}
+    with printing_to_stderr() as show, naming_flags():
         plugins = selection.load_plugins(plugin or ())
         for message in (*plugins.warnings, *plugins.failures):
             say(message)
-        request = Request(
-            methods=selection.choose_methods(estimators, plugins),
-            distance=distance if _is_given(context, "distance") else None,
-            temperature=temperature,
-            per=per,
-            layer=layer,
+        methods = selection.choose_methods(estimators, plugins)
+        asked = Comparison(
+            anchor,
+            _expand([*other, *(more or ())]),
+            DataFile(data, reading, split, max_length, mask_key),
+            options,
             device=selection.parse_device(device),
             factory=None if model is None else ModelFactory.parse(model),
-            anchor=anchor,
-            others=_expand([*other, *(more or ())]),
-            source=Source(data, reading, split, max_length, trust_remote_code),
-            output_key=parse_key(output_key),
-            samples=samples if _is_given(context, "samples") else None,
-            seed=seed,
-            float64=float64,
+            dtype="float64" if float64 else dtype,
             key=key,
             unpickle=unpickle,
+            trust_remote_code=trust_remote_code,
         )
-        result = run_measurement(request, say)
+        request = Request(asked, methods, estimators is not None, samples, seed)
+        result = run_measurement(request, say, say if as_json else show)
     if as_json:
         print(measurements.as_json(result))
     else:
-        measurements.print_tables(result)
+        measurements.print_closing(result)
     if out is not None:
         written = measurements.write_folder(result, out)
         say(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
@@ -125,11 +135,6 @@ def measure(
         say("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
         raise typer.Exit(1)
-
-
-def _is_given(context: typer.Context, flag: str) -> bool:
-    source = context.get_parameter_source(flag)
-    return source is not None and source.name != "DEFAULT"
 
 
 def _expand(names: list[str]) -> list[str]:

@@ -50,7 +50,7 @@ class Lwf(Learner):
         finish(self.descend(parameters, objective, examples, task, scenario, network=network))
         if scenario.multi_head or scenario.loss != "cross-entropy":
             return weights(network)
-        labels = examples.labels.flatten().long()
+        labels = examples.labels[examples.labels >= 0].long()
         classes = torch.cat([state.get("classes", labels[:0]), labels]).unique()
         return weights(network) | {"classes": classes}
 

@@ -1,53 +1,54 @@
 """`drift` between two of the user's models, on a file of theirs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
-
-from torch import nn
 
 from fsdbench.estimators import drift
 from fsdbench.estimators.basics.precision import full_precision
-from fsdbench.harness.measure.examples import Examples
+from fsdbench.estimators.inputs.model_info import is_sentence_encoder
+from fsdbench.harness.measure.comparison import Comparison, precision_of
 
 QUANTILES = (0.5, 0.9, 0.99, 1.0)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    names: tuple[str, str]
-    """Of the anchor and the model."""
-    networks: tuple[nn.Module, nn.Module]
-    examples: Examples
-    options: dict[str, Any]
-    """For `drift`. A `distance` or `per` of None follows from the kind of model."""
-    worst: int
+def drift_figures(asked: Comparison, worst: int, say: Callable[[str], None]) -> dict[str, Any]:
+    """As `--json` prints them."""
+    (name,) = asked.others
+    with full_precision():
+        loaded = asked.load(say)
+        networks, data = (loaded.models.anchor, loaded.models.other(name)), loaded.data
+        found = drift(*networks, data.data, **loaded.options)
+    # A text that was cut stands here once, with its worst piece.
+    places: dict[int, int] = {}
+    for place in found.worst(len(found.sums)).tolist():
+        if len(places) < worst:
+            places.setdefault(data.numbers[place], place)
+    distances = found.per_example
+    compares_texts = is_sentence_encoder(networks[0]) and not any(
+        asked.options[key] for key in ("layer", "output_key")
+    )
+    return {
+        "anchor": asked.anchor,
+        "model": name,
+        **{key: loaded.options[key] for key in ("distance", "temperature", "per")},
+        "dtype": precision_of(*networks),
+        "examples": len(data.numbers),
+        "positions": found.positions,
+        "mean": found.mean,
+        "standard_error": _or_none(found.standard_error),
+        "agreement": _or_none(found.agreement),
+        "agreement_of": "nearest neighbour" if compares_texts else "top class",
+        "perplexity_ratio": found.perplexity_ratio,
+        "quantiles": {f"{share:g}": found.quantile(share) for share in QUANTILES},
+        "worst": [
+            {"example": number, "distance": float(distances[place])}
+            | ({} if data.text is None else {"text": data.text(place)})
+            for number, place in places.items()
+        ],
+        "notes": data.notes,
+    }
 
-    def run(self) -> dict[str, Any]:
-        """The figures, as `--json` prints them."""
-        examples, options = self.examples, dict(self.options)
-        order, text = examples.order, examples.text
-        usual = examples.distance if options["layer"] is None else "euclidean"
-        options["distance"] = options["distance"] or usual
-        options["per"] = options["per"] or examples.per
-        with full_precision():
-            found = drift(*self.networks, examples.data, **options)
-        worst = [
-            {"example": order[at], "distance": float(found.per_example[at])}
-            | ({} if text is None else {"text": text(order[at])})
-            for at in found.worst(self.worst).tolist()
-        ]
-        error = found.standard_error
-        return {
-            **dict(zip(("anchor", "model"), self.names, strict=True)),
-            **{name: options[name] for name in ("distance", "temperature", "per")},
-            "examples": len(order),
-            "positions": found.positions,
-            "mean": found.mean,
-            "standard_error": None if math.isnan(error) else error,
-            "agreement": found.agreement,
-            "perplexity_ratio": found.perplexity_ratio,
-            "quantiles": {f"{share:g}": found.quantile(share) for share in QUANTILES},
-            "worst": worst,
-            "notes": examples.notes,
-        }
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else value

@@ -1,195 +1,136 @@
-"""Compares every estimator with the true FSD, on the user's checkpoints and data."""
+"""Compares estimators with the true FSD, on the user's checkpoints and data."""
 
 import dataclasses
 import math
+import signal
+import threading
+import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from fsdbench.estimators import FsdError, Unsupported, create, fit, true_fsd
+from fsdbench.estimators import FsdError, Unsupported, create, drift, fit
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.estimators.basics.precision import full_precision
-from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.inputs.selection import Key, Selection, pick
-from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.handling import contents, placement, two_or_more
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.harness.measure.examples import Examples, Source
-from fsdbench.harness.measure.pairs import Pairs, PretrainedPairs
-from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.shapes import outputs_of
+from fsdbench.estimators.curvature.gauss_newton import backward_passes
+from fsdbench.estimators.networks.handling import placement
+from fsdbench.harness.measure.comparison import Comparison, Loaded
 from fsdbench.harness.planning.methods import Method
-from fsdbench.reports.measurements import Measurement, Row
+from fsdbench.reports.measurements import Measurement, Row, estimate_lines, truth_lines
 
 Say = Callable[[str], None]
-AnyPairs = Pairs | PretrainedPairs
 
-_TRIAL_ROWS = 8
-_SAMPLES = {"example": 4000, "position": 64}
+SECONDS = 60.0
+"""About how long an estimator may take, unless the user has named it."""
+_GRACE = 1.25
+_SAMPLES = {"example": 4000, "text": 64}
+# What stored examples cost, padded as they are, in passes of one network over them.
+_PASSES_TO_RUN, _PASSES_TO_LINEARIZE = 6, 20
+_USUAL_OUTPUTS = 10  # For which estimators state the cost of a fit.
 
 
 @dataclass(frozen=True)
 class Request:
-    factory: ModelFactory | None
-    """None: the anchor and the others are pretrained models."""
-    anchor: str
-    others: Sequence[str]
-    source: Source
+    comparison: Comparison
     methods: Sequence[Method]
-    distance: str | None
-    """It, `per` and `samples` follow from the kind of data if they are None."""
-    temperature: float
-    per: str | None
-    layer: str | None
-    output_key: Key | None
+    are_named: bool
+    """Whether the user chose the methods. Otherwise those that take too long are left out."""
     samples: int | None
+    """None: as many as suit the kind of data."""
     seed: int
-    device: str
-    float64: bool
-    key: str | None
-    unpickle: bool
 
 
-def run_measurement(request: Request, say: Say) -> Measurement:
-    """Bad input raises `FsdError` before any estimator runs. `say` gets notes and progress."""
-    notes: list[str] = []
+class _TooSlow(BaseException):
+    """Like an interrupt, it passes through an estimator's own handlers."""
 
-    def note(*remarks: str) -> None:
-        notes.extend(remarks)
-        for remark in remarks:
-            say(remark)
 
-    pairs = _pairs(request)
-    note(*pairs.notes)
-    source, factory = request.source, request.factory
+def run_measurement(request: Request, say: Say, show: Say) -> Measurement:
+    """Bad input raises `FsdError` before any estimator runs.
+
+    `say` gets notes, and `show` the lines of the results as soon as each is known.
+    """
+    asked, notes = request.comparison, list[str]()
+
+    def note(remark: str) -> None:
+        notes.append(remark)
+        say(remark)
+
     with full_precision():
-        examples = source.read(pairs.anchor, [] if factory else [request.anchor, *request.others])
-        note(*examples.notes)
-        usual = examples.distance if request.layer is None else "euclidean"
-        distance = Distance(request.distance or usual, request.temperature)
-        choices: dict[str, Any] = {
-            "distance": distance.name,
-            "temperature": distance.temperature,
-            "output_key": request.output_key,
-            "per": request.per or examples.per,
-            "layer": request.layer,
-        }
-        if factory is not None and request.layer is None:
-            _check_outputs(request, pairs, distance, examples.data[0][:_TRIAL_ROWS])
-        note(f"Measuring on {examples.description}.")
-        truths = {name: _truth(pairs, name, examples, choices) for name in request.others}
-        rows = []
-        for number, method in enumerate(request.methods, 1):
+        loaded = asked.load(note, merge=True)
+        note(f"Measuring on {loaded.data.description}.")
+        result, seconds = _described(request, loaded, notes), math.inf
+        truths: dict[str, float] = {}
+        for name in asked.others:
+            model, start = loaded.models.other(name), time.perf_counter()
+            try:
+                truths[name] = drift(
+                    loaded.models.anchor, model, loaded.data.data, **loaded.options
+                ).mean
+            except Exception as error:
+                raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
+            seconds = min(seconds, (time.perf_counter() - start) / 2)
+        labels = [method.label for method in request.methods]
+        for line in truth_lines(result, truths, labels):
+            show(line)
+        for method in request.methods:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
-                found = _estimates(request, pairs, method, examples, choices, truths, say)
+                rows = _estimates(request, loaded, method, truths, seconds, say)
             cautions = (str(w.message) for w in caught if issubclass(w.category, UserWarning))
-            note(*(f"{method.label}: {caution}" for caution in dict.fromkeys(cautions)))
-            outcomes = dict.fromkeys(f"{r.status}. {r.message}".removesuffix(". ") for r in found)
-            say(f"[{number}/{len(request.methods)}] {method.label}: {'; '.join(outcomes)}")
-            rows += found
+            for caution in dict.fromkeys(cautions):
+                note(f"{method.label}: {caution}")
+            for line in estimate_lines(rows, labels):
+                show(line)
+            result.rows.extend(rows)
+    return result
+
+
+def _described(request: Request, loaded: Loaded, notes: list[str]) -> Measurement:
+    """With no rows yet."""
+    asked, options, anchor = request.comparison, loaded.options, loaded.models.anchor
+    file, factory = asked.data, asked.factory
     return Measurement(
-        model=factory.name if factory else type(pairs.anchor).__name__,
-        anchor=request.anchor,
-        data=str(source.path),
-        examples=len(examples.order),
-        distance=distance.name,
-        temperature=distance.temperature,
+        model=factory.name if factory else type(anchor).__name__,
+        anchor=asked.anchor,
+        data=str(file.path),
+        examples=len(loaded.data.numbers),
+        distance=options["distance"],
+        temperature=options["temperature"],
         seed=request.seed,
-        rows=rows,
+        rows=[],
         notes=notes,
         provenance={
             "model_source": factory and factory.source,
-            "data_fingerprint": examples.fingerprint,
-            "reading": dataclasses.asdict(source.reading)
-            | {"split": source.split, "max_length": source.max_length},
-            "key": request.key,
-            "output_key": request.output_key,
-            "per": choices["per"],
-            "layer": request.layer,
-            "dtype": str(placement(pairs.anchor)[0]),
-            "device": request.device,
+            "data_fingerprint": loaded.data.fingerprint,
+            "reading": dataclasses.asdict(file.reading)
+            | {"split": file.split, "max_length": file.max_length, "mask_key": file.mask_key},
+            "key": asked.key,
+            **{name: options[name] for name in ("output_key", "per", "layer", "class_axis")},
+            "dtype": str(placement(anchor)[0]),
+            "device": asked.device,
             "versions": {name: version(name) for name in ("fsdbench", "torch", "numpy")},
         },
     )
 
 
-def _pairs(request: Request) -> AnyPairs:
-    anchor, others, device, float64 = (
-        request.anchor,
-        request.others,
-        request.device,
-        request.float64,
-    )
-    if request.factory is None:
-        trusts = request.source.trust_remote_code
-        return PretrainedPairs(
-            anchor, others, device=device, float64=float64, trust_remote_code=trusts
-        )
-    key, unpickle = request.key, request.unpickle
-    return Pairs(
-        request.factory, anchor, others, device=device, float64=float64, key=key, unpickle=unpickle
-    )
-
-
-def _check_outputs(request: Request, pairs: AnyPairs, distance: Distance, inputs: Tensor) -> None:
-    """Find the faults of the model and of `--output-key` before any estimator runs."""
-    dtype, device = placement(pairs.anchor)
-    inputs = two_or_more(next(iter(Batches(inputs, dtype, device)))[0])
-    distance.require_logits(_outputs(pairs.anchor, inputs, request.output_key))
-    view = Selection(output_key=request.output_key).view
-    with private_randomness(0, device), evaluating(pairs.anchor, device):
-        require_deterministic(
-            view(pairs.anchor), inputs, "model", view(pairs.other(request.anchor))
-        )
-
-
-def _outputs(network: nn.Module, inputs: Tensor, key: Key | None) -> Tensor:
-    try:
-        outputs = outputs_of(network, inputs)
-    except Exception as error:
-        raise FsdError(f"The model fails on the data: {describe(error)}") from error
-    if key is not None:
-        outputs = pick(outputs, key, "--output-key", "the model's output")
-    if not isinstance(outputs, Tensor):
-        raise FsdError(
-            f"The model's output is {contents(outputs)}. Choose the tensor to compare with "
-            "--output-key, by name or by position from 0."
-        )
-    if not outputs.is_floating_point():
-        raise FsdError(f"The model returns {outputs.dtype}. Have it return its raw outputs.")
-    return outputs
-
-
-def _truth(pairs: AnyPairs, name: str, examples: Examples, choices: dict[str, Any]) -> float:
-    model = pairs.other(name)
-    try:
-        return true_fsd(pairs.anchor, model, examples.data, **choices)
-    except Exception as error:
-        raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
-
-
 def _estimates(
     request: Request,
-    pairs: AnyPairs,
+    loaded: Loaded,
     method: Method,
-    examples: Examples,
-    choices: dict[str, Any],
     truths: dict[str, float],
+    pass_seconds: float,
     say: Say,
 ) -> list[Row]:
     # `samples=None` already means every stored example.
     if method.options.get("samples") is not None:
-        method = method.with_samples(request.samples or _SAMPLES[examples.per])
+        usual = _SAMPLES["example" if loaded.data.text is None else "text"]
+        method = method.with_samples(request.samples or usual)
     rows = [
         Row(name, method.name, method.label, format_options(method.options), truth)
         for name, truth in truths.items()
@@ -203,26 +144,73 @@ def _estimates(
         status = "skipped" if isinstance(error, Unsupported) else "failed"
         return dataclasses.replace(row, status=status, message=" ".join(describe(error).split()))
 
+    def too_slow(words: str) -> list[Row]:
+        advice = f"{words} To run it, name it with --estimators."
+        return [stopped(row, Unsupported(advice)) for row in rows]
+
+    limit = None if request.are_named else SECONDS
+    if limit is not None and (seconds := _forecast(method, loaded, pass_seconds)) > limit:
+        return too_slow(f"It would take about {math.ceil(seconds / 60)} min.")
+    models, done = loaded.models, list[Row]()
     try:
-        summary = fit(
-            create(method.name, **method.options),
-            pairs.anchor,
-            examples.data,
-            seed=request.seed,
-            **choices,
-        )
-    except (Exception, SystemExit) as error:
-        return [stopped(row, error) for row in rows]
-    for index, row in enumerate(rows):
-        model = pairs.other(row.other)
-        try:
-            # All checkpoints share one draw, as they share one coreset.
-            with torch.no_grad():
-                estimate = float(summary(model, draw=0))
-            if not math.isfinite(estimate):
-                raise FsdError(f"The estimate is {estimate}.")
-            rows[index] = dataclasses.replace(row, estimate=estimate, nbytes=summary.nbytes)
-        except (Exception, SystemExit) as error:
-            rows[index] = stopped(row, error)
-    pairs.forget()
-    return rows
+        with _time_limit(limit and _GRACE * limit) as lift:
+            try:
+                estimator = create(method.name, **method.options)
+                summary = fit(
+                    estimator, models.anchor, loaded.data.data, seed=request.seed, **loaded.options
+                )
+            except (Exception, SystemExit) as error:
+                return [stopped(row, error) for row in rows]
+            for row in rows:
+                model = models.other(row.other)
+                try:
+                    # All checkpoints share one draw, as they share one coreset.
+                    with torch.no_grad():
+                        estimate = float(summary(model, draw=0))
+                    if not math.isfinite(estimate):
+                        raise FsdError(f"The estimate is {estimate}.")
+                    done.append(dataclasses.replace(row, estimate=estimate, nbytes=summary.nbytes))
+                except (Exception, SystemExit) as error:
+                    done.append(stopped(row, error))
+                lift()  # The limit is for a fit and one checkpoint.
+    except _TooSlow:
+        return too_slow("It was stopped after a minute.")
+    finally:
+        models.forget()
+    return done
+
+
+def _forecast(method: Method, loaded: Loaded, pass_seconds: float) -> float:
+    """Seconds for a fit and a call, or 0 if unknown. `pass_seconds`: of one network on the data."""
+    options, count = method.options, len(loaded.data.numbers)
+    if "probes" in options:
+        asked = options["probes"]
+        passes = backward_passes(asked if isinstance(asked, int) else None, loaded.outputs)
+        return 3 * pass_seconds * method.estimator_class.fit_cost * passes / _USUAL_OUTPUTS
+    if not (kind := method.estimator_class).keeps_examples:
+        return 0
+    share = min(1, size / count) if isinstance(size := options.get("size"), int) else 1
+    return (
+        pass_seconds
+        * share
+        * (_PASSES_TO_LINEARIZE if kind.blind_to_activations else _PASSES_TO_RUN)
+    )
+
+
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[Callable[[], object]]:
+    """Gives a function that lifts the limit. Only the main thread can have one."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+
+    def stop(*_: object) -> None:
+        raise _TooSlow
+
+    handler = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield lambda: signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)

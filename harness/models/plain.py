@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,20 @@ from torch import Tensor, nn
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.inputs.conventions import is_causal, is_encoder_decoder, pad_id_of
+from fsdbench.estimators.inputs.model_info import (
+    is_sentence_encoder,
+    main_input,
+    pad_id_of,
+    writes_targets,
+)
 from fsdbench.harness.identity.code import Code
-from fsdbench.harness.models.pretrained import load_pretrained, merged
-from fsdbench.harness.models.sequences import PADDING, takes_tokens
+from fsdbench.harness.models.pretrained import base_of, load_pretrained, merged, survives_merging
+from fsdbench.harness.models.shapes import outputs_of
+
+PADDING = -1
+"""Marks a classifier's padding, where an input is one tensor with no mask beside it."""
+SECOND_TEXT = 2**24
+"""Is added to the ids of a pair's second text, for the same reason."""
 
 
 class Logits(nn.Module):
@@ -24,13 +34,18 @@ class Logits(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.is_padded = takes_tokens(network) and not is_causal(network)
+        self.is_padded = (
+            main_input(network) == "input_ids" and not cast(Any, network).can_generate()
+        )
+        self.has_types = getattr(network.config, "type_vocab_size", 0) > 1
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.is_padded:
             is_real = inputs != PADDING
-            ids = inputs.where(is_real, pad_id_of(self.network))
-            outputs = self.network(input_ids=ids, attention_mask=is_real.long())
+            ids, types = inputs.where(is_real, pad_id_of(self.network)), {}
+            if self.has_types:
+                types["token_type_ids"] = ids // SECOND_TEXT
+            outputs = self.network(ids % SECOND_TEXT, attention_mask=is_real.long(), **types)
         else:
             outputs = self.network(inputs)
         logits: Tensor = outputs.logits
@@ -62,27 +77,42 @@ class PretrainedFactory:
         """As its library has it. Do not change it."""
         return _checked(self)
 
+    def require_merged_alike(self, inputs: Tensor) -> None:
+        """The experiments train the model with its adapter merged, which must not change it."""
+        if base_of(self.source) is None:
+            return
+        apart = load_pretrained(self.source, self.dtype, self.trust_remote_code)
+        if not survives_merging(*(outputs_of(_plain(n), inputs) for n in (apart, self.original))):
+            raise FsdError(
+                f"Merging the adapter {self.name} would change its outputs, as when it is on a "
+                "layer that shares its weights. measure and drift take it."
+            )
+
     def __call__(self, data: object = None) -> nn.Module:
-        return _plain_copy(self.original)
+        return _plain(copy.deepcopy(self.original))
 
 
 def pretrained_copy(source: str) -> nn.Module:
     """In float32. The global random state is left as it was, even if this loads the model."""
     with private_randomness(0):
-        return _plain_copy(_load(source, False, torch.float32))
+        return _plain(copy.deepcopy(_load(source, False, torch.float32)))
 
 
-def _plain_copy(original: nn.Module) -> nn.Module:
-    network = copy.deepcopy(original)
-    return Logits(network) if hasattr(network, "main_input_name") else network
+def _plain(network: nn.Module) -> nn.Module:
+    return network if main_input(network) is None else Logits(network)
 
 
 @cache
 def _load(source: str, trust_remote_code: bool, dtype: torch.dtype) -> nn.Module:
-    network: Any = merged(load_pretrained(source, trust_remote_code).to(dtype))
-    if is_encoder_decoder(network):
-        raise FsdError(f"The experiments cannot train {source}, an encoder-decoder. Use measure.")
-    if is_causal(network):
+    network: Any = merged(load_pretrained(source, dtype, trust_remote_code))
+    kinds = {
+        "an encoder-decoder": writes_targets(network),
+        "a sentence encoder": is_sentence_encoder(network),
+        "whose adapter cannot be merged": hasattr(network, "active_peft_config"),
+    }
+    if kind := next(filter(kinds.get, kinds), None):
+        raise FsdError(f"The experiments cannot train {source}, {kind}. Use measure.")
+    if main_input(network) and network.can_generate():
         network.config.use_cache = False
     loaded: nn.Module = network
     return loaded

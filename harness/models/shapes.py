@@ -78,7 +78,7 @@ def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | 
         try:
             outputs = outputs_of(network, batch)
         except Exception as error:
-            if is_interruption(error):
+            if is_interruption(error) or isinstance(error, FsdError):
                 raise
             return describe(error)
         parts = outputs.values() if isinstance(outputs, Mapping) else outputs

@@ -10,9 +10,11 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.distances.averaged import are_probabilities
+from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.inputs.inspection import InputOptions, inspect
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
+from fsdbench.estimators.networks.handling import placement
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.models.heads import Head, task_view
@@ -22,11 +24,11 @@ from fsdbench.harness.training.loop import train
 _ROWS = 8
 
 
-def preflight(anchor: Anchor, distance: str) -> list[str]:
-    """Raises `FsdError` for what would fail every job, or give wrong numbers. Gives cautions."""
+def preflight(anchor: Anchor, distance: str) -> None:
+    """Raises `FsdError` for what would fail every job, or give wrong numbers."""
     try:
         with private_randomness(0, torch.device(anchor.device)):
-            return _preflight(anchor, distance)
+            _preflight(anchor, distance)
     except FsdError:
         raise
     except Exception as error:
@@ -36,7 +38,7 @@ def preflight(anchor: Anchor, distance: str) -> list[str]:
         ) from error
 
 
-def _preflight(anchor: Anchor, distance: str) -> list[str]:
+def _preflight(anchor: Anchor, distance: str) -> None:
     data, model = anchor.data, anchor.initial_network()
     whole, first = model.network if isinstance(model, Head) else model, anchor.examples(1)
     few = first.select(torch.arange(min(_ROWS, len(first.inputs))))
@@ -50,10 +52,9 @@ def _preflight(anchor: Anchor, distance: str) -> list[str]:
         require_deterministic(model, few.inputs, "network", rebuilt)
     for task in range(1, data.tasks + 1):
         _outputs(task_view(model, data, task), _extremes(anchor.examples(task)))
-    cautions = _require_distance(data, Distance(distance), outputs)
+    _require_distance(anchor, model, few, distance)
     frozen_copy(model)
     _require_training(data, model, few)
-    return cautions
 
 
 def _outputs(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -93,15 +94,24 @@ def _require_shape(data: TaskSequence, outputs: Tensor, labels: Tensor) -> None:
         )
 
 
-def _require_distance(data: TaskSequence, distance: Distance, outputs: Tensor) -> list[str]:
-    distance.require_trained_by(data.loss)
-    distance.require_logits(outputs)
-    if data.loss != "cross-entropy" or not are_probabilities(outputs):
-        return []
-    return [
-        "The network's outputs are probabilities, and training applies a second softmax. "
-        "Logits train better."
-    ]
+def _require_distance(anchor: Anchor, model: nn.Module, few: Examples, distance: str) -> None:
+    """The loss takes the outputs for logits too, whatever the distance."""
+    loss = anchor.data.loss
+    Distance(distance).require_trained_by(loss)
+    of_loss = {"cross-entropy": ["kl"], "binary": ["bernoulli-kl"], "squared": []}[loss]
+    for name in dict.fromkeys([distance, *of_loss]):
+        batches = Batches(few if loss == "cross-entropy" else few.inputs, *placement(model))
+        try:
+            inspect(
+                model, batches, InputOptions(name, class_axis=-1 if few.labels.ndim > 1 else None)
+            )
+        except FsdError as error:
+            if name == distance:
+                raise
+            raise FsdError(
+                f"The network's outputs are probabilities, and the {loss} loss would take them for "
+                "logits. Have it return logits."
+            ) from error
 
 
 def _require_training(data: TaskSequence, model: nn.Module, few: Examples) -> None:

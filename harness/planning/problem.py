@@ -22,6 +22,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.basics.registry import is_built_in, module_of
+from fsdbench.estimators.inputs.model_info import config_of
 from fsdbench.estimators.networks.handling import placement, require_finite
 from fsdbench.harness.architectures import NETWORKS, Architecture, first_outputs
 from fsdbench.harness.engine.jobs import digest
@@ -29,12 +30,11 @@ from fsdbench.harness.identity.builds import Contents, lasting_identity
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.identity.names import Names
 from fsdbench.harness.models.checkpoints import load_checkpoint
+from fsdbench.harness.models.data_files import DataFile, takes_text
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.images import read_prepared
+from fsdbench.harness.models.images import ImagePreparation, image_preparation
 from fsdbench.harness.models.plain import PretrainedFactory
-from fsdbench.harness.models.pretrained import ImageSettings, image_settings, load_tokenizer
-from fsdbench.harness.models.sequences import takes_tokens
-from fsdbench.harness.models.shapes import has_embedding, shape_for
+from fsdbench.harness.models.pretrained import load_tokenizers
 from fsdbench.harness.planning.text_tasks import text_tasks
 from fsdbench.harness.training.anchors import Weights
 
@@ -64,6 +64,7 @@ class Choice:
     key: str | None = None
     unpickle: bool = False
     max_length: int | None = None
+    mask_key: str | None = None
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
@@ -74,7 +75,7 @@ class Choice:
                 raise FsdError(f"Give {' or '.join(map(_flag, pair.split()))}, not both.")
         needs = dict.fromkeys(["later", "loss", *vars(self.reading)], "data")
         needs |= {"float64": "model", "key": "anchor", "unpickle": "anchor"}
-        needs |= {"max_length": "data", "trust_remote_code": "model"}
+        needs |= {"max_length": "data", "mask_key": "data", "trust_remote_code": "model"}
         for name, needed in needs.items():
             if name in given and needed not in given:
                 raise FsdError(f"{_flag(name)} has no effect without {_flag(needed)}.")
@@ -86,6 +87,13 @@ class Choice:
     @property
     def is_pretrained(self) -> bool:
         return self.model is not None and not re.search(r"\.py(:|$)", self.model)
+
+    @property
+    def files(self) -> list[DataFile]:
+        paths = [] if self.data is None else [self.data, *self.later]
+        return [
+            DataFile(path, self.reading, "train", self.max_length, self.mask_key) for path in paths
+        ]
 
     @property
     def is_left_to_the_profile(self) -> bool:
@@ -155,13 +163,14 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
             sample = build()
     elif choice.network is not None:
         architecture = Architecture.named(choice.network)
-    if pretrained is not None and takes_tokens(pretrained.original):
+    if pretrained is not None and takes_text(pretrained.original):
         data, kind = _from_texts(choice, pretrained), USERS_DATA
-    elif choice.max_length is not None:
-        raise FsdError("--max-length applies only to a pretrained model that takes text.")
+    elif choice.max_length is not None or choice.mask_key is not None:
+        flag = "--mask-key" if choice.max_length is None else "--max-length"
+        raise FsdError(f"{flag} applies only to a pretrained model that takes text.")
     elif choice.data is not None:
         assert architecture is not None
-        images = image_settings(pretrained.source, pretrained.original) if pretrained else None
+        images = image_preparation(pretrained.source, pretrained.original) if pretrained else None
         data = _from_files(choice.data, choice, architecture.name, sample, images, notes)
         kind = USERS_DATA
     else:
@@ -177,6 +186,10 @@ def load_problem(choice: Choice, dataset: str, names: Names | None = None) -> Pr
     )
     if pretrained is not None:
         weights, kind = Weights(pretrained.code.key, {}), PRETRAINED
+        pretrained.require_merged_alike(data.examples(1, "train").inputs[:2])
+        if config_of(pretrained.original) is not None:
+            usual = {"cross-entropy": "kl", "binary": "bernoulli-kl", "squared": "euclidean"}
+            data = dataclasses.replace(data, distance=usual[data.loss])
     built_in = kind != USERS_DATA and architecture.name == data.network and weights is None
     name = (
         data.name if built_in else _name(data, data_code, architecture, weights, names or Names())
@@ -220,11 +233,8 @@ def _from_texts(choice: Choice, model: PretrainedFactory) -> TaskSequence:
         raise FsdError(f"{model.name} takes text. Name a file of it with --data.")
     if choice.loss not in (None, "cross-entropy"):
         raise FsdError("A model of text is trained with cross-entropy. Leave out --loss.")
-    tokenizer = load_tokenizer(model.source, model.trust_remote_code)
-    paths = [path.expanduser() for path in (choice.data, *choice.later)]
-    return text_tasks(
-        paths, choice.reading, model.name, model.original, tokenizer, choice.max_length
-    )
+    tokenizers = load_tokenizers([model.source], model.trust_remote_code)
+    return text_tasks(choice.files, model.name, model.original, tokenizers)
 
 
 def _from_files(
@@ -232,28 +242,20 @@ def _from_files(
     choice: Choice,
     network: str,
     sample: nn.Module | None,
-    images: ImageSettings | None,
+    images: ImagePreparation | None,
     notes: list[str],
 ) -> TaskSequence:
     """`sample` is the user's model. A registered network is made to fit the data instead."""
-    paths = [first, *choice.later]
     like, tasks = None, []
-    for path in paths:
-        read = read_prepared(
-            path.expanduser(),
-            choice.reading,
-            images,
-            float64=sample is not None and placement(sample)[0] == torch.float64,
-            has_embedding=sample is not None and has_embedding(sample),
-            like=like,
-        )
+    for file in choice.files:
+        read = file.arrays(None if sample is None else sample.eval(), images, like)
         like = like or read
-        tasks.append(_task(path, read, choice.reading, sample, notes))
+        tasks.append(_task(file.path, read, notes))
     inputs, labels = cast(tuple[Tensor, Tensor], tasks[0][:2])
     loss = cast(Loss | None, choice.loss)
     if loss is None and sample is not None:
         loss = _implied_loss(first_outputs(sample, inputs), labels)
-    titles = [str(path) for path in paths]
+    titles = [str(file.path) for file in choice.files]
     data = given_tasks(first.absolute().stem, network, tasks, loss=loss, titles=titles)
     if sample is None and loss is None and data.classes > len(inputs) // 2 > 1:
         raise FsdError(
@@ -264,23 +266,16 @@ def _from_files(
     return data
 
 
-def _task(
-    path: Path, read: UserData, reading: ReadOptions, sample: nn.Module | None, notes: list[str]
-) -> Task:
+def _task(path: Path, read: UserData, notes: list[str]) -> Task:
     if read.labels is None:
         raise FsdError(
             f"The experiments train the network, but {path} was read without labels. "
             "Name them with --target, or their file with --labels."
         )
-    inputs = read.inputs
-    remarks: list[str] = []
-    if sample is not None:
-        inputs, remarks = shape_for(
-            sample.eval(), inputs, fixed=bool(reading.shape), moved_channels=read.moved_channels
-        )
+    inputs, remarks = read.inputs, []
     task = Task(inputs, read.labels)
     if read.test_inputs is not None and read.test_labels is not None:
-        task = Task(*task[:2], read.test_inputs.reshape(-1, *inputs.shape[1:]), read.test_labels)
+        task = Task(*task[:2], read.test_inputs, read.test_labels)
     elif read.test_inputs is not None:
         remarks.append("Its test split has no labels, and is not used.")
     found = f"{len(inputs):,} training examples of shape {tuple(inputs.shape[1:])}."

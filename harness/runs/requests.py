@@ -132,15 +132,12 @@ def _methods(
 
 
 def _checked(request: Request, say: Callable[[str], None]) -> Request:
-    """With the cautions of a preflight among the data's notes."""
     data, device = request.data, request.device
     here = device if torch.cuda.is_available() else "cpu"  # A login node has no GPU.
     anchor = dataclasses.replace(request.anchor(request.seeds[0]), device=here)
-    cautions = preflight(anchor, request.distance)
-    for note in (*cautions, f"The results are named {data.name}."):
-        say(note)
-    data = dataclasses.replace(data, notes=(*data.notes, *cautions))
-    return dataclasses.replace(request, data=data)
+    preflight(anchor, request.distance)
+    say(f"The results are named {data.name}.")
+    return request
 
 
 def _groups(

@@ -22,7 +22,7 @@ from fsdbench.estimators.basics.randomness import (
 from fsdbench.estimators.networks.handling import CHUNK_ROWS, forward
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.harness.architectures import ConvNet
-from fsdbench.harness.training.losses import loss_of, score_of
+from fsdbench.harness.training.losses import count_labels, loss_of, score_of
 
 Decay: TypeAlias = Literal["none", "cosine"]
 """How the learning rate falls: not at all, or to zero along half a cosine wave."""
@@ -168,7 +168,7 @@ def accuracy(model: nn.Module, examples: Examples, loss: Loss = "cross-entropy")
         return score_of(loss, outputs_of(model, inputs), labels)
     chunks = inputs.split(rows_that_fit(model, inputs))
     predicted = torch.cat([outputs_of(model, chunk).argmax(-1) for chunk in chunks])
-    return 100 * int((predicted == labels).sum()) / labels.numel()
+    return 100 * int((predicted == labels).sum()) / count_labels(labels)
 
 
 def score_on(model: nn.Module, examples: Examples, data: TaskSequence) -> float:
@@ -177,8 +177,10 @@ def score_on(model: nn.Module, examples: Examples, data: TaskSequence) -> float:
         return accuracy(model, examples, data.loss)
     rows = rows_that_fit(model, examples.inputs)
     chunks = zip(*(tensor.split(rows) for tensor in examples), strict=True)
-    total = sum(len(x) * float(loss_of(data.loss, outputs_of(model, x), y)) for x, y in chunks)
-    return 100 * math.exp(-total / len(examples.inputs))
+    losses = (
+        count_labels(y) * float(loss_of(data.loss, outputs_of(model, x), y)) for x, y in chunks
+    )
+    return 100 * math.exp(-sum(losses) / count_labels(examples.labels))
 
 
 def rows_that_fit(model: nn.Module, inputs: Tensor) -> int:

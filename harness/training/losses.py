@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsdbench.datasets import TaskSequence
-from fsdbench.datasets.tasks import Loss
+from fsdbench.datasets.tasks import IGNORED, Loss
 from fsdbench.estimators import FsdError
 
 
@@ -38,7 +38,12 @@ def score_of(loss: Loss, outputs: Tensor, labels: Tensor, score: str = "accuracy
     if score == "likelihood":
         return 100 * math.exp(-float(loss_of(loss, outputs, labels)))
     predicted = outputs.reshape(labels.shape) > 0 if loss == "binary" else outputs.argmax(-1)
-    return 100 * int((predicted == labels).sum()) / labels.numel()
+    return 100 * int((predicted == labels).sum()) / count_labels(labels)
+
+
+def count_labels(labels: Tensor) -> int:
+    """A prompt's positions have none."""
+    return int((labels != IGNORED).sum())
 
 
 def constant_score(data: TaskSequence, labels: Tensor) -> float:
@@ -46,6 +51,7 @@ def constant_score(data: TaskSequence, labels: Tensor) -> float:
     if data.loss == "squared":
         return 0.0
     if data.score == "likelihood":
-        shares = labels.unique(return_counts=True)[1] / labels.numel()
+        shares = labels[labels != IGNORED].unique(return_counts=True)[1] / count_labels(labels)
         return 100 * math.exp(float((shares * shares.log()).sum()))
-    return 100 * int((labels == labels.cpu().mode(0).values.to(labels)).sum()) / labels.numel()
+    guess = labels.cpu().mode(0).values.to(labels)
+    return 100 * int(((labels == guess) & (labels != IGNORED)).sum()) / count_labels(labels)

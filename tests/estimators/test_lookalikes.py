@@ -69,9 +69,9 @@ def test_an_estimator_says_that_it_cannot_see_another_activation(name, inputs):
     assert found.item() == pytest.approx(true_fsd(anchor, model, inputs))
 
 
-def test_two_batches_in_a_list_get_a_warning_and_a_pair_does_not(inputs):
+def test_two_batches_in_a_list_are_refused_and_a_pair_is_not(inputs):
     anchor = mlp(4, 3)
-    with pytest.warns(UserWarning, match="two batches"):
+    with pytest.raises(FsdError, match="two batches"):
         true_fsd(anchor, anchor, list(inputs.split(25)))
     with warnings.catch_warnings(action="error"):
         for pair in ((inputs, inputs), [inputs, inputs[:, 0].long()]):
@@ -88,12 +88,11 @@ def test_kl_near_the_anchor_is_not_lost_in_float32s_rounding(inputs, temperature
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_probabilities_under_kl_get_a_warning(inputs, dtype):
+def test_probabilities_under_kl_are_refused(inputs, dtype):
     anchor = mlp(4, 9, 3).append(nn.Softmax(1)).to(dtype)
     for function, first in ((fit, "weights"), (true_fsd, anchor)):
-        with pytest.warns(UserWarning, match="second softmax") as caught:
+        with pytest.raises(FsdError, match="second softmax"):
             function(first, anchor, inputs, distance="kl")
-        assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         fit("weights", anchor, inputs)
         fit("weights", anchor[:-1].append(nn.LogSoftmax(1)), inputs, distance="kl")

@@ -36,7 +36,7 @@ def variation(first, second):
 def test_the_value_is_the_kl_on_the_drawn_sentences(make):
     anchor = make().double()
     model = moved(anchor, 0.05)
-    summary = fit("ngram", anchor, padded(sentences(30)), distance="kl", samples=12)
+    summary = fit("ngram", anchor, padded(sentences(30)), per="example", samples=12)
     expected = torch.cat(divergences(anchor, model, drawn(summary))).sum() / 12
     assert_same(summary(model, draw=0), expected, model)
 
@@ -84,3 +84,15 @@ def test_what_it_cannot_summarize_is_refused():
         fit("ngram", mlp(4, 3), labelled())
     with pytest.raises(Unsupported, match="three different examples"):
         fit("ngram", gpt2(), text(2).repeat(5, 1), distance="kl")
+
+
+def test_labels_that_repeat_the_tokens_leave_out_each_last_position():
+    anchor, data = gpt2().double(), padded(sentences(30))
+    model, data["labels"] = moved(anchor, 0.05), data["input_ids"].clone()
+    summary = fit("ngram", anchor, data, per="example", samples=12)
+    each = divergences(anchor, model, drawn(summary))
+    assert_same(summary(model, draw=0), sum(one[:-1].sum() for one in each) / 12, model)
+    data["labels"][::2, :3] = -100
+    with pytest.raises(Unsupported, match="mask_key='attention_mask'"):
+        fit("ngram", anchor, data)
+    assert fit("ngram", anchor, data, mask_key="attention_mask")(model) > 0

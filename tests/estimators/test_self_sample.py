@@ -1,5 +1,6 @@
 import itertools
 
+import peft
 import pytest
 import torch
 import transformers
@@ -105,3 +106,27 @@ def test_an_encoder_is_pointed_to_ngram(make):
 def test_another_estimator_says_that_it_needs_data():
     with pytest.raises(FsdError, match="data"):
         fit("ngram", gpt2(), None, distance="kl")
+
+
+def test_the_start_token_may_stand_in_the_generation_settings():
+    anchor = gpt2(bos_token_id=None)
+    anchor.generation_config.bos_token_id = 7
+    assert drawn(anchor, samples=3, length=4, skip=0)[:, 0].tolist() == [7] * 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_an_adapter_with_a_prefix_writes_the_text_of_plain_passes(kind):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    anchor = peft.get_peft_model(gpt2(), config).double().eval()
+
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(VOCABULARY, 1).double()
+
+        def forward(self, ids):
+            return anchor(input_ids=ids).logits[:, -ids.shape[1] :].detach()
+
+    options = {"samples": 16, "length": 9, "start": 1, "skip": 0}
+    assert torch.equal(drawn(anchor, **options), drawn(Plain(), **options))

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCABULARY = 31
 _SHARED = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
@@ -49,3 +49,23 @@ def save_tokenizer(folder, words=range(VOCABULARY)):
     core = Tokenizer(models.WordLevel({f"w{word}": n for n, word in enumerate(words)}, "w0"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+
+
+TEMPLATE = (
+    "{% for m in messages %}[{{m.role}}]{{m.content}}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_tokenizer(template=None, starts=False):
+    """A token for each byte, after <pad>, <s> and </s>."""
+    names = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    if starts:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, **special
+    )

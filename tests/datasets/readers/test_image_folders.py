@@ -36,7 +36,7 @@ def test_mixed_sizes_and_modes_come_out_as_from_torchvision(tmp_path, options):
     data = read_data(tmp_path, **options)
     assert torch.equal(data.inputs, torch.stack([image for image, _ in theirs]))
     assert data.labels.tolist() == theirs.targets
-    for words in ("'10', '9', 'cat', 'dog'", "transparency of 1", "CMYK", "by 255"):
+    for words in ("'10', '9', 'cat', 'dog'", "CMYK", "by 255"):
         assert words in " ".join(data.notes)
 
 
@@ -97,6 +97,7 @@ def test_a_tiff_is_turned_as_pillow_turns_it(tmp_path, mode):
     [
         (lambda image: image.write_bytes(image.read_bytes()[:80]), r"a.png: .*truncated"),
         (lambda image: image.write_text("<html>"), "Cannot read the image .*a.png"),
+        (lambda image: image.with_name("b.HEIC").touch(), "b.HEIC .* Save it as PNG"),
         (lambda image: image.unlink(), "holds no images"),
         (lambda image: write(image.parent.parent / "b.png"), "b.png lies beside"),
         (lambda image: (image.parent.parent / "bird").mkdir(), "bird holds no images"),
@@ -128,7 +129,7 @@ def test_limits_act_before_any_image_is_decoded(tmp_path, monkeypatch, owner, li
         read_data(tmp_path)
 
 
-def test_a_png_of_48_bits_gets_a_note(tmp_path):
+def test_a_png_of_48_bits_is_refused(tmp_path):
     def chunk(kind, body):
         return (
             struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
@@ -138,7 +139,57 @@ def test_a_png_of_48_bits_gets_a_note(tmp_path):
     parts = {b"IHDR": struct.pack(">IIBBBBB", 8, 5, 16, 2, 0, 0, 0), b"IDAT": zlib.compress(rows)}
     content = b"".join(chunk(*part) for part in (*parts.items(), (b"IEND", b"")))
     (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + content)
-    write(tmp_path / "plain.png")
-    data = read_data(tmp_path)
-    assert torch.equal(data.inputs, torch.stack([SCALED] * 2))
-    assert "Kept 8 of the 16 bits of 1 images" in " ".join(data.notes)
+    with pytest.raises(FsdError, match=r"deep.png has several channels of over 8 bits.*\.npy"):
+        read_data(tmp_path)
+    np.save(tmp_path / "all.npy", PIXELS[None].astype("u2") * 257)
+    torch.testing.assert_close(
+        read_data(tmp_path / "all.npy", values="pixels").inputs, SCALED[None]
+    )
+
+
+@pytest.mark.parametrize("maximum", [1023, 65535])
+def test_a_deep_ppm_is_refused(tmp_path, maximum):
+    (tmp_path / "a.ppm").write_bytes(b"P6 8 5 %d\n" % maximum + PIXELS.astype(">u2").tobytes())
+    with pytest.raises(FsdError, match="over 8 bits"):
+        read_data(tmp_path)
+
+
+def test_transparency_needs_a_choice(tmp_path):
+    alpha = np.full((5, 8, 1), 255, np.uint8)
+    alpha[0] = 0
+    write(tmp_path / "a.png", np.dstack([PIXELS, alpha]))
+    with pytest.raises(FsdError, match=r"a.png has transparent pixels.*--alpha"):
+        read_data(tmp_path)
+    for choice, top in (("drop", SCALED[:, 0]), ("white", 1), ("black", 0)):
+        expected = SCALED.clone()
+        expected[:, 0] = top
+        assert torch.equal(read_data(tmp_path, alpha=choice).inputs[0], expected)
+
+
+def prepare(image):
+    return np.atleast_3d(image).transpose(2, 0, 1) * np.float32(2) - 300
+
+
+def test_a_prepared_image_is_the_input_as_it_is(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    write(tmp_path / "cat" / "a.png", PIXELS[:3, :, 0], exif=exif)
+    turned = torch.from_numpy(PIXELS[:3, :, 0] * np.float32(2) - 300).rot90(-1)
+    for color, channels in ((None, 3), ("gray", 1)):
+        data = read_data(tmp_path, prepare=prepare, exif="apply", color=color, mean=[0.5])
+        assert torch.equal(data.inputs, turned.expand(1, channels, 8, 3))
+    np.save(tmp_path / "a.npy", [[0.5]])
+    assert read_data(tmp_path / "a.npy", prepare=prepare).inputs.tolist() == [[0.5]]
+
+
+def test_what_cannot_be_prepared_is_refused(tmp_path, monkeypatch):
+    write(tmp_path / "a.png")
+    write(tmp_path / "b.png", PIXELS[:4])
+    with pytest.raises(FsdError, match=r"b.png has the shape \(3, 4, 8\).*--resize"):
+        read_data(tmp_path, prepare=prepare)
+    monkeypatch.setattr(limits, "MAX_VALUES", 239)
+    with pytest.raises(FsdError, match="the limit"):
+        read_data(tmp_path, prepare=prepare)
+    write(tmp_path / "b.png", PIXELS[..., 0] * np.uint16(257))
+    with pytest.raises(FsdError, match=r"b.png has 16 bits"):
+        read_data(tmp_path, prepare=prepare)

@@ -233,7 +233,13 @@ def test_what_was_done_is_reported(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_classes_are_numbered_alike_in_every_encoding(read, encoding):
-    data = read("a,y\n5,€\n3,é\n8,œ\n9,z\n".encode(encoding), target="y")
+    content, options = "a,y\n5,€\n3,é\n8,œ\n9,z\n".encode(encoding), {}
+    if encoding == "cp1252":
+        with pytest.raises(FsdError, match="--encoding cp1252"):
+            read(content, target="y")
+        options = {"encoding": encoding}
+        assert read("a,y\n5,été\n3,hiver\n".encode(encoding), target="y").labels.tolist() == [1, 0]
+    data = read(content, target="y", **options)
     assert (data.classes, data.labels.tolist()) == (["z", "é", "œ", "€"], [3, 1, 2, 0])
 
 
@@ -271,9 +277,28 @@ def test_real_tables(name, shape, mean):
     assert (data.inputs.shape, float(data.labels.mean())) == (shape, pytest.approx(mean, abs=1e-3))
 
 
-def test_rows_that_look_like_comments_are_counted(read):
-    found = read("kind,a,b\nred,1.5,2\n# 3 red,3.5,1\nblue,0.5,7\n# 3 red,4,4\n", target="kind")
-    assert "Skipped 2 lines as comments ('# '), the first at line 3." in " ".join(found.notes)
+def test_a_comment_that_could_be_an_example_is_refused(read):
+    for content in ("y,a\nred,1.5\n# 3 red,3.5\n", "y,a\n# 3 red,3.5\nred,1.5\n"):
+        with pytest.raises(FsdError, match="could be a comment or an example"):
+            read(content, target="y")
+        assert len(read(content.replace("# ", ""), target="y").inputs) == 2
+    assert read("a,b\n1,2\n# 3,4\n# Done\n").inputs.tolist() == [[1, 2]]
+
+
+def test_a_short_first_row_is_no_title(read):
+    with pytest.raises(FsdError, match="line 1 has 2 cells"):
+        read("cat,1.5\n" + "dog,2.5,3,4.5\ncat,1,7.5,2\n" * 2, target="first")
+
+
+@pytest.mark.parametrize("names", ["10,20,50,100", "64,8,32", "5,17", "1.0,3.0,9.0", "0.1,0.5,0.9"])
+@pytest.mark.parametrize("count", [2, 50])
+def test_round_numbers_above_fractions_may_be_a_header(read, names, count):
+    values = np.random.default_rng(0).uniform(0, 120, (count, names.count(",") + 1)).round(3)
+    content = f"{names}\n{pd.DataFrame(values).to_csv(index=False, header=False)}"
+    with pytest.raises(FsdError, match="--header or --no-header"):
+        read(content)
+    assert read(content, header=True, float64=True).inputs.tolist() == values.tolist()
+    assert len(read(content, header=False).inputs) == count + 1
 
 
 @pytest.mark.parametrize(

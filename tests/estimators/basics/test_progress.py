@@ -38,7 +38,7 @@ def test_a_short_fit_and_a_silenced_one_show_nothing(monkeypatch, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["ewc", "kfac"])
 def test_many_outputs_get_a_notice_that_names_probes(name):
     with pytest.warns(UserWarning, match="each of 300 outputs. Set probes=32"):

@@ -12,7 +12,7 @@ def test_every_estimator_conforms(name):
     findings = check(create(name, **{"steps": 4} if name == "synthetic" else {}))
     assert [finding for finding in findings if finding.status == "failed"] == []
     passed = [finding for finding in findings if finding.status == "passed"]
-    assert len(passed) == (7 if name.startswith("bgln-d") else 28)
+    assert len(passed) == (7 if name.startswith("bgln-d") else 7 * len(DISTANCES.available()))
 
 
 def failures(tmp_path, **code):

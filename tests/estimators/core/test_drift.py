@@ -22,7 +22,8 @@ KL = {"distance": "kl", "per": "position"}
 
 def test_every_figure_is_that_of_a_plain_computation():
     model, data = moved(anchor := gpt2().double(), 0.2), padded(ROWS)
-    found = drift(anchor, model, data | {"labels": data["input_ids"]}, batch_size=7, **KL)
+    labelled = data | {"labels": data["input_ids"]}
+    found = drift(anchor, model, labelled, batch_size=7, mask_key="attention_mask")
     each = [values.detach() for values in divergences(anchor, model, ROWS)]
     torch.testing.assert_close(found.per_example, torch.stack([values.mean() for values in each]))
     assert found.quantile(0.9) == pytest.approx(np.quantile(torch.cat(each), 0.9))
@@ -124,7 +125,7 @@ def test_a_large_vocabularys_outputs_are_not_kept(capped, in_passes, monkeypatch
 
 
 def test_the_truths_memory_does_not_grow_with_the_data(monkeypatch):
-    monkeypatch.setattr("fsdbench.estimators.core.truth._PASS_OUTPUTS", 2**17)
+    monkeypatch.setattr("fsdbench.estimators.core.comparison._PASS_OUTPUTS", 2**17)
     anchor, peaks = gpt2(vocab_size=5000), []
     for count in (20, 200):
         with Meter() as meter:

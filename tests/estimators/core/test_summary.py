@@ -207,8 +207,8 @@ class TestFiles:
 
     def test_other_files(self, anchor, path):
         tensors, header = read_archive(path)
-        write_archive(path, tensors, header | {"format_version": 3})
-        with pytest.raises(FsdError, match="version 3"):
+        write_archive(path, tensors, header | {"format_version": 4})
+        with pytest.raises(FsdError, match="version 4"):
             load(path, anchor)
         save_file(anchor.state_dict(), path)
         with pytest.raises(FsdError, match="did not write it"):

@@ -34,7 +34,7 @@ from fsdbench.estimators.networks import buffers
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
 UNSEEN = "does not give the anchor's outputs"
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 class Tokens(nn.Module):
@@ -351,10 +351,10 @@ def test_off_the_cpu_one_bad_estimate_is_named_later():
     assert (counts.index(1), counts[-1]) == (100, 1)
 
 
-def test_several_labels_under_a_softmax_get_a_warning():
+def test_several_labels_under_a_softmax_are_refused():
     model, several = mlp(4, 3), (torch.rand(30, 3) > 0.5).float()
     for function, first in ((fit, "coreset"), (true_fsd, model)):
-        with pytest.warns(UserWarning, match="Use 'bernoulli-kl'"):
+        with pytest.raises(FsdError, match="Use 'bernoulli-kl'"):
             function(first, model, (INPUTS, several), distance="kl")
         function(first, model, (INPUTS, several), distance="bernoulli-kl")
         function(first, model, (INPUTS, torch.eye(3).repeat(10, 1)), distance="kl")

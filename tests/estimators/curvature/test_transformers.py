@@ -63,7 +63,7 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("name", QUADRATICS)
 def test_padded_sentences(name, kind):
     anchor, model = pair(kind)
-    found = fit(name, anchor, padded(ROWS), distance="kl")(model)
+    found = fit(name, anchor, padded(ROWS), per="example")(model)
     expected = plain(name, anchor, model, ROWS, distance="kl")
     if "llama" in kind:
         assert_close(found, expected)
@@ -77,7 +77,7 @@ def test_a_vision_transformer(name):
     images = labelled_noise(5, 1, 4, 4)[0]
     anchor = settled(transformers.ViTForImageClassification(config), images)
     model = moved(anchor)
-    found = fit(name, anchor, {"pixel_values": images})(model)
+    found = fit(name, anchor, {"pixel_values": images}, distance="euclidean")(model)
     assert_same(found, plain(name, anchor, model, images), model)
 
 
@@ -187,7 +187,7 @@ def test_a_matrix_in_a_product_of_ones_own_is_refused():
 def test_old_tasks_with_transposed_weights_are_summed_at_once():
     anchor, model = pair("gpt2")
     windows = torch.tensor([row[:3] for row in ROWS[1:]])
-    summaries = [fit("kfac", one, windows, distance="kl") for one in (anchor, moved(anchor))]
+    summaries = [fit("kfac", one, windows, per="example") for one in (anchor, moved(anchor))]
     terms = [Term(s.state, s.anchor, s.context_for(model, 0), 1.0) for s in summaries]
     together = summaries[0].estimator.combine(terms)
     assert_same(together(model), sum(summary(model) for summary in summaries), model)

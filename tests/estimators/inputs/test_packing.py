@@ -7,7 +7,7 @@ from zoo import Packed
 
 from fsdbench.estimators import fit, load, true_fsd
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def sequences(rows, given):

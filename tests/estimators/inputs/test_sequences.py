@@ -143,8 +143,7 @@ def test_classes_on_the_second_axis(name):
     if name != "kfac":
         found = fit(name, anchor, x, class_axis=1, **KL)(model).item()
         assert found == pytest.approx(expected, rel=0.01)
-    with pytest.warns(UserWarning, match="class_axis"):
-        fit(name, anchor, x, distance="kl")
+    assert fit(name, anchor, x, distance="kl").selection.class_axis == 1
 
 
 def test_a_layer_serves_a_model_with_a_new_head():

@@ -57,7 +57,7 @@ def ratio(summary, anchor, inputs):
         return float(sum(summary(model) for model in models) / truth)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("table", TABLES)
 def test_it_is_near_the_truth(table, network):

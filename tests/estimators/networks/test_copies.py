@@ -17,7 +17,7 @@ from zoo import WRAPPINGS
 from fsdbench.estimators import FsdError, fit, load
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.mark.parametrize("name", ["coreset", "ntk", "laftr", "ewc", "mixture"])

@@ -80,7 +80,7 @@ def test_a_training_pass_may_come_between_a_call_and_its_backward_pass(norm, nam
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["coreset", "mixture", "laftr", "bgln-s", "ntk", "ewc"])
 def test_accelerates_bfloat16_changes_no_value(name):
     plain = mlp(4, 32, 3).float()

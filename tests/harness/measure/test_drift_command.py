@@ -40,17 +40,6 @@ def pair(tmp_path, monkeypatch):
     return anchor, model
 
 
-@pytest.fixture
-def drift(command, capfd):
-    def call(*words):
-        capfd.readouterr()
-        done = command("drift", *words, "--json")
-        assert done.status == 0, done.err
-        return json.loads(done.out)
-
-    return call
-
-
 WRITERS = {
     "a.txt": lambda _: None,
     "a.jsonl": lambda n: pd.DataFrame({"id": 1, "text": TEXTS}).to_json(
@@ -67,9 +56,9 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_form_of_the_sentences_gives_the_plain_kl_per_token(pair, drift, name):
+def test_every_form_of_the_sentences_gives_the_plain_kl_per_token(pair, drift_command, name):
     WRITERS[name](name)
-    found = drift("old", "new", "--data", name)
+    found = drift_command("old", "new", "--data", name)
     assert found["mean"] == pytest.approx(kl_per_token(*pair, ROWS).item(), rel=1e-4)
     worst = int(torch.stack([values.mean() for values in divergences(*pair, ROWS)]).argmax())
     assert (found["worst"][0]["example"], found["worst"][0]["text"]) == (worst, TEXTS[worst])
@@ -77,11 +66,11 @@ def test_every_form_of_the_sentences_gives_the_plain_kl_per_token(pair, drift, n
     assert found["perplexity_ratio"] > 0 < found["standard_error"]
 
 
-def test_an_adapter_a_long_text_and_the_printed_lines(pair, drift, command):
+def test_an_adapter_a_long_text_and_the_printed_lines(pair, drift_command, command):
     base = transformers.AutoModelForCausalLM.from_pretrained("old")
     config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
     (model := get_peft_model(base, config).eval()).save_pretrained("adapter")
-    found = drift("old", "adapter", "--data", "a.txt", "--max-length", 4)
+    found = drift_command("old", "adapter", "--data", "a.txt", "--max-length", 4)
     pieces = [row[start : start + 4] for row in ROWS for start in range(0, len(row), 4)]
     assert found["mean"] == pytest.approx(kl_per_token(pair[0], model, pieces).item(), rel=1e-4)
     printed = command("drift", "old", "adapter", "--data", "a.txt", "--max-length", 4).out
@@ -89,7 +78,7 @@ def test_an_adapter_a_long_text_and_the_printed_lines(pair, drift, command):
     assert found["worst"][0]["text"] in printed
 
 
-def test_timm_folders_with_a_new_head_by_layer(drift, tmp_path, monkeypatch):
+def test_timm_folders_with_a_new_head_by_layer(drift_command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = moved(anchor := timm.create_model("test_resnet").eval(), 0.01)
     model.reset_classifier(3)
@@ -104,11 +93,11 @@ def test_timm_folders_with_a_new_head_by_layer(drift, tmp_path, monkeypatch):
     settings = timm.data.resolve_model_data_config(anchor) | {"interpolation": "bilinear"}
     inputs = torch.stack(list(map(timm.data.create_transform(**settings), images)))
     old, new = (n.global_pool(n.forward_features(inputs)) for n in (anchor, model.eval()))
-    found = drift("old", "new", "--data", "images", "--layer", "global_pool")
+    found = drift_command("old", "new", "--data", "images", "--layer", "global_pool")
     assert found["mean"] == pytest.approx((new - old).square().sum().item() / 6, rel=1e-3)
 
 
-def test_plain_checkpoints_with_their_code(drift, tmp_path, monkeypatch):
+def test_plain_checkpoints_with_their_code(drift_command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.py").write_text("import torch\ndef net():\n    return torch.nn.Linear(3, 2)")
     model, x = moved(anchor := torch.nn.Linear(3, 2)), torch.randn(10, 3)
@@ -118,7 +107,7 @@ def test_plain_checkpoints_with_their_code(drift, tmp_path, monkeypatch):
         "x.pt": x,
     }.items():
         torch.save(content, name)
-    found = drift("a.pt", "b.pt", "--model", "m.py:net", "--data", "x.pt")
+    found = drift_command("a.pt", "b.pt", "--model", "m.py:net", "--data", "x.pt")
     assert found["mean"] == pytest.approx((model(x) - anchor(x)).square().sum().item() / 20)
 
 

@@ -25,11 +25,6 @@ from fsdbench.harness.training.truth import Truth
 pytestmark = pytest.mark.usefixtures("here")
 
 
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write_lines(name, rows, labels=None):
     texts = [" ".join(f"w{token}" for token in row) for row in rows]
     if labels is None:
@@ -91,7 +86,7 @@ def test_measure_prepares_images_as_the_models_processor_does(command):
     expected = (model(inputs).logits - anchor(inputs).logits).square().sum().item() / 8
     for data in ("images", "pixels.npy", "prepared.npy"):
         flags = ["--anchor", "old", "--other", "new", "--estimators", "coreset", "--data", data]
-        (row,) = measured(command, *flags).values()
+        (row,) = measured(command, *flags, "--distance", "euclidean").values()
         assert [row["true_fsd"], row["estimate"]] == pytest.approx([expected] * 2, rel=1e-4)
 
 
