@@ -28,6 +28,8 @@ from fsdbench.estimators.networks.modes import evaluating
 
 # A pass gives about this many outputs, and computes about this many numbers on the way.
 _PASS_OUTPUTS, _PASS_NUMBERS = 2**24, 2**28
+# More tokens in a pass would leave the cache.
+_CPU_TOKENS = 512
 # Cosines that differ by less are a tie, as between two copies of one text.
 _TIE = 1e-5
 
@@ -121,6 +123,8 @@ def _pass_budget(side: _Side, layout: Layout, one_by_one: bool) -> float:
         with evaluating(anchor, features.device):
             require_deterministic(view, rows.rows, "anchor")
     share = min(_PASS_OUTPUTS / features.numel(), _PASS_NUMBERS / max(1, counter.total))
+    if side.head is not None and features.is_cpu:
+        share = min(share, _CPU_TOKENS / math.prod(features.shape[:-1]))
     return share * len(rows) * max(1, sum(rows.widths))
 
 
@@ -171,7 +175,7 @@ class DriftAccumulator:
         values = [torch.zeros(0, dtype=torch.float64, device="cpu")]
         for places, z0, z1 in self._chunks(sides, old, new, counted.flatten().nonzero()[:, 0]):
             values.append(self._distance.at_positions(double(z0), double(z1)).cpu())
-            self._agreeing += int((z0.argmax(1) == z1.argmax(1)).sum())
+            self._agreeing += int((_top_classes(z0) == _top_classes(z1)).sum())
             if targets is not None and self._distance.definition.activation == "softmax":
                 self._add_losses(z0, z1, targets[places])
         counted, found = counted.cpu().reshape(len(part), -1), torch.cat(values)
@@ -226,6 +230,12 @@ class DriftAccumulator:
             (loss(widened(new), targets) - loss(widened(old), targets)).sum()
         )
         self._labelled += int((targets != IGNORED).sum())
+
+
+def _top_classes(outputs: Tensor) -> Tensor:
+    """Over a vocabulary, NumPy takes under half of torch's time."""
+    is_plain = outputs.is_cpu and outputs.dtype == torch.float32 and type(outputs) is Tensor
+    return torch.from_numpy(outputs.numpy().argmax(1)) if is_plain else outputs.argmax(1)
 
 
 def kept_neighbours(old: Tensor, new: Tensor) -> float:

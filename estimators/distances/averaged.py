@@ -98,8 +98,9 @@ class Distance:
         return self.definition.pointwise(z0, z1).reshape(len(z0), -1).sum(1)
 
     def at_positions(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        """A value for each row of classes."""
-        return self._pointwise(self._tempered(anchor_outputs), self._tempered(outputs))
+        """A value for each row of classes, without a gradient."""
+        compare = self.definition._values if self.provides("_values") else self._pointwise
+        return compare(self._tempered(anchor_outputs), self._tempered(outputs))
 
     def require_alike(self, anchor_outputs: Tensor, outputs: Tensor) -> None:
         if anchor_outputs.shape != outputs.shape:

@@ -61,6 +61,10 @@ class OutputDistance(ABC):
         """The sum of `pointwise`, in one reduction."""
         raise NotImplementedError
 
+    def _values(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """`pointwise` without a gradient, which lets it work in place."""
+        raise NotImplementedError
+
     def _gradient(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
         """Of `pointwise`, in z₁."""
         raise NotImplementedError

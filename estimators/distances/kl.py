@@ -1,5 +1,6 @@
 """ρ = KL(p ‖ softmax z₁) for p = softmax z₀, with H = diag p − ppᵀ."""
 
+import torch
 from torch import Tensor
 
 from fsdbench.estimators.distances.interface import OutputDistance, register_distance
@@ -25,6 +26,12 @@ class Kl(OutputDistance):
 
     def pointwise(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
         return divergence_terms(anchor_outputs.log_softmax(-1), outputs.log_softmax(-1)).sum(-1)
+
+    def _values(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        log_p, gap = anchor_outputs.log_softmax(-1), outputs.log_softmax(-1)
+        values: Tensor = 0 - torch.linalg.vecdot(gap.sub_(log_p), log_p.exp_())
+        # Only masked classes need more care.
+        return self.pointwise(anchor_outputs, outputs) if values.isnan().any() else values
 
     def hessian_root(self, outputs: Tensor, vectors: Tensor) -> Tensor:
         p = outputs.softmax(-1)

@@ -30,8 +30,9 @@ SECONDS = 60.0
 """About how long an estimator may take, unless the user has named it."""
 _GRACE = 1.25
 _SAMPLES = {"example": 4000, "text": 64}
-# What stored examples cost, padded as they are, in passes of one network over them.
-_PASSES_TO_RUN, _PASSES_TO_LINEARIZE = 6, 20
+# What stored examples cost, in passes of one network over them and their padding.
+_PASSES_TO_RUN, _PASSES_TO_LINEARIZE = 3, 12
+_LEAST_EXAMPLES = 8
 _USUAL_OUTPUTS = 10  # For which estimators state the cost of a fit.
 
 
@@ -75,10 +76,13 @@ def run_measurement(request: Request, say: Say, show: Say) -> Measurement:
             except Exception as error:
                 raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
             seconds = min(seconds, (time.perf_counter() - start) / 2)
-        labels = [method.label for method in request.methods]
+        methods = request.methods
+        if not request.are_named:
+            methods = [_within_a_minute(method, loaded, seconds) for method in methods]
+        labels = [method.label for method in methods]
         for line in truth_lines(result, truths, labels):
             show(line)
-        for method in request.methods:
+        for method in methods:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
                 rows = _estimates(request, loaded, method, truths, seconds, say)
@@ -180,6 +184,23 @@ def _estimates(
     return done
 
 
+def _within_a_minute(method: Method, loaded: Loaded, pass_seconds: float) -> Method:
+    """A coreset that is too slow gets fewer examples, which its label then shows."""
+    size, seconds = method.options.get("size"), _forecast(method, loaded, pass_seconds)
+    if (
+        not isinstance(size, int)
+        or seconds <= SECONDS
+        or method.estimator_class.blind_to_activations
+    ):
+        return method
+    fewer = {"size": int(min(size, len(loaded.data.numbers)) * SECONDS / seconds / _GRACE)}
+    if fewer["size"] < _LEAST_EXAMPLES:
+        return method
+    return dataclasses.replace(
+        method, options=method.options | fewer, written=method.written | fewer
+    )
+
+
 def _forecast(method: Method, loaded: Loaded, pass_seconds: float) -> float:
     """Seconds for a fit and a call, or 0 if unknown. `pass_seconds`: of one network on the data."""
     options, count = method.options, len(loaded.data.numbers)
@@ -193,6 +214,7 @@ def _forecast(method: Method, loaded: Loaded, pass_seconds: float) -> float:
     return (
         pass_seconds
         * share
+        * loaded.data.padding
         * (_PASSES_TO_LINEARIZE if kind.blind_to_activations else _PASSES_TO_RUN)
     )
 

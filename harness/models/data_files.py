@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -54,6 +55,8 @@ class LoadedData:
     """The arguments of `fit` that say what is what in the data."""
     text: Callable[[int], str] | None = None
     """For sequences: from a place in `data` to the example's text."""
+    padding: float = 1
+    """The longest example's tokens over the mean: what padding to one length multiplies."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,10 @@ class DataFile:
 
         description = f"{len(data):,} sequences of up to {len(data[0]['input_ids'])} tokens"
         numbers, keys = [found.numbers[n] for n in order], {"mask_key": mask_key}
-        return LoadedData(data, numbers, description, _hash(examples), found.notes, keys, text)
+        padding = len(data[0]["input_ids"]) / fmean(len(one["input_ids"]) for one in data)
+        return LoadedData(
+            data, numbers, description, _hash(examples), found.notes, keys, text, padding
+        )
 
     def _sentences(self, encoder: Any) -> LoadedData:
         """As the encoder prepares them for an index: with its prompt, and cut at its own length."""

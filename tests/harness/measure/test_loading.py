@@ -421,3 +421,14 @@ def test_an_adapter_with_added_tokens(texts, drift_command, refusal):
     assert found["mean"] == pytest.approx(kl_per_token(anchor, model, ROWS).item(), rel=1e-4)
     Path("old/config.json").unlink()
     assert "base_model_name_or_path" in refusal("drift", "resized", "adapter", *texts)
+
+
+def test_a_coreset_that_would_take_too_long_gets_fewer_examples(chats, command, monkeypatch):
+    def forecast(method, *_):
+        return 3 * method.options["size"] if method.name == "coreset" else 600
+
+    monkeypatch.setattr(estimates, "_forecast", forecast)
+    Path("a.txt").write_text("\n".join(TEXTS * 50))
+    done = command("measure", "--anchor", "old", "--other", "new", "--data", "a.txt", "--json")
+    finished = [row["label"] for row in json.loads(done.out) if row["status"] == "done"]
+    assert finished == ["coreset[size=16]"]
