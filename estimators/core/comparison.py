@@ -30,6 +30,8 @@ from fsdbench.estimators.networks.modes import evaluating
 _PASS_OUTPUTS, _PASS_NUMBERS = 2**24, 2**28
 # More tokens in a pass would leave the cache.
 _CPU_TOKENS = 512
+# The outputs of a last layer at once. With fewer, reading its weights would take the time.
+_HEAD_OUTPUTS = 2**25
 # Cosines that differ by less are a tie, as between two copies of one text.
 _TIE = 1e-5
 
@@ -213,7 +215,7 @@ class DriftAccumulator:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """A few of the places at a time, with both networks' outputs there."""
         width = max([old.shape[-1], *(side.head.out_features for side in sides if side.head)])
-        for block in places.split(max(1, _PASS_OUTPUTS // width)):
+        for block in places.split(max(1, _HEAD_OUTPUTS // width)):
             z0, z1 = (
                 side.outputs(z.flatten(0, -2).index_select(0, block.to(z.device))).to(old.device)
                 for side, z in zip(sides, (old, new), strict=True)
