@@ -269,7 +269,7 @@ def test_a_sentence_encoder_has_its_prompt_pooling_and_dense_layer(texts, drift_
     assert "--max-length" in refusal("drift", "old", "short", *texts)
     assert drift_command("old", "short", *texts, "--max-length", 9)["mean"] > 0
     weights = load_file(file := "new/model.safetensors")
-    save_file({k: v.clone() for k, v in weights.items() if "LayerNorm.bias" not in k}, file)
+    save_file({k: v.clone() for k, v in weights.items() if "output.dense.bias" not in k}, file)
     assert "would be random" in refusal("drift", "old", "new", *texts)
 
 
