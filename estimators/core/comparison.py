@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.float64 import double
-from fsdbench.estimators.basics.precision import full_precision, widened
+from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.drift import Drift
 from fsdbench.estimators.core.heads import inputs_of, last_layer
 from fsdbench.estimators.core.passes import Counting
@@ -22,7 +22,13 @@ from fsdbench.estimators.inputs.model_info import is_sentence_encoder
 from fsdbench.estimators.inputs.outputs import require_logits
 from fsdbench.estimators.inputs.picking import IGNORED, Picked
 from fsdbench.estimators.inputs.selection import COUNTED, SENTENCE, require_fitting
-from fsdbench.estimators.inputs.trials import Trial, same_outputs, takes_several_rows, with_prefix
+from fsdbench.estimators.inputs.trials import (
+    Trial,
+    ignores_padding,
+    same_outputs,
+    takes_several_rows,
+    with_prefix,
+)
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.modes import evaluating
 
@@ -57,9 +63,7 @@ class _Side:
 
     def ignores_padding(self, row: Picked, is_masked: bool) -> bool:
         plain = replace(self, trial=self.trial.using(over_tokens=False))
-        with full_precision():
-            alone, padded = plain.features(row.trimmed()), plain.features(row)
-        return same_outputs(alone, padded[:, : alone.shape[1]] if is_masked else padded)
+        return ignores_padding(plain.features, row.trimmed(), row, is_masked)
 
 
 def compare(anchor: nn.Module, model: nn.Module, layout: Layout, batch_size: int | None) -> Drift:

@@ -33,7 +33,6 @@ from fsdbench.estimators.inputs.selection import (
     Keys,
     Selection,
     require_key,
-    runner_of,
 )
 from fsdbench.estimators.inputs.trials import Sample, Trial
 from fsdbench.estimators.networks.handling import placement
@@ -217,7 +216,7 @@ def _inputs(
     network: nn.Module, item: Any, options: InputOptions
 ) -> tuple[Picker, tuple[tuple[str, Any], ...]]:
     """What the network is given of a batch: tensors, and values that hold for all rows."""
-    picker, runner = Picker(options.input_key, options.label_key), runner_of(network)
+    picker, runner = Picker(options.input_key, options.label_key), model_info.runner_of(network)
     pad_id, main = model_info.pad_id_of(runner), model_info.main_input(runner)
     if options.mask_key is not None and options.mask_key is not False:
         picker = replace(picker, pad_id=pad_id)

@@ -10,9 +10,14 @@ from torch import nn
 from fsdbench.estimators.basics.errors import FsdError
 
 
+def runner_of(network: nn.Module) -> nn.Module:
+    """`DataParallel`'s replicas would run in other threads, where no call can be watched."""
+    return network.module if isinstance(network, nn.DataParallel) else network
+
+
 def config_of(network: nn.Module) -> Any:
     """transformers' configuration, also through an adapter. None for a plain module."""
-    inner = network.module if isinstance(network, nn.DataParallel) else network
+    inner = runner_of(network)
     config = getattr(inner, "config", None)
     is_theirs = config is not None and _is_a(config, "transformers", "PreTrainedConfig")
     return config if is_theirs and not is_sentence_encoder(inner) else None

@@ -17,7 +17,7 @@ from pydantic import StrictInt, StrictStr
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.inputs.model_info import class_order
+from fsdbench.estimators.inputs.model_info import class_order, runner_of
 from fsdbench.estimators.inputs.packing import Packing
 from fsdbench.estimators.networks.handling import contents, placement
 from fsdbench.estimators.networks.modes import evaluating, plain_attention
@@ -287,11 +287,6 @@ class View(nn.Module):
             if sum(p.kind != p.VAR_KEYWORD for p in signature.parameters.values()) == 1:
                 return self._runner(named or values)
         return self._runner(*args, **named)
-
-
-def runner_of(network: nn.Module) -> nn.Module:
-    """`DataParallel`'s replicas would run in other threads, where no call can be watched."""
-    return network.module if isinstance(network, nn.DataParallel) else network
 
 
 def require_fitting(counted: Tensor, outputs: Tensor) -> None:

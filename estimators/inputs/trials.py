@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe, is_interruption
 from fsdbench.estimators.basics.precision import full_precision, widened
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.inputs.model_info import argument_names, config_of
+from fsdbench.estimators.inputs.model_info import argument_names, config_of, runner_of
 from fsdbench.estimators.inputs.packing import Packing, lengths_in, of_length
 from fsdbench.estimators.inputs.picking import IGNORED, LABELS, Picked
 from fsdbench.estimators.inputs.selection import (
@@ -26,7 +26,6 @@ from fsdbench.estimators.inputs.selection import (
     Key,
     Selection,
     join,
-    runner_of,
     split,
 )
 from fsdbench.estimators.networks.checks import differ, thinned
@@ -174,10 +173,12 @@ def takes_several_rows(trial: Trial, sample: Sample) -> bool:
     return runs(trial, sample.short[[0, 0]])
 
 
-def ignores_padding(trial: Trial, row: Picked, padded: Picked, is_masked: bool) -> bool:
+def ignores_padding(
+    run: Callable[[Picked], Tensor], row: Picked, padded: Picked, is_masked: bool
+) -> bool:
     """Whether a row has the same outputs alone as padded. `is_masked`: at its own positions."""
     with full_precision():
-        alone, found = trial(row), trial(padded)
+        alone, found = run(row), run(padded)
     return same_outputs(alone, found[:, : alone.shape[1]] if is_masked else found)
 
 

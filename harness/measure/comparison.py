@@ -249,7 +249,7 @@ class PretrainedModels:
         dtype = None if asked.dtype == SAVED else getattr(torch, asked.dtype or "float32")
         network: Any = load_pretrained(name, dtype, asked.trust_remote_code)
         _require_finite(network, name)
-        # Sums show a changed file as well as a hash does, in a fraction of the time.
+        # Sums show a checkpoint that training has rewritten, in a fraction of a hash's time.
         content = [
             float(weight.detach().sum(dtype=torch.float64)) for weight in network.parameters()
         ]

@@ -162,7 +162,8 @@ class DataFile:
             mask_key = None if kind == "encoder-decoder" else ATTENTION_MASK
         if kind == "causal" and ("labels" not in examples[0] or mask_key == ATTENTION_MASK):
             # Its own tokens give the perplexity, and all of them count.
-            examples = [one | {"shift_labels": _next_tokens(one, anchor)} for one in examples]
+            pad_id = model_info.distinct_pad_id(anchor)
+            examples = [one | {"shift_labels": _next_tokens(one, pad_id)} for one in examples]
             mask_key = mask_key or ATTENTION_MASK
         # Neighbours need little padding, and a long example that does not fit fails at once.
         order = sorted(range(len(examples)), key=lambda n: -len(examples[n]["input_ids"]))
@@ -280,10 +281,10 @@ def _hash(examples: object) -> str:
     return hashlib.sha256(json.dumps(examples).encode()).hexdigest()
 
 
-def _next_tokens(example: dict[str, Any], network: nn.Module) -> list[int]:
+def _next_tokens(example: dict[str, Any], pad_id: int | None) -> list[int]:
     """Padding is no next token, and neither is the start of another packed sequence."""
-    ids, padding = example["input_ids"], model_info.distinct_pad_id(network)
-    real = example.get(ATTENTION_MASK) or [token != padding for token in ids]
+    ids = example["input_ids"]
+    real = example.get(ATTENTION_MASK) or [token != pad_id for token in ids]
     following = zip(ids[1:], real[1:], example.get("position_ids", [1] * len(ids))[1:], strict=True)
     return [
         *(token if is_real and place else IGNORED for token, is_real, place in following),

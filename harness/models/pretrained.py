@@ -210,7 +210,7 @@ def _with_adapter(name: str, dtype: torch.dtype | None, options: dict[str, Any])
     if is_adapted or is_timms:
         network, missing = load_pretrained(base, dtype, options["trust_remote_code"]), list[str]()
     else:
-        network, missing = _adapters_base(name, base, options | {"revision": revision}, weights)
+        network, missing = _adapters_base(config, base, options | {"revision": revision}, weights)
     lacking = [key for key in missing if not any(saved.endswith(f".{key}") for saved in weights)]
     _forbid(network, lacking, f"{name}, with its base {base},")
     with warnings.catch_warnings(action="ignore"):  # What it warns of is checked here.
@@ -230,11 +230,10 @@ def _with_adapter(name: str, dtype: torch.dtype | None, options: dict[str, Any])
 
 
 def _adapters_base(
-    name: str, base: str, options: dict[str, Any], weights: dict[str, Tensor]
+    config: Any, base: str, options: dict[str, Any], weights: dict[str, Tensor]
 ) -> tuple[Any, list[str]]:
     """In the class that the adapter's task names, with the sizes that its weights have."""
     peft, transformers = library("peft"), library("transformers")
-    config = peft.PeftConfig.from_pretrained(name)
     wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type)
     recorded = (config.auto_mapping or {}).get("base_model_class", "")
     kind = wrapper and getattr(peft, f"Auto{wrapper.__name__}")._target_class

@@ -8,7 +8,6 @@ import sqlite3
 import tarfile
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 import safetensors.torch
@@ -18,6 +17,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
+from workbooks import workbook
 
 from fsdbench.datasets.readers.files import read_data
 from fsdbench.estimators import FsdError
@@ -43,13 +43,8 @@ def lines(frame, end="\n"):
     return "".join(json.dumps(r, default=np.ndarray.tolist) + end for r in records).encode()
 
 
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    return written(book.save)
+def xlsx(**sheets):
+    return written(workbook(**sheets).save)
 
 
 SHEET = [list(FLAT), *FLAT.to_numpy().tolist()]
@@ -70,8 +65,8 @@ FILES = {
     "data set": (saved(TensorDataset(X.to_sparse(), Y)), {}),
     "one tensor": (saved(torch.tensor(SPARSE)), {"target": "last"}),
     "safetensors": (safetensors.torch.save({"x": X, "y": Y}), {}),
-    "xlsx": (workbook(Data=[["A title"], [], *SHEET]), TARGET),
-    "xlsx with two sheets": (workbook(Notes=[[1]], Data=SHEET), TARGET | {"array": "Data"}),
+    "xlsx": (xlsx(Data=[["A title"], [], *SHEET]), TARGET),
+    "xlsx with two sheets": (xlsx(Notes=[[1]], Data=SHEET), TARGET | {"array": "Data"}),
     "bz2": (bz2.compress(FLAT.to_csv(index=False).encode()), TARGET),
     "xz": (lzma.compress(written(np.savez, x=X, y=Y)), {}),
     **{
@@ -151,8 +146,8 @@ REFUSED = {
     "line 2: '\\ud83d' is a lone": b'{"a": 1, "b": "c"}\n{"a": 2, "b": "\\ud83d"}',
     "looks like the labels": FLAT.to_parquet(),
     "no examples": FLAT[:0].to_parquet(),
-    "Choose one with --array": workbook(A=SHEET, B=SHEET),
-    "line 2, column 3": workbook(A=[["a", "b", "c"], [1, 2, "=A2+B2"], [3, 4, 5], [1.5, 0, 2]]),
+    "Choose one with --array": xlsx(A=SHEET, B=SHEET),
+    "line 2, column 3": xlsx(A=[["a", "b", "c"], [1, 2, "=A2+B2"], [3, 4, 5], [1.5, 0, 2]]),
     "more than torch can load safely": saved(Harmful()),
     "a list of 12 items": saved(list(X)),
     "wrong checksum": saved(X).replace(X.numpy().tobytes(), (X + 1).numpy().tobytes()),

@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from workbooks import workbook
 
 from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.datasets.readers.texts import Chat, Pair, read_texts, texts_of
@@ -49,15 +50,6 @@ def lines(*records):
 
 def rows(**columns):
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for title, cells in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in cells:
-            sheet.append(row)
-    return book
 
 
 def saved(book):
