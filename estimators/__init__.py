@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fsdbench.estimators.influence.response import Influence
     from fsdbench.estimators.influence.scores import self_influence
     from fsdbench.estimators.inputs.batches import Batches
+    from fsdbench.estimators.statistics.screening import screened
 else:
     _HOMES = {
         "Batches": "inputs.batches",
@@ -53,6 +54,7 @@ else:
         "register": "core.catalog",
         "register_distance": "distances",
         "reliability": "core.reliability",
+        "screened": "statistics.screening",
         "self_influence": "influence.scores",
         "total_nbytes": "core.together",
         "true_fsd": "core.truth",
@@ -94,6 +96,7 @@ __all__ = [
     "register",
     "register_distance",
     "reliability",
+    "screened",
     "self_influence",
     "total_nbytes",
     "true_fsd",

@@ -46,7 +46,7 @@ class _Layer:
 class BglnD(Estimator):
     """Input moments and gate rates, propagated without sampling."""
 
-    version = 1
+    version = 2
     call_cost = 1.7
     keeps_examples = False
     wide_state = True
@@ -168,7 +168,7 @@ def _propagate(
 class BglnDVar(BglnD):
     """bgln-d with a diagonal input covariance."""
 
-    version = 1
+    version = 2
     call_cost = 1
     paper_memory = "P + A + 2d"
     spread = "variance"
@@ -179,7 +179,7 @@ class BglnDVar(BglnD):
 class BglnDClasswise(BglnD):
     """bgln-d with input moments and gate rates for each class."""
 
-    version = 1
+    version = 2
     fit_cost = 4
     call_cost = 5
     paper_memory = "P + C(A + d + d²)"

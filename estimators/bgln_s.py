@@ -30,7 +30,7 @@ from fsdbench.estimators.tracing.operations import require_gateable
 class BglnS(SampledEstimator):
     """Gaussian inputs and Bernoulli gates, sampled."""
 
-    version = 1
+    version = 2
     keeps_examples = False
     wide_state = True
     blind_to_activations = True
@@ -75,7 +75,7 @@ class BglnS(SampledEstimator):
 class BglnSVar(BglnS):
     """bgln-s with a diagonal input covariance."""
 
-    version = 1
+    version = 2
     paper_memory = "P + A + 2d"
     spread = "variance"
 
@@ -85,7 +85,7 @@ class BglnSVar(BglnS):
 class BglnSClasswise(BglnS):
     """bgln-s with input moments and gate rates for each class."""
 
-    version = 1
+    version = 2
     fit_cost = 4
     paper_memory = "P + C(A + d + d²)"
     classwise = True

@@ -1,6 +1,6 @@
 """Controls that run both real networks on real examples: all of them, or a few."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.pool import choose_rows
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.statistics.augmentation import augmented
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 
 
@@ -28,13 +29,39 @@ class StoredExamples(SampledEstimator):
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         inputs = unpack(state)
         outputs, head = compact_outputs(anchor, inputs)
-        return {"all": Probe(inputs, outputs, head=head)}
+        return {"all": Probe(inputs, outputs, head=head, weights=state.get("weights"))}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         whole: Probe = context.cache["all"]
         if self.samples is None or self.samples >= len(whole.inputs):
             return whole
         return whole.select(choose_rows(len(whole.inputs), self.samples, context))
+
+
+@dataclass(frozen=True)
+class AugmentedExamples(StoredExamples):
+    """Base for those that keep so few that an optimizer could memorize them."""
+
+    later_options = ("augment",)
+
+    augment: bool = field(default=False, kw_only=True)
+    """For a penalty on photographs: each draw is shifted and flipped."""
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        cache = super().prepare(state, anchor, context)
+        if self.augment:  # What is no image is refused now, and not in the first call.
+            augmented(anchor, cache["all"].inputs[:1], context)
+        return cache
+
+    def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
+        if not self.augment:
+            return super().draw(state, anchor, context)
+        whole: Probe = context.cache["all"]
+        stored = len(whole.inputs)
+        part = whole.select(choose_rows(stored, self.samples or stored, context))
+        inputs = augmented(anchor, part.inputs, context)
+        outputs, head = compact_outputs(anchor, inputs)
+        return Probe(inputs, outputs, head=head, weights=part.weights, normalize=False)
 
 
 @register("exact")
@@ -52,7 +79,7 @@ class Exact(StoredExamples):
 
 @register("coreset")
 @dataclass(frozen=True)
-class Coreset(StoredExamples):
+class Coreset(AugmentedExamples):
     """Control: both real networks on stored examples."""
 
     version = 1

@@ -4,24 +4,31 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.passes import fits_at_once, row_size
 from fsdbench.estimators.core.sampled import Probe
-from fsdbench.estimators.coreset import Coreset
+from fsdbench.estimators.coreset import StoredExamples
+from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import forward
-from fsdbench.estimators.statistics.examples import unpack
+from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.tracing.gating import record_gates
 from fsdbench.estimators.tracing.operations import require_gateable
 
 
 @register("laftr")
 @dataclass(frozen=True)
-class Laftr(Coreset):
+class Laftr(StoredExamples):
     """Activations linearized around the anchor's, on stored examples."""
 
     version = 1
     blind_to_activations = True
+
+    size: Count = 200
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        return pack(choose_coreset(data, self.size, context))
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         inputs = unpack(state)

@@ -44,7 +44,6 @@ class Layerwise(Estimator):
     """The sum of each layer's own output error, from its inputs' second moment."""
 
     version = 1
-    keeps_examples = False
     wide_state = True
     blind_to_activations = True
 

@@ -1,9 +1,12 @@
-"""Ours: a few made-up inputs, to which the anchor's layers respond as they do to the data.
+"""A few made-up inputs, to which the anchor's layers respond as they do to the data.
 
 They start as draws from an untuned `mixture`. Adam then changes them until each channel that
 enters a layer has the data's mean and standard deviation. "Dreaming to Distill" (DeepInversion)
 and "ZeroQ" match the statistics that BatchNorm stores; these are measured, so any network serves.
-The state is that of a coreset.
+
+Where the distance's Hessian varies, the inputs are chosen and weighted by the anchor's uncertainty,
+and Adam also keeps each one's uncertainty as it was. The state is that of a coreset, with any
+`weights`.
 """
 
 from dataclasses import dataclass
@@ -13,22 +16,35 @@ from pydantic import NonNegativeInt
 from torch import Tensor, fft, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.float64 import like
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.basics.progress import track
 from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.coreset import StoredExamples
+from fsdbench.estimators.core.uncertainty import uncertainty
+from fsdbench.estimators.coreset import AugmentedExamples
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.mixture.candidates import Candidates
-from fsdbench.estimators.mixture.draws import draw_inputs, expand
-from fsdbench.estimators.mixture.sizes import Wishes
+from fsdbench.estimators.mixture.candidates import plain_mixture
+from fsdbench.estimators.mixture.draws import draw_inputs, expand, plain_probe, uncertainty_of_draws
 from fsdbench.estimators.mixture.texture import wants_texture
+from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.calibration import (
+    calibrate,
+    calibrated_weights,
+    data_uncertainty,
+    favouring_doubt,
+)
 from fsdbench.estimators.statistics.examples import pack
 from fsdbench.estimators.statistics.responses import Response
+from fsdbench.estimators.statistics.screening import screened, value_range
+from fsdbench.estimators.statistics.strata import chances_of, stratified
 
 _RATE = 0.12
 """Of the first step, in standard deviations of each input value. It falls linearly to 0."""
+_HOLDING = 0.05
+"""The weight of the squared change in the logarithm of an input's uncertainty."""
+_START_VALUES = 2**24
 _LEVELS = 255
 _FEWEST_DRAWS = 256
 """To take the standard deviations from."""
@@ -36,10 +52,10 @@ _FEWEST_DRAWS = 256
 
 @register("synthetic")
 @dataclass(frozen=True)
-class Synthetic(StoredExamples):
+class Synthetic(AugmentedExamples):
     """Both real networks on inputs that were optimized to match the anchor's layer statistics."""
 
-    version = 1
+    version = 2
     fit_cost = 3
     keeps_examples = False
 
@@ -50,11 +66,19 @@ class Synthetic(StoredExamples):
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         if not (sample := data.sample()).is_floating_point():
             raise Unsupported("synthetic needs real-valued inputs. For token ids, use ngram.")
-        response, is_image = Response(anchor, data), wants_texture(anchor, sample)
-        mixture = Candidates(Wishes(None, None, None, None), anchor, data, context, 0).plain()
-        expanded, (low, high) = expand(mixture, context), _range(data, is_image)
-        # Draws come in pairs that mirror each other, of which one is taken.
-        inputs = draw_inputs(expanded, 2 * self.size, context)[::2].clamp(low, high)
+        data, is_image = screened(data), wants_texture(anchor, sample)
+        response, mixture = Response(anchor, data), plain_mixture(data, context)
+        expanded, held = expand(mixture, context), None
+        low, high = value_range((inputs for inputs, _ in data), per_channel=is_image)
+        # Over many positions the uncertainty evens out.
+        has_positions = forward(anchor, sample).ndim > 2
+        if has_positions or (wanted := data_uncertainty(anchor, data, context.distance)) is None:
+            # Draws come in pairs that mirror each other, of which one is taken.
+            inputs = draw_inputs(expanded, 2 * self.size, context)[::2]
+        else:
+            expanded |= calibrate(*wanted, uncertainty_of_draws(mixture, anchor, context))
+            inputs, held, weights = _weighted_start(expanded, anchor, self.size, context)
+        inputs = inputs.clamp(low, high)
         unit = draw_inputs(expanded, _FEWEST_DRAWS, context).clamp(low, high).std(0)
         change = torch.zeros_like(inputs, requires_grad=True)
         optimizer = torch.optim.Adam([change], betas=(0.9, 0.99))
@@ -64,7 +88,11 @@ class Synthetic(StoredExamples):
 
         for step in track(range(self.steps), "matching"):
             with torch.enable_grad():
-                loss = response.mismatch(changed().to(context.dtype))
+                rows = changed().to(context.dtype)
+                loss = response.mismatch(rows)
+                if held is not None:
+                    found = uncertainty(response.outputs(rows), context.distance)
+                    loss = loss + _HOLDING * like((found / held).log().square().mean(), loss)
             if not (loss.requires_grad and loss.isfinite()):
                 raise Unsupported(
                     "synthetic needs layers that are finite and differentiable in the inputs."
@@ -78,14 +106,21 @@ class Synthetic(StoredExamples):
         if is_image:  # It can then be kept in a byte a value.
             level = (high - low) / _LEVELS
             inputs = low + level * ((inputs - low) / level).nan_to_num(0).round()
-        return pack(inputs.to(context.dtype))
+        return pack(inputs.to(context.dtype)) | ({} if held is None else {"weights": weights})
 
 
-def _range(data: Batches, is_image: bool) -> tuple[Tensor, Tensor]:
-    """The least and the greatest of each input value, or of each channel of an image."""
-    axes = (0, 2, 3) if is_image else (0,)
-    ends = widened(torch.cat([end(axes, True) for x, _ in data for end in (x.amin, x.amax)]))
-    return ends.amin(0), ends.amax(0)
+def _weighted_start(
+    expanded: State, anchor: nn.Module, size: int, context: Context
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Draws of which most are chosen by their uncertainty; that uncertainty; and their weights."""
+    choice = min(max(_START_VALUES // (size * expanded["origin"].numel()), 4), 32)
+    many = plain_probe(expanded, anchor, choice * size, context)
+    doubts, order = uncertainty(many.outputs, context.distance).sort(stable=True)
+    weights = calibrated_weights(expanded, doubts)
+    chances = chances_of(favouring_doubt(weights, doubts, 0.75), size)
+    chosen = stratified(chances, size, context).cpu()
+    inputs = widened(many.inputs[order[chosen].to(context.device)])
+    return inputs, doubts[chosen], (weights / chances / choice)[chosen].float()
 
 
 def _smoothed(images: Tensor) -> Tensor:

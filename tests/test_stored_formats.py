@@ -51,6 +51,22 @@ def test_a_version_2_summary_gives_its_value(name):
     assert summary(model).item() == pytest.approx(expected, rel=0.05 if name == "mixture" else 1e-9)
 
 
+DRAWING = json.loads((SUMMARIES.with_name("summaries-drawn") / "values.json").read_text())
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_a_summary_of_each_version_of_a_method_gives_its_value(name):
+    """A name ends in the method's version. The values are under `kl`, from 20,000 draws."""
+    layers = nn.Embedding(12, 4), nn.Tanh(), nn.Linear(4, 12)
+    is_text = name.startswith(("ngram", "self-sample"))
+    network = nn.Sequential(*layers) if is_text else mlp(4, 5, 3).float()
+    summary = load(SUMMARIES.with_name("summaries-drawn") / f"{name}.safetensors", network)
+    model = copy.deepcopy(summary.anchor)
+    for parameter in model.parameters():
+        parameter.data *= 1.2
+    assert summary(model).item() == pytest.approx(DRAWING[name], rel=0.02)
+
+
 def test_a_version_1_result_folder_opens_whole(tmp_path):
     folder = shutil.copytree(SUMMARIES.parent / "results-v1", tmp_path / "results")
     build_report(folder)

@@ -33,7 +33,7 @@ class Unsupported(FsdError):
 
 
 class FarOffWarning(UserWarning):
-    """A fit has checked its estimates against the true FSD, and found them far off."""
+    """A summary leaves out a part of the data that may make up much of the true FSD."""
 
 
 class NotFiniteWarning(RuntimeWarning):

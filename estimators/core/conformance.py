@@ -4,7 +4,7 @@ import copy
 import pickle
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,6 +19,7 @@ from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.fitting import fit, fit_batches
 from fsdbench.estimators.core.interface import Estimator
+from fsdbench.estimators.core.leaks import LEAK_CHECKS
 from fsdbench.estimators.core.loading import load
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.core.toys import TOYS, Toy
@@ -40,12 +41,17 @@ class Finding:
 
 
 def check(estimator: Estimator) -> list[Finding]:
-    """Every check under each distance. A distance that the estimator refuses is skipped."""
+    """Every check under each distance, and those for leaks if it claims to keep no example.
+
+    A distance that the estimator refuses is skipped.
+    """
     refusals = []
     for toy in TOYS:
         findings = [f for name in DISTANCES.available() for f in _check(estimator, name, toy)]
-        if any(finding.status != "skipped" for finding in findings):
-            return findings
+        if taken := [finding.distance for finding in findings if finding.status != "skipped"]:
+            distance = "euclidean" if "euclidean" in taken else taken[0]
+            claims = estimator.keeps_examples is False
+            return [*findings, *(_check_leaks(estimator, distance) if claims else ())]
         refusals.append(findings[0])
     reason = "It refuses an MLP, a CNN and a language model, so nothing was checked."
     return [*refusals, Finding("fits", "any", "failed", reason)]
@@ -65,6 +71,24 @@ def _check(estimator: Estimator, distance: str, toy: Callable[[int], Toy]) -> li
     if first.status != "passed":
         return [first]
     return [attempt(name, run) for name, run in _CHECKS.items()]
+
+
+def _check_leaks(estimator: Estimator, distance: str) -> Iterator[Finding]:
+    """On every toy that it takes. To refuse data gives nothing away."""
+    for name, (run, toys) in LEAK_CHECKS.items():
+        finding = None
+        for toy in toys:
+            try:
+                with private_randomness(0):
+                    run(estimator, distance, toy())
+            except Unsupported:
+                continue
+            except (Exception, SystemExit) as error:
+                finding = Finding(name, distance, "failed", describe(error))
+                break
+            finding = Finding(name, distance, "passed")
+        if finding is not None:
+            yield finding
 
 
 class _Problem:

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -111,10 +111,9 @@ def fit(
     batches = Batches(inputs, *placement(anchor), rows, input_key=input_key, label_key=label_key)
     shared = shareable(anchor) if share_frozen else []
     with showing(f"Fitting {name_of(chosen)}" if progress else None):
-        summary = fit_batches(chosen, anchor, batches, int(seed), choices, tuple(shared))
-    if data is None:
-        summary.count = 0
-    return summary
+        return fit_batches(
+            chosen, anchor, batches, int(seed), choices, tuple(shared), is_stand_in=data is None
+        )
 
 
 def fit_batches(
@@ -124,6 +123,7 @@ def fit_batches(
     seed: int,
     choices: InputOptions,
     shared: tuple[str, ...] = (),
+    is_stand_in: bool = False,
 ) -> Summary:
     """`fit`, once its arguments are checked."""
     original, anchor = anchor, frozen_copy(anchor, shared)
@@ -135,9 +135,9 @@ def fit_batches(
         evaluating(anchor, device),
         private_randomness(derive_seed(seed, "data"), device),
     ):
-        layout = padded(anchor, inspect(anchor, batches, choices))
+        given = layout = padded(anchor, inspect(anchor, batches, choices))
         if not estimator.needs_data:
-            count, layout = _standing_in(estimator, anchor, layout, choices)
+            layout = _standing_in(estimator, anchor, given, choices)
         batches, selection, distance = layout.batches, layout.selection, layout.distance
         if selection.unpadded and (estimator.blind_to_activations or not shares_passes(estimator)):
             raise Unsupported(
@@ -151,13 +151,14 @@ def fit_batches(
         require_deterministic(view, sample, "anchor")
         require_no_checkpoints(view, sample)
         context = Context(distance, dtype, device, seed, "summarize")
-        state = _checked_copy(
-            estimator.summarize(view, batches, context), name_of(estimator), device
-        )
-        count = batches.count() if estimator.needs_data else count
+        state = estimator.summarize(view, batches, context)
+        if not (estimator.needs_data or is_stand_in):
+            state = estimator.follow_text(state, view, _texts(given.batches), context)
+        state = _checked_copy(state, name_of(estimator), device)
+        count = 0 if is_stand_in else given.batches.count()
         scale = batches.count() / count_positions(anchor, layout) if layout.per == "position" else 1
         # This fails for a loader around a one-shot stream, which has lost rows by now.
-        spans = choose_spans(view, next(iter(batches))[0], selection.parts)
+        spans = choose_spans(view, batches, selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
     known = distance, seed, count, shape, 0, selection, spans, scale, shared
     return Summary(estimator, state, freeze(anchor), *known)
@@ -176,8 +177,8 @@ def _require_no_clash(text: str, estimator: Estimator, arguments: Mapping[str, o
 
 def _standing_in(
     estimator: Estimator, anchor: nn.Module, given: Layout, choices: InputOptions
-) -> tuple[int, Layout]:
-    """The examples that were given, and the estimator's own inputs in their place."""
+) -> Layout:
+    """The estimator's own inputs, in place of those that were given."""
     are_real = any(one.is_floating_point() for one in given.first.inputs.values())
     if choices.mask_key not in (None, False, ATTENTION_MASK) or are_real:
         raise Unsupported(
@@ -187,7 +188,14 @@ def _standing_in(
     count = given.batches.count()
     inputs = estimator.stand_in(anchor, count_positions(anchor, given) / count)
     plain = replace(choices, input_key=None, label_key=None, mask_key=None)
-    return count, padded(anchor, inspect(anchor, Batches(inputs, *placement(anchor)), plain))
+    return padded(anchor, inspect(anchor, Batches(inputs, *placement(anchor)), plain))
+
+
+def _texts(data: Batches) -> Iterator[list[int]]:
+    for picked in data.picked():
+        ids = picked.inputs.get("input_ids", next(iter(picked.inputs.values())))
+        is_real = picked.inputs.get(ATTENTION_MASK, ids >= 0) != 0
+        yield from (row[real].tolist() for row, real in zip(ids.cpu(), is_real.cpu(), strict=True))
 
 
 def _checked_copy(state: object, name: str, device: torch.device) -> State:

@@ -1,10 +1,10 @@
 """What an estimator implements, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +91,10 @@ class Estimator(ABC):
     """For `--dry-run`: the time of a value and its gradient, in plain training steps."""
 
     keeps_examples: ClassVar[bool | None] = None
-    """Whether the state holds training examples. None: the estimator does not say."""
+    """Whether the state holds training examples. None: the estimator makes no claim.
+
+    False claims that no stored number is decided by fewer than ten different examples.
+    """
 
     inputs_only: ClassVar[bool] = False
     """Whether the state describes the inputs alone, and so holds for any anchor."""
@@ -123,6 +126,10 @@ class Estimator(ABC):
     def __post_init__(self) -> None:
         require_bounds(self)
 
+    def accepting_any_error(self) -> Self:
+        """The same, for a caller that measures the error itself, if a fit can refuse for that."""
+        return self
+
     @abstractmethod
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         """All that is kept of the data, as named tensors.
@@ -141,6 +148,30 @@ class Estimator(ABC):
             positions: How many count in an example of the data, on average. None without data.
         """
         raise NotImplementedError
+
+    def follow_text(
+        self, state: State, anchor: nn.Module, texts: Iterable[list[int]], context: Context
+    ) -> State:
+        """The state of an estimator that needs no data, when `fit` was given some.
+
+        Args:
+            state: What `summarize` returned.
+            anchor: As in `summarize`.
+            texts: Each example's token ids, without padding.
+            context: As in `summarize`.
+        """
+        return state
+
+    def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
+        """The state for `Summary.with_anchor`, if a part of it must follow the anchor.
+
+        Args:
+            state: What `summarize` returned.
+            old: The anchor that it holds for.
+            new: The one that takes its place.
+            context: As in `summarize`.
+        """
+        return state
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         """Working caches derived from the state, which `estimate` finds in `context.cache`.

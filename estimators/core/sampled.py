@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from functools import partial
 from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import Count
+from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.heads import Head
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
@@ -33,6 +35,9 @@ class Probe:
         gates: What replaces the model's activations, if anything does.
         gates_from: In place of `gates` that are too many to hold: the network that has them.
         head: If it is set, `outputs` holds only what this turns into the anchor's outputs.
+        weights: One for each row, on any scale. The estimate is then the weighted mean.
+        normalize: False leaves the weights as they are, for those that are 1 on average over many
+            draws. Dividing them by one draw's mean would bias the estimate.
     """
 
     inputs: Tensor
@@ -40,6 +45,21 @@ class Probe:
     gates: tuple[Gate, ...] | None = None
     gates_from: nn.Module | None = None
     head: Head | None = None
+    weights: Tensor | None = None
+    normalize: InitVar[bool] = True
+
+    def __post_init__(self, normalize: bool) -> None:
+        if self.weights is None or not normalize:
+            return
+        weights = widened(torch.as_tensor(self.weights, device=self.inputs.device).detach() * 1.0)
+        if weights.shape != self.inputs.shape[:1]:
+            raise FsdError(
+                f"A probe of {len(self.inputs)} rows needs as many weights, not a tensor of shape "
+                f"{tuple(weights.shape)}."
+            )
+        if not (weights.min() >= 0 and 0 < weights.mean() < torch.inf):
+            raise FsdError("A probe's weights must be finite, not negative, and not all zero.")
+        object.__setattr__(self, "weights", weights / weights.mean())
 
     def distance(self, model: nn.Module, size: int, distance: Distance) -> Tensor:
         """The mean distance between the anchor and the model on these inputs, in bounded memory.
@@ -50,14 +70,15 @@ class Probe:
             distance: Between outputs.
         """
         if (head := self.head) is None:
-            return distance(self.outputs, self.run_bounded(model, size))
+            return distance(self.outputs, self.run_bounded(model, size), self.weights)
         if fits_at_once(len(self.inputs), size):
-            return distance(head(self.outputs), self.run(model))
+            return distance(head(self.outputs), self.run(model), self.weights)
         network = pinned(model, self.inputs.device)
 
         def total(rows: slice) -> Tensor:
             part = self.select(rows)
-            return len(part.inputs) * distance(head(part.outputs), part.run(network))[None]
+            mean = distance(head(part.outputs), part.run(network), part.weights)
+            return len(part.inputs) * mean[None]
 
         return in_passes(total, len(self.inputs), size).sum() / len(self.inputs)
 
@@ -96,13 +117,15 @@ class Probe:
         return self.run(model) if fits else self.run_in_passes(model, size)
 
     def select(self, rows: Tensor | slice) -> "Probe":
-        """A part of the probe.
+        """A part of the probe. Its rows keep their weights, so that a random part is unbiased.
 
         Args:
             rows: Which rows to keep.
         """
         gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
-        return Probe(self.inputs[rows], self.outputs[rows], gates, self.gates_from, self.head)
+        weights = None if self.weights is None else self.weights[rows]
+        inputs, outputs = self.inputs[rows], self.outputs[rows]
+        return Probe(inputs, outputs, gates, self.gates_from, self.head, weights, normalize=False)
 
 
 def joinable_groups(probes: Mapping[int, Probe]) -> list[dict[int, Probe]]:
@@ -110,19 +133,26 @@ def joinable_groups(probes: Mapping[int, Probe]) -> list[dict[int, Probe]]:
     groups: dict[Hashable, dict[int, Probe]] = defaultdict(dict)
     for key, probe in probes.items():
         gates = [(g.slope.shape[1:], g.offset is None, g.axis, g.site) for g in probe.gates or ()]
-        groups[probe.inputs.shape[1:], probe.inputs.dtype, probe.gates_from, probe.head, *gates][
-            key
-        ] = probe
+        form = probe.inputs.shape[1:], probe.inputs.dtype, probe.gates_from, probe.head, *gates
+        groups[form][key] = probe
     return list(groups.values())
 
 
 def join_probes(probes: list[Probe]) -> Probe:
+    weights = None
+    if any(probe.weights is not None for probe in probes):
+        ones = partial(torch.ones, device=probes[0].inputs.device)
+        weights = torch.cat(
+            [ones(len(p.inputs)) if p.weights is None else p.weights for p in probes]
+        )
     return Probe(
         torch.cat([probe.inputs for probe in probes]),
         torch.cat([probe.outputs for probe in probes]),
         None if probes[0].gates is None else join_gates([probe.gates or () for probe in probes]),
         probes[0].gates_from,
         probes[0].head,
+        weights,
+        normalize=False,
     )
 
 
@@ -144,7 +174,7 @@ class SampledEstimator(Estimator):
 
     @abstractmethod
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        """A fresh probe of `samples` equally weighted rows.
+        """A fresh probe of `samples` rows.
 
         Args:
             state: What `summarize` returned.

@@ -73,7 +73,7 @@ class SharedPass:
             return group.weight * probe.distance(view, size, summary.distance)
         outputs = probe.run_bounded(view, size).gather(1, group.columns)
         wanted = probe.outputs if probe.head is None else probe.head(probe.outputs)
-        return group.weight * summary.distance(wanted, outputs)
+        return group.weight * summary.distance(wanted, outputs, probe.weights)
 
     def _fill(self, refill: int) -> Iterator[_Group]:
         alike: dict[Hashable, dict[int, Probe]] = defaultdict(dict)

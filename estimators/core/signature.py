@@ -13,8 +13,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, FirstCopies
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.precision import full_precision
+from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.selection import Part, join, split
 from fsdbench.estimators.networks.checks import MASKED, differ, thinned
 from fsdbench.estimators.networks.handling import checked_forward, placement
@@ -23,6 +25,7 @@ from fsdbench.estimators.networks.modes import evaluating
 _ROWS, _FIRST_ROWS, _VALUES = 4, 2, 64
 # Up to this many columns get a range each. Ids need one more than measurements do.
 _MAX_REAL_COLUMNS, _MAX_WHOLE_COLUMNS = 64, 4096
+_LEAST_EXAMPLES = 3 * MIN_EXAMPLES
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,36 @@ class Span:
 
     @classmethod
     def of(cls, values: Tensor) -> "Span":
-        """From each column's first decile to its last, or from all columns' if many."""
+        """From different examples: about the first and last deciles of each column, or of all.
+
+        Each end is the mean of ten values, with nine or more beyond them. Too few examples give
+        the default range.
+        """
         span = cls(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
         limit = _MAX_REAL_COLUMNS if values.is_floating_point() else _MAX_WHOLE_COLUMNS
-        if values.is_complex():
+        if values.is_complex() or len(values) < _LEAST_EXAMPLES:
             return span
-        table = values.reshape(len(values), -1)
+        lows = highs = table = values.reshape(len(values), -1)
         if is_wide := table.shape[1] > limit:
             # A column of codes may be an index, which the other columns' range would overshoot.
             if ((table == table.long()).all(0) & (table != 0).any(0)).any():
                 return span
-            table = table.flatten()[:: table.numel() // 2**12 + 1, None]
-        ordered = table.cpu().double().sort(0).values
-        low, high = ordered[len(table) // 10], ordered[-1 - len(table) // 10]
+            rows = table[:, :: table.shape[1] // 2**8 + 1].cpu().double().sort(1).values
+            lows, highs = (
+                rows[:, rows.shape[1] // 10, None],
+                rows[:, -1 - rows.shape[1] // 10, None],
+            )
+        first = max(len(table) // 10, MIN_EXAMPLES - 1)
+        low, high = (
+            ends.cpu()
+            .double()
+            .sort(dim=0, descending=descending)
+            .values[first : first + MIN_EXAMPLES]
+            for ends, descending in ((lows, False), (highs, True))
+        )
+        low, high = (ten[0] + (ten - ten[0]).mean(0) for ten in (low, high))
+        if not values.is_floating_point():
+            low, high = low.round(), high.round()
         if is_wide and low == high:
             return span
         return replace(span, low=tuple(low.tolist()), high=tuple(high.tolist()))
@@ -67,8 +87,14 @@ class Span:
 Spans: TypeAlias = tuple[Span, ...]
 
 
-def choose_spans(view: nn.Module, batch: Tensor, parts: Sequence[Part] | None) -> Spans | None:
+def choose_spans(view: nn.Module, data: Batches, parts: Sequence[Part] | None) -> Spans | None:
     """Ranges whose made-up inputs the network takes, if there are any."""
+    first_copies, held = FirstCopies(), []
+    for rows, _ in data:
+        held.append(rows[first_copies(rows)])
+        if sum(map(len, held)) >= _LEAST_EXAMPLES:
+            break
+    batch = held[0] if len(held) == 1 else torch.cat(held)
     inputs = [batch] if parts is None else split(batch, parts, placement(view)[0])
     spans = tuple(map(Span.of, inputs))
     narrowed = tuple(replace(span, low=span.high) for span in spans)

@@ -223,7 +223,11 @@ class Summary(LeftOutOfAnchors):
         require_comparable(self.anchor, anchor, "Move the summary with summary.to(...).")
         require_finite(anchor, "anchor")
         shared = tuple(shareable(anchor)) if self.shared else ()
-        summary = replace(self, anchor=frozen_copy(anchor, shared), shared=shared)
+        frozen, context = frozen_copy(anchor, shared), replace(self._context, stream="summarize")
+        old, new = map(self.selection.view, (self.anchor, frozen))
+        with torch.inference_mode(False), evaluating(old, context.device):
+            state = self.estimator.for_anchor(self.state, old, new, context)
+        summary = replace(self, state=state, anchor=frozen, shared=shared)
         summary._require_independent(anchor)
         return summary
 

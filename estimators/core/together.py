@@ -54,7 +54,7 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
             for index, probe in group.items():
                 summary = summaries[index]
                 if together:
-                    value = summary.distance(probe.outputs, next(outputs))
+                    value = summary.distance(probe.outputs, next(outputs), probe.weights)
                 else:
                     value = probe.distance(view, size, summary.distance)
                 values[index] = summary._finished(value, model)

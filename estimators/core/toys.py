@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-_CLASSES, _TOKENS = 3, 9
+_CLASSES = 3
 
 
 class Toy(NamedTuple):
@@ -16,12 +16,12 @@ class Toy(NamedTuple):
     labels: Tensor
 
 
-def table(rows: int) -> Toy:
+def table(rows: int, columns: int = 6) -> Toy:
     """One column is constant."""
     labels = torch.randint(_CLASSES, (rows,))
-    inputs = torch.randn(rows, 6).double() + torch.randn(_CLASSES, 6)[labels]
+    inputs = torch.randn(rows, columns).double() + torch.randn(_CLASSES, columns)[labels]
     inputs[:, 2] = 0.5
-    layers = nn.Linear(6, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 7), nn.ReLU()
+    layers = nn.Linear(columns, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 7), nn.ReLU()
     anchor = nn.Sequential(*layers, nn.Linear(7, _CLASSES))
     return Toy(anchor.double(), inputs, 2 * inputs + 1, labels)
 
@@ -34,12 +34,12 @@ def images(rows: int) -> Toy:
     return Toy(anchor.double(), inputs, inputs.square(), labels)
 
 
-def tokens(rows: int) -> Toy:
+def tokens(rows: int, vocabulary: int = 9) -> Toy:
     """A causal language model. Each row's tokens climb by small steps."""
     labels = torch.randint(_CLASSES, (rows,))
-    ids = (labels[:, None] + torch.randint(3, (rows, 5)).cumsum(1)) % _TOKENS
-    layers = nn.Embedding(_TOKENS, 6), _SumSoFar(), nn.Linear(6, 8), nn.Tanh(), nn.Dropout()
-    anchor = nn.Sequential(*layers, nn.Linear(8, _TOKENS))
+    ids = (labels[:, None] + torch.randint(3, (rows, 5)).cumsum(1)) % vocabulary
+    layers = nn.Embedding(vocabulary, 6), _SumSoFar(), nn.Linear(6, 8), nn.Tanh(), nn.Dropout()
+    anchor = nn.Sequential(*layers, nn.Linear(8, vocabulary))
     return Toy(anchor.double(), ids, ids // 2, labels)
 
 

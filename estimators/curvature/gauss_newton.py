@@ -29,9 +29,12 @@ _MANY_OUTPUTS = 256
 
 @dataclass(frozen=True)
 class CurvatureEstimator(Estimator):
-    """Base for the quadratics ½ ΔθᵀGΔθ."""
+    """Base for the quadratics ½ ΔθᵀGΔθ.
 
-    keeps_examples = False
+    They make no claim to keep no example. An exact G shows an outlier, a rare token, and the one
+    example for which a unit is on.
+    """
+
     wide_state = True
     blind_to_activations = True
 

@@ -25,21 +25,25 @@ def chunk_rows(outputs: Tensor) -> int:
 
 
 class _WithGradient(torch.autograd.Function):
-    """A sum of distances that was computed elsewhere, as a function of the model's outputs."""
+    """Distances that were computed elsewhere, as a function of the model's outputs."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, old: Tensor, new: Tensor, definition: Any) -> Tensor:
+    def forward(ctx: Any, values: Tensor, old: Tensor, new: Tensor, definition: Any) -> Tensor:
         ctx.save_for_backward(old, new)
         ctx.definition = definition
-        return total.to(new.device, copy=True)
+        return values.to(new.device, copy=True)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         old, new = ctx.saved_tensors
         step = chunk_rows(new)
-        pairs = zip(old.split(step), new.split(step), strict=True)
-        parts = [ctx.definition._gradient(*pair) * upstream[0] for pair in pairs]
+        chunks = zip(old.split(step), new.split(step), upstream[0].split(step), strict=True)
+        parts = [ctx.definition._gradient(z0, z1) * scale[:, None] for z0, z1, scale in chunks]
         return None, None, torch.cat(parts), None
+
+
+def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values.reshape(len(weights), -1) * weights.to(values)[:, None]).sum() / len(weights)
 
 
 def are_probabilities(outputs: Tensor) -> bool:
@@ -78,17 +82,20 @@ class Distance:
                 return kind is not OutputDistance and bool(vars(kind).get(member))
         return False
 
-    def __call__(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+    def __call__(
+        self, anchor_outputs: Tensor, outputs: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
+        """The mean over the examples, each multiplied by its weight if there are any."""
         self.require_alike(anchor_outputs, outputs)
         dtype = torch.promote_types(outputs.dtype, torch.float32)
         z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
         if dtype == torch.float32 and self._has_vocabulary(z0, z1):
-            return self._mean_in_chunks(z0, z1)
-        value = self._mean(z0, z1)
+            return self._mean_in_chunks(z0, z1, weights)
+        value = self._mean(z0, z1, weights)
         if dtype == torch.float64 or not self.definition.float64_value:
             return value
         # The gradient is first-order near the anchor, and keeps the cheaper precision.
-        precise = self._mean(double(z0.detach()), double(z1.detach()))
+        precise = self._mean(double(z0.detach()), double(z1.detach()), weights)
         correction = (precise - value.detach().to(precise.device)).nan_to_num(0, 0, 0)
         return value + correction.to(dtype).to(value.device)
 
@@ -97,8 +104,12 @@ class Distance:
         z0, z1 = (self._arranged(z.cpu().double()) for z in (anchor_outputs, outputs))
         return self.definition.pointwise(z0, z1).reshape(len(z0), -1).sum(1)
 
+    def pointwise(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """A value for each row of classes."""
+        return self._pointwise(self._tempered(anchor_outputs), self._tempered(outputs))
+
     def at_positions(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        """A value for each row of classes, without a gradient."""
+        """`pointwise` without a gradient, which can be quicker."""
         compare = self.definition._values if self.provides("_values") else self._pointwise
         return compare(self._tempered(anchor_outputs), self._tempered(outputs))
 
@@ -110,8 +121,10 @@ class Distance:
             )
         self.require_outputs(outputs)
 
-    def _mean(self, z0: Tensor, z1: Tensor) -> Tensor:
+    def _mean(self, z0: Tensor, z1: Tensor, weights: Tensor | None) -> Tensor:
         z0, z1 = self._arranged(z0), self._arranged(z1)
+        if weights is not None:
+            return _weighted_mean(self._pointwise(z0, z1), weights)
         total = self.definition._total(z0, z1) if self._has_total else self._pointwise(z0, z1).sum()
         return total / z0.shape[0]
 
@@ -124,14 +137,14 @@ class Distance:
         is_plain = not z0.requires_grad and not torch._C._are_functorch_transforms_active()
         return is_large and is_plain and self.provides("_gradient")
 
-    def _mean_in_chunks(self, z0: Tensor, z1: Tensor) -> Tensor:
+    def _mean_in_chunks(self, z0: Tensor, z1: Tensor, weights: Tensor | None) -> Tensor:
         """The value in float64, a few positions at a time, and the gradient in closed form."""
         old, new = self._tempered(z0).flatten(0, -2), self._tempered(z1).flatten(0, -2)
         step = chunk_rows(new)
         pairs = zip(old.split(step), new.detach().split(step), strict=True)
-        total = torch.stack([self._pointwise(*map(double, pair)).sum() for pair in pairs]).sum()
-        attached: Tensor = _WithGradient.apply(total.to(new.dtype), old, new, self.definition)
-        return attached / len(z0)
+        values = torch.cat([self._pointwise(*map(double, pair)) for pair in pairs])
+        attached: Tensor = _WithGradient.apply(values.to(new.dtype), old, new, self.definition)
+        return attached.sum() / len(z0) if weights is None else _weighted_mean(attached, weights)
 
     def _pointwise(self, z0: Tensor, z1: Tensor) -> Tensor:
         values = self.definition.pointwise(z0, z1)

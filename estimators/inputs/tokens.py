@@ -40,11 +40,12 @@ class TokenRows:
             )
         return ids.long(), is_real
 
-    def pattern(self, batches: Iterable[Tensor]) -> Tensor:
+    def pattern(self, batches: Iterable[Tensor], longest: int) -> Tensor:
         """(inputs, 2, length): each input's value at a padded place, and at a real one.
 
         The further inputs, such as masks and positions, must follow from these alone. So must the
-        positions that count, which may also be those that a real token follows.
+        positions that count, which may also be those that a real token follows. Nothing is
+        kept of the ids but the padding's, or of real places beyond the `longest` that is drawn.
         """
         bounds = None
         for rows in batches:
@@ -67,7 +68,11 @@ class TokenRows:
                     f"It makes up token ids, and cannot make up {part.name or 'a second input'}, "
                     f"which differs between examples. Use coreset.{remedy}"
                 )
-        return torch.where(high >= low, high, 0).int()
+        pattern = torch.where(high >= low, high, 0).int()
+        pattern[:, 1, longest:] = pattern[self._place, 1] = 0
+        paddings = pattern[self._place, 0][(high >= low)[self._place, 0]]
+        pattern[self._place, 0] = paddings.min() if len(paddings) else 0
+        return pattern
 
     def write(self, ids: Tensor, is_real: Tensor, pattern: Tensor) -> Tensor:
         """Rows for the network."""

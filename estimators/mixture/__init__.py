@@ -15,11 +15,13 @@ input values. The state, in which the first three take a byte a value:
     origin, exponent                  see `subspace.Frame`
 
 The modules `texture` and `quantiles` may add to the state, and then transform each draw.
+Where the distance's Hessian varies, `statistics.calibration` adds to it, and weights the draws.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from torch import nn
 
 from fsdbench.estimators.basics.errors import Unsupported
@@ -29,8 +31,9 @@ from fsdbench.estimators.core.interface import Cache, Context, State
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.candidates import Candidates
-from fsdbench.estimators.mixture.draws import draw_probe, expand
+from fsdbench.estimators.mixture.draws import draw_probe, expand, uncertainty_of_draws
 from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Wishes
+from fsdbench.estimators.statistics.calibration import recalibrated
 
 
 @register("mixture")
@@ -38,13 +41,13 @@ from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Wishes
 class Mixture(SampledEstimator):
     """Low-rank Gaussian mixture inputs, through both real networks."""
 
-    version = 2
+    version = 3
     fit_cost = 8
     keeps_examples = False
     inputs_only = True
     wide_state = True
     default_examples = DEFAULT_EXAMPLES
-    later_options = ("tuning_steps",)
+    later_options = ("tuning_steps", "max_factor")
 
     samples: Count = 128
     budget: Count | None = None
@@ -57,15 +60,27 @@ class Mixture(SampledEstimator):
     """Directions that the components share."""
     tuning_steps: NonNegativeInt = 100
     """For images under a CNN. Each runs the network forward and backward. 0: no tuning."""
+    max_factor: Annotated[float, Field(ge=1)] | None = 1.3
+    """A fit that its own check finds further off the true FSD is refused. None: any is accepted."""
+
+    def accepting_any_error(self) -> Self:
+        return replace(self, max_factor=None)
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         sample = data.sample()
         if not sample.is_floating_point():
             raise Unsupported(
-                f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use coreset."
+                f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use balanced."
             )
         wishes = Wishes(self.budget, self.basis, self.components, self.rank)
-        return Candidates(wishes, anchor, data, context, self.tuning_steps).best()
+        return Candidates(wishes, anchor, data, context, self.tuning_steps).best(self.max_factor)
+
+    def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
+        if "uncertainty/lines" not in state:
+            return state
+        return recalibrated(
+            state, *(uncertainty_of_draws(state, one, context) for one in (old, new))
+        )
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"expanded": expand(state, context)}

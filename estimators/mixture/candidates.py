@@ -3,101 +3,136 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import FarOffWarning, Unsupported, warn
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
+from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import wide, widened
+from fsdbench.estimators.core.changes import Changes
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.core.reference import Reference, Reliability
-from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.mixture.clusters import MIN_MEMBERS
-from fsdbench.estimators.mixture.draws import draw_inputs, draw_probe, expand
+from fsdbench.estimators.mixture.draws import (
+    draw_inputs,
+    draw_probe,
+    expand,
+    uncertainty_of_draws,
+)
 from fsdbench.estimators.mixture.fit import fit_mixture
 from fsdbench.estimators.mixture.quantiles import MAX_BINS, Bins, has_long_tails, quantile_nbytes
 from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
 from fsdbench.estimators.mixture.sizes import Shape, Wishes, choose_sizes
 from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
 from fsdbench.estimators.mixture.tuning import tune
+from fsdbench.estimators.statistics import calibration
+from fsdbench.estimators.statistics.screening import Screened
 from fsdbench.estimators.statistics.strata import Classes
 
-# Factors off the true FSD: above these, another way is tried, and the user is warned.
-_GOOD, _FAR_OFF = 1.05, 1.3
-_PROBES = 8
+_GOOD = 1.05
+"""A fit that is further off the true FSD than this has the next way tried."""
+_PROBES, _CHECK_NUMBERS = 8, 2**20
+# Under `kl`, the smaller a change, the fewer examples make up its FSD.
+_CHANGES: Changes = (
+    ("step", 0.03),
+    ("step", 0.01),
+    ("noise", 0.01),
+    ("step", 0.003),
+    ("noise", 0.03),
+)
 # The robust fits hold a random share of the rows, with about this many values.
 _HELD_VALUES, _MIN_HELD = 2**23, 128
 _OUTLIER_DISTANCE = 10
 """From the median, as a multiple of the distance within which nine rows in ten lie."""
 
 
+def plain_mixture(data: Batches, context: Context) -> State:
+    """Of the default size, neither tuned, weighted nor checked."""
+    return _sized_fit(data, Wishes(None, None, None, None), 0, context)
+
+
+def _sized_fit(data: Batches, wishes: Wishes, further_nbytes: int, context: Context) -> State:
+    d, classes = data.sample()[0].numel(), Classes.of(data, context.device)
+    fixed = (wide(context.dtype).itemsize + 2) * d + UNIT_NBYTES + further_nbytes
+    sizes = choose_sizes(Shape(d, data.count(), len(classes.counts), fixed), wishes)
+    return fit_mixture(data, classes, sizes, context)
+
+
+def _factor(found: Reliability, standard_errors: float) -> float:
+    """How far off it is, as a root mean square of logarithms, less this much of the noise."""
+    gaps = [math.log(ratio) if ratio > 0 else math.inf for ratio in found.ratios]
+    excess = (
+        gap**2 - (standard_errors * e) ** 2 for gap, e in zip(gaps, found.errors, strict=True)
+    )
+    return math.exp(math.sqrt(max(0, fmean(excess))))
+
+
 @dataclass(frozen=True)
 class Candidates:
     wishes: Wishes
     anchor: nn.Module
-    data: Batches
+    whole: Batches
+    """The fits see it screened, but the truth is taken on all of it."""
     context: Context
     tuning_steps: int
 
-    def best(self) -> State:
-        """With a warning if even the best is far off."""
+    def best(self, max_factor: float | None) -> State:
+        """Refused if even the best is further off than this."""
         # The noise of a check is no reason to doubt a fit, unless long tails cause it.
-        long_tails = has_long_tails(self._reference.inputs)
-        doubt = attrgetter("factor" if long_tails else "min_factor")
+        noise = 0 if has_long_tails(self._reference.inputs) else 1
         chosen: tuple[State, Reliability] | None = None
         refusals = []
-        for fit in (self.plain, self._without_outliers, self._with_quantiles):
+        for fit in (self._plain, self._without_outliers, self._with_quantiles):
             try:
                 if (state := fit()) is None:
                     continue
+                state = self._weighted(state)
                 found = self._check(state)
             except Unsupported as refusal:
                 refusals.append(refusal)
                 continue
             if found is None:
                 return state
-            if chosen is None or found.factor < doubt(chosen[1]):
+            if chosen is None or _factor(found, 0) < _factor(chosen[1], noise):
                 chosen = state, found
-            if doubt(chosen[1]) <= _GOOD or (not long_tails and self._suits_the_data(chosen[0])):
+            if _factor(chosen[1], 2 * noise) <= _GOOD:
                 break
         if chosen is None:
             raise refusals[0]
-        if doubt(chosen[1]) > _FAR_OFF:
-            message = (
-                f"Under small changes of the anchor, mixture is {chosen[1]}. A few unusual "
-                "examples may make up most of the FSD, or the budget may be too small. "
-                "`reliability` shows whether another estimator does better on this data."
+        if max_factor is not None and (factor := _factor(chosen[1], noise)) > max_factor:
+            raise Unsupported(
+                f"Under small changes of the anchor, mixture is a factor of {factor:.3g} off the "
+                f"true FSD, which is beyond max_factor={max_factor:g}. A few unusual examples may "
+                "make up most of the FSD, or the budget may be too small. Use balanced, which "
+                "finds such examples and stores them, or accept the error with max_factor=None."
             )
-            warn(message, FarOffWarning)
         return chosen[0]
 
-    def _suits_the_data(self, state: State) -> bool:
-        """Whether it is good under the Euclidean distance, although not under the chosen one.
-
-        Then the FSD comes from the few examples near a class boundary, which no other fit finds.
-        """
-        if self.context.distance.provides("half_squared_error"):
-            return False
-        found = replace(self, context=replace(self.context, distance=Distance()))._check(state)
-        return found is not None and found.min_factor <= _GOOD
+    def _weighted(self, state: State) -> State:
+        if self._uncertainties is None:
+            return state
+        drawn = uncertainty_of_draws(state, self.anchor, self.context)
+        return state | calibration.calibrate(*self._uncertainties, drawn)
 
     def _check(self, state: State) -> Reliability | None:
         context = replace(self.context, stream="check")
-        expanded = expand(state, context)
-        rows = 2 * math.ceil(len(self._reference.inputs) / (2 * _PROBES))
-        with torch.no_grad():
-            probes = [draw_probe(expanded, self.anchor, rows, context) for _ in range(_PROBES)]
+        expanded, inputs = expand(state, context), self._reference.inputs
+        draws = max(len(inputs), calibration.affordable_draws(self.anchor, inputs, _CHECK_NUMBERS))
+        rows = 2 * math.ceil(draws / (2 * _PROBES))
+        probes = [draw_probe(expanded, self.anchor, rows, context) for _ in range(_PROBES)]
         return self._reference.compare(
-            lambda model: [float(context.distance(p.outputs, p.run(model))) for p in probes]
+            lambda model: [
+                float(context.distance(p.outputs, p.run(model), p.weights)) for p in probes
+            ]
         )
 
-    def plain(self) -> State:
+    def _plain(self) -> State:
         return self._fit(self.data)
 
     def _without_outliers(self) -> State | None:
-        """A few rows far out would set the units, and leave the others no digits."""
+        """Far rows, too many to be screened, would set the units and leave the rest no digits."""
         samples = self._held[0], self._reference.inputs
         usual, extreme = (widened(rows.reshape(len(rows), -1)) for rows in samples)
         centre = usual.median(0).values
@@ -111,7 +146,7 @@ class Candidates:
         rows, context = widened(self._held[0]), self.context
         d, itemsize = rows[0].numel(), wide(context.dtype).itemsize
         affordable = self.wishes.limit(d) // (4 * d * itemsize)  # With half the budget.
-        count = min(MAX_BINS, affordable, len(rows) // MIN_MEMBERS)
+        count = min(MAX_BINS, affordable, len(rows) // MIN_EXAMPLES)
         if count < 4 or wants_texture(self.anchor, rows):
             return None
         bins = Bins(rows, count)
@@ -121,18 +156,26 @@ class Candidates:
 
     def _fit(self, data: Batches, further_nbytes: int = 0) -> State:
         sample, context = data.sample(), self.context
-        d, itemsize = sample[0].numel(), wide(context.dtype).itemsize
+        itemsize = wide(context.dtype).itemsize
         textured = self.tuning_steps > 0 and wants_texture(self.anchor, sample)
-        classes = Classes.of(data, context.device)
-        fixed = (itemsize + 2) * d + UNIT_NBYTES + further_nbytes
-        fixed += texture_nbytes(sample.shape[1], itemsize) if textured else 0
-        sizes = choose_sizes(Shape(d, data.count(), len(classes.counts), fixed), self.wishes)
-        state = fit_mixture(data, classes, sizes, context)
+        further_nbytes += texture_nbytes(sample.shape[1], itemsize) if textured else 0
+        further_nbytes += 0 if self._uncertainties is None else calibration.NBYTES
+        state = _sized_fit(data, self.wishes, further_nbytes, context)
         return tune(state, self.anchor, data, context, self.tuning_steps) if textured else state
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference.of(self.anchor, self.data, self.context)
+        """Where few examples decide the truth, it takes more changes to see the usual error."""
+        changes = _CHANGES * (1 if self._uncertainties is None else 3)
+        return Reference.of(self.anchor, self.whole, self.context, changes=changes)
+
+    @cached_property
+    def data(self) -> Batches:
+        return Screened(self.whole)
+
+    @cached_property
+    def _uncertainties(self) -> calibration.Uncertainties | None:
+        return calibration.data_uncertainty(self.anchor, self.data, self.context.distance)
 
     @cached_property
     def _held(self) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-MIN_MEMBERS = 10
-"""Distinct points in a group, unless it is the only one."""
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 
 
 def cluster(points: Tensor, classes: Tensor, count: int, seed: int) -> Tensor:
@@ -23,7 +22,7 @@ def cluster(points: Tensor, classes: Tensor, count: int, seed: int) -> Tensor:
         members = classes == index
         groups[members] = start + _k_means(points[members], quota, seed)
         start += quota
-    return _merge_small(points, groups)
+    return merge_small(points, groups)
 
 
 def identities(points: Tensor) -> Tensor:
@@ -43,7 +42,7 @@ def _apportion(sizes: Tensor, count: int) -> list[int]:
 
 
 def _k_means(points: Tensor, count: int, seed: int) -> Tensor:
-    count = min(count, len(points) // MIN_MEMBERS)
+    count = min(count, len(points) // MIN_EXAMPLES)
     if count < 2:
         return points.new_zeros(len(points), dtype=torch.int64)
     from sklearn.cluster import KMeans  # Slow to import, and loading a summary does not need it.
@@ -55,7 +54,7 @@ def _k_means(points: Tensor, count: int, seed: int) -> Tensor:
         return torch.from_numpy(means.fit_predict(points.cpu().numpy())).to(points.device).long()
 
 
-def _merge_small(points: Tensor, groups: Tensor) -> Tensor:
+def merge_small(points: Tensor, groups: Tensor) -> Tensor:
     """The smallest group joins the one with the nearest centre, until none is too small."""
     groups = groups.unique(return_inverse=True)[1]
     rows = groups.bincount().to(points.dtype)
@@ -65,7 +64,7 @@ def _merge_small(points: Tensor, groups: Tensor) -> Tensor:
     sizes = pairs[:, 0].bincount().float()
     for _ in range(len(rows) - 1):
         small = int(sizes.argmin())
-        if sizes[small] >= MIN_MEMBERS:
+        if sizes[small] >= MIN_EXAMPLES:
             break
         sizes[small] = torch.inf
         distances = (sums / rows[:, None] - sums[small] / rows[small]).norm(dim=1)

@@ -1,5 +1,7 @@
 """Drawing inputs from a mixture. `__init__.py` describes the model and its state."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from fsdbench.estimators.mixture.quantized import dequantize
 from fsdbench.estimators.mixture.subspace import Frame
 from fsdbench.estimators.mixture.texture import apply_texture
 from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.statistics.calibration import drawn_uncertainty, weighted_probe
 from fsdbench.estimators.statistics.strata import stratified
 
 # Numbers to hold at a time: of gathered factors, and of images whose texture is worked on.
@@ -30,14 +33,25 @@ def expand(state: State, context: Context) -> State:
 
 
 def draw_probe(expanded: State, anchor: nn.Module, samples: int, context: Context) -> Probe:
+    """With weights, if the state has them. Mirrored pairs stay whole, which lowers the noise."""
+    draw = partial(plain_probe, expanded, anchor, context=context)
+    return weighted_probe(expanded, draw, samples, context, together=2)
+
+
+@torch.no_grad()
+def plain_probe(expanded: State, anchor: nn.Module, samples: int, context: Context) -> Probe:
     inputs = draw_inputs(expanded, samples, context).to(context.dtype)
     outputs = forward(anchor, inputs)
     if outputs.isnan().any():
         raise Unsupported(
             "The anchor gives NaN on drawn inputs, which can leave the data's range. Does it "
-            "take a root or a logarithm of them? Use coreset."
+            "take a root or a logarithm of them? Use balanced."
         )
     return Probe(inputs, outputs)
+
+
+def uncertainty_of_draws(state: State, anchor: nn.Module, context: Context) -> Tensor:
+    return drawn_uncertainty(partial(plain_probe, expand(state, context), anchor), anchor, context)
 
 
 def draw_inputs(

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.errors import Unsupported
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.basics.float64 import add_to, double, double_zeros, like
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.mixture.clusters import cluster, identities
+from fsdbench.estimators.mixture.clusters import cluster, identities, merge_small
 from fsdbench.estimators.mixture.quantized import dequantize, quantize
 from fsdbench.estimators.mixture.sizes import Sizes
 from fsdbench.estimators.mixture.subspace import Frame, piece_rows, principal_axes, with_fixed_signs
-from fsdbench.estimators.statistics.strata import Classes
+from fsdbench.estimators.statistics.screening import allowed_copies
+from fsdbench.estimators.statistics.strata import Classes, rank_within
 
 _MAX_COORDINATES = 2**25
 """Components are fitted to a random share of the rows, if all would have more coordinates."""
@@ -32,19 +33,22 @@ class _Projection:
 
 def fit_mixture(data: Batches, classes: Classes, sizes: Sizes, context: Context) -> State:
     frame = Frame.of(data, context)
-    state = quantize("basis", principal_axes(data, frame, sizes.basis, context))
-    # Everything after this is fitted to the rounded basis, so its rounding costs next to nothing.
-    basis = dequantize(state, "basis", frame.origin.dtype)
-    projected, lengths = _project(data, classes, frame, basis, context), basis.norm(dim=1)
+    axes = principal_axes(data, frame, sizes.basis, context)
+    while True:
+        state = quantize("basis", axes)
+        # All else is fitted to the rounded basis, so its rounding costs next to nothing.
+        basis = dequantize(state, "basis", frame.origin.dtype)
+        projected = _project(data, classes, frame, basis, context)
+        shared = _is_shared(projected.coordinates, identities(projected.coordinates))
+        if shared.all() or not axes.any():
+            break
+        axes = axes[shared] if shared.any() else torch.zeros_like(axes[:1])
+    lengths = basis.norm(dim=1).clamp_min(torch.finfo(basis.dtype).tiny)
     points = projected.coordinates * lengths
-    if len(identities(points).unique()) < 3:
-        raise Unsupported(
-            "mixture needs three different examples or more: the statistics of fewer would give "
-            "them away. Use exact."
-        )
     groups = cluster(points, projected.classes, sizes.components, derive_seed(context.seed, "k"))
-    counts = groups.bincount()
-    members = groups.argsort(stable=True).split(counts.tolist())
+    kept = torch.cat([group[_ordinary(points[group])] for group in _members(groups)]).sort().values
+    groups = merge_small(points[kept], groups[kept])
+    counts, members = groups.bincount(), [kept[group] for group in _members(groups)]
     rank = min(sizes.rank, len(basis))
     rows = torch.stack([_component(points[group], rank) for group in members]) / lengths
     missed = torch.stack([projected.missed[group].mean() for group in members])
@@ -85,10 +89,36 @@ def _project(
     return _Projection(coordinates[order], indices[order], missed[order], squares / data.count())
 
 
+def _members(groups: Tensor) -> tuple[Tensor, ...]:
+    return tuple(groups.argsort(stable=True).split(groups.bincount().tolist()))
+
+
+def _is_shared(coordinates: Tensor, names: Tensor) -> Tensor:
+    """For each direction, whether its variance is many examples'.
+
+    It is not if one example has over half of it, or nine have nine tenths.
+    """
+    squares = coordinates.new_zeros(int(names.max()) + 1, coordinates.shape[1])
+    squares.index_add_(0, names, coordinates.square())
+    most, total = squares.topk(min(MIN_EXAMPLES - 1, len(squares)), 0).values, squares.sum(0)
+    return (most[0] < total / 2) & (most.sum(0) < 0.9 * total)
+
+
+def _ordinary(points: Tensor) -> Tensor:
+    """Which members may shape a component. One from a class of its own may lie far out."""
+    names = identities(points)
+    counts = names.cpu().bincount()
+    squares = (points - points.median(0).values).square().sum(1).cpu().double()
+    each = squares.new_empty(len(counts)).scatter_(0, names.cpu(), squares)
+    allowed = allowed_copies(each, counts, points.shape[1])[0]
+    return rank_within(names) < allowed.to(names.device)[names]
+
+
 def _component(points: Tensor, rank: int) -> Tensor:
     """(2 + rank, q): the mean, the standard deviations that the factors leave, and the factors.
 
     Factors beyond half the number of points stay zero: with more, they would span the points.
+    So do those that a few points make up.
     """
     mean = points.mean(0)
     centred = double(points - mean) / len(points) ** 0.5
@@ -99,5 +129,8 @@ def _component(points: Tensor, rank: int) -> Tensor:
     elif used:
         variances, axes = torch.linalg.eigh(centred.T @ centred)
         factors[:used] = (axes * variances.clamp_min(0).sqrt())[:, -used:].T.flip(0)
+    if used:
+        coordinates = like(centred @ factors.T, points)
+        factors[~_is_shared(coordinates, identities(points)).to(factors.device)] = 0
     left = (centred.square().sum(0) - factors.square().sum(0)).clamp_min(0).sqrt()
     return torch.cat([mean[None], like(torch.cat([left[None], with_fixed_signs(factors)]), mean)])

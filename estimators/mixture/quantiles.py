@@ -2,7 +2,7 @@
 
 A Gaussian cannot stand for heavy tails, codes, or a mark for missing values such as −999. So each
 column is cut into bins, and the mixture is fitted to the bins' normal scores. A drawn score is
-turned into the median of a bin, at thresholds that give every bin its true share. The state:
+turned into the middle of a bin, at thresholds that give every bin its true share. The state:
 
     quantiles/values        (d, bins)
     quantiles/thresholds    (d, bins − 1)
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.mixture.clusters import MIN_MEMBERS
 
 MAX_BINS = 32
 _LONG_TAIL = 15  # A Gaussian has about 6.
@@ -47,7 +47,7 @@ class Bins:
 
     def __init__(self, rows: Tensor, count: int) -> None:
         ordered, n = rows.flatten(1).T.sort().values.contiguous(), len(rows)
-        last = float(ndtri(torch.tensor(MIN_MEMBERS / n)))
+        last = float(ndtri(torch.tensor(MIN_EXAMPLES / n)))
         windows = (n * ndtr(torch.linspace(last, -last, count))).round().long().unique().tolist()
         gaps = ordered.diff()
         starts = [low + gaps[:, low - 1 : high - 1].argmax(1) for low, high in pairwise(windows)]
@@ -55,10 +55,15 @@ class Bins:
         """(d, bins − 1): how many rows lie below each bin but the first."""
         bounds = torch.nn.functional.pad(self.starts, (1, 1))
         bounds[:, -1] = n
-        self.values = ordered.gather(1, (bounds[:, :-1] + bounds[:, 1:]) // 2)
+        middles = (bounds[:, :-1] + bounds[:, 1:]) // 2
+        medians = ordered.gather(1, middles)
+        firsts = (middles - MIN_EXAMPLES // 2).clamp(0, n - MIN_EXAMPLES)
+        around = torch.stack([ordered.gather(1, firsts + k) for k in range(MIN_EXAMPLES)])
+        low, high = (torch.searchsorted(ordered, medians, right=r) for r in (False, True))
+        self.values = medians.where(high - low >= MIN_EXAMPLES, around.mean(0))
+        """A bin's median if it is a mark or a code, and else the mean of ten values around it."""
         # Equal values get one score, from the middle of their ranks.
-        ranks = sum(torch.searchsorted(ordered, self.values, right=r) for r in (False, True))
-        scores = ndtri(ranks / (2 * n)).to(rows.dtype)
+        scores = ndtri((low + high) / (2 * n)).to(rows.dtype)
         found = torch.searchsorted(ordered.gather(1, self.starts), _columns(rows), right=True)
         self.scores = scores.gather(1, found).T.reshape(rows.shape)
         """The rows, with a normal score for each value."""

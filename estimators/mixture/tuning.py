@@ -7,7 +7,6 @@ linear layer. A few hundred gains are fitted to it with Adam, and then folded in
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.basics.progress import track
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
@@ -15,6 +14,7 @@ from fsdbench.estimators.mixture.draws import draw_inputs, expand
 from fsdbench.estimators.mixture.quantized import quantize
 from fsdbench.estimators.statistics.examples import choose_coreset
 from fsdbench.estimators.statistics.responses import channel_moments
+from fsdbench.estimators.statistics.screening import value_range
 
 _LEARNING_RATE = 0.04
 # Input values in a step's draws, and in the real examples, with the fewest rows for large images.
@@ -34,7 +34,7 @@ def tune(state: State, anchor: nn.Module, data: Batches, context: Context, steps
         for layer in parts[0][1]
         if all(layer in response for _, response in parts)
     }
-    limits = widened(torch.stack([real.amin((0, 2, 3)), real.amax((0, 2, 3))]))
+    limits = torch.stack(value_range(real.split(rows), per_channel=True)).flatten(1)
     del real
     expanded = expand(state, context)
     logarithms = limits.new_zeros(2, len(state["basis"]), requires_grad=True)

@@ -8,7 +8,6 @@ The state, with K groups (classes, or 1) and d input values:
     rate/<i>     (K, *shape)        how often each unit of activation call i is on
 """
 
-from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import torch
@@ -19,6 +18,7 @@ from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.statistics.screening import screened
 from fsdbench.estimators.tracing.gating import record_gates
 
 Spread: TypeAlias = Literal["covariance", "variance"]
@@ -38,16 +38,18 @@ def require_matrix_fits(entries: int, what: str, remedy: str) -> None:
 def gather(
     anchor: nn.Module, data: Batches, context: Context, spread: Spread | None, classwise: bool
 ) -> State:
-    """The statistics, in one pass. With no `spread`, only shares and gate rates."""
+    """The statistics of the screened data. With no `spread`, only all the data's gate rates."""
+    if spread is not None:
+        if not (sample := data.sample()).is_floating_point():
+            raise Unsupported(f"Gaussian inputs cannot stand for data of type {sample.dtype}.")
+        _require_room(1, sample, spread)
+        data = screened(data, by_class=classwise)
     groups: dict[int, _Sums] = {}
     for inputs, labels in data:
-        if spread is not None and not inputs.is_floating_point():
-            raise Unsupported(f"Gaussian inputs cannot stand for data of type {inputs.dtype}.")
-        members = dict(_classes(labels)) if classwise else {0: slice(None)}
-        if spread == "covariance":
-            count, d = len(groups.keys() | members.keys()), inputs[0].numel()
-            what = f"{count} × {d} × {d} input covariances"
-            require_matrix_fits(count * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
+        members: dict[int, Tensor | slice] = {0: slice(None)}
+        if classwise and labels is not None:
+            members = {label: labels == label for label in labels.unique().tolist()}
+        _require_room(len(groups.keys() | members.keys()), inputs, spread)
         masks = [gate.slope for gate in record_gates(anchor, inputs, relu_only=True)[1]]
         for label, rows in members.items():
             if label not in groups:
@@ -58,21 +60,15 @@ def gather(
     return {key: torch.stack([one[key].to(dtype) for one in each]) for key in each[0]}
 
 
+def _require_room(groups: int, inputs: Tensor, spread: Spread | None) -> None:
+    if spread == "covariance":
+        d = inputs[0].numel()
+        what = f"{groups} × {d} × {d} input covariances"
+        require_matrix_fits(groups * d * d, what, "Use bgln-s-var, bgln-d-var or mixture.")
+
+
 def gate_rates(state: State) -> list[Tensor]:
     return [state[f"rate/{i}"] for i in range(sum(key.startswith("rate/") for key in state))]
-
-
-def _classes(labels: Tensor | None) -> Iterator[tuple[int, Tensor | slice]]:
-    need = "Class-wise statistics need one whole-number label per example"
-    if labels is None:
-        raise Unsupported(f"{need}, and the data has no labels. Pass (inputs, labels).")
-    if labels[0].numel() != 1:
-        raise Unsupported(f"{need}, not labels of shape {tuple(labels.shape[1:])}.")
-    labels = labels.flatten()
-    if labels.is_floating_point() and (odd := labels[labels.frac() != 0]).numel():
-        raise Unsupported(f"{need}, but one label is {float(odd[0])}.")
-    for label in labels.unique().tolist():
-        yield int(label), labels == label
 
 
 class _Sums:

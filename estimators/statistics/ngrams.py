@@ -1,9 +1,10 @@
 """Counts of n-grams within a budget, and sequences drawn from them.
 
-Each token of the data is counted once, under the longest context with which it is frequent. Where
-a context has tokens that were left to a shorter one, it counts them as an *escape*. A draw starts
-at the longest context and moves to the next shorter at each escape. So, in contexts that are
-distributed as the data's, every token is as frequent as in the data, however few n-grams are kept.
+Each token of the data is counted once, under the longest context with which it is frequent and
+occurs in ten examples. Where a context has tokens that were left to a shorter one, it counts them
+as an *escape*. A draw starts at the longest context and moves to the next shorter at each escape.
+So, in contexts that are distributed as the data's, every token is as frequent as in the data,
+however few n-grams are kept.
 
 For each length k of context, the state has:
 
@@ -14,11 +15,13 @@ For each length k of context, the state has:
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, holders
 from fsdbench.estimators.core.interface import Context, State, under
 
 _ESCAPE = _BEFORE_START = -1
@@ -31,7 +34,7 @@ def count_ngrams(
     """The least threshold that fits the budget decides what is frequent. Single tokens always stay.
 
     Args:
-        tokens: (rows, length), numbered from 0.
+        tokens: (rows, length), numbered from 0. No row may repeat another.
         counted: Which of them count.
         classes: A number for each row.
         order: The most tokens in an n-gram.
@@ -42,13 +45,15 @@ def count_ngrams(
     levels = []
     for hashes in _hashes(tokens, classes, order):
         contexts, numbers = hashes[counted].unique(return_inverse=True)
-        levels.append((contexts, *(numbers * size + wanted).unique(return_inverse=True)))
+        grams, places = (numbers * size + wanted).unique(return_inverse=True)
+        is_shared = holders(places, counted.nonzero()[:, 0], len(grams)) >= MIN_EXAMPLES
+        levels.append((contexts, grams, places, is_shared))
 
     def tables(threshold: int) -> State:
         state, is_left = State(), torch.ones_like(wanted, dtype=torch.bool)
-        for k, (contexts, grams, places) in reversed(list(enumerate(levels))):
+        for k, (contexts, grams, places, is_shared) in reversed(list(enumerate(levels))):
             counts = places[is_left].bincount(minlength=len(grams))
-            is_kept = counts >= (threshold if k else 1)
+            is_kept = (counts >= threshold) & is_shared if k else counts > 0
             table = _table(contexts, grams // size, grams % size, counts, is_kept)
             state |= {f"{k}/{name}": tensor for name, tensor in table.items()}
             is_left &= ~is_kept[places]
@@ -79,6 +84,22 @@ def draw_ngrams(state: State, classes: Tensor, length: int, context: Context) ->
                 drawn = found.where(found != _ESCAPE, drawn)
         tokens[:, place] = drawn
     return tokens
+
+
+def frequent_tokens(texts: Iterable[list[int]]) -> tuple[Tensor, Tensor, int]:
+    """Those that ten different texts have, how often they occur, and how many tokens there are.
+
+    A text that is repeated counts once.
+    """
+    seen, counts, having = set[int](), Counter[int](), Counter[int]()
+    for text in texts:
+        if (name := hash(tuple(text))) not in seen:
+            seen.add(name)
+            counts.update(text)
+            having.update(set(text))
+    ids = sorted(token for token, count in having.items() if count >= MIN_EXAMPLES)
+    found = torch.tensor([ids, [counts[token] for token in ids]], dtype=torch.int64)
+    return found[0], found[1], counts.total()
 
 
 def narrowest(numbers: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fsdbench.estimators.basics.float64 import add_to, double_zeros, like
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.passes import PASS_LIMIT, fits_at_once, in_passes, measure_row_size
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import two_or_more
+from fsdbench.estimators.networks.handling import forward, two_or_more
 
 _FLOOR = 1e-8
 """Of a layer's variance. It keeps the root of a dead channel's variance differentiable."""
@@ -88,6 +88,12 @@ class Response:
                 gap = (variance + floor).sqrt() - (wanted + floor).sqrt()
                 total = total + ((mean - wanted_mean).square() + gap.square()).sum() / wanted.sum()
         return total
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        """The anchor's, in bounded memory too."""
+        if fits_at_once(2 * len(inputs), self._size):
+            return forward(self._anchor, inputs)
+        return in_passes(lambda rows: forward(self._anchor, inputs[rows]), len(inputs), self._size)
 
     def _sums(self, inputs: Tensor) -> Tensor:
         """(2, all channels): the moments times the number of rows."""

@@ -50,6 +50,15 @@ def stratified(shares: Tensor, samples: int, context: Context) -> Tensor:
     return groups.to(context.device)
 
 
+def chances_of(sizes: Tensor, samples: int) -> Tensor:
+    """Each row's chance to be among `samples`: in proportion to its size, but at most 1."""
+    ordered = sizes.sort(descending=True).values
+    rests = ordered.flip(0).cumsum(0).flip(0)[:samples]
+    # If the first k rows are certain, the others share what is left. The least such k serves.
+    scales = (samples - torch.arange(len(rests), device=sizes.device)) / rests
+    return (sizes * scales.max()).clamp_max(1)
+
+
 def rank_within(groups: Tensor) -> Tensor:
     """For each entry, how many earlier entries have its group."""
     ordered, order = groups.sort(stable=True)

@@ -6,7 +6,7 @@ BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture`
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdbench.estimators import Probe, SampledEstimator
 from fsdbench.estimators.basics.options import Option
@@ -62,15 +62,18 @@ class Cell(Job):
         return fidelity.cost_of_pairs(self.anchor, self.runs, self.input_source)
 
     def run(self, *needed: Result) -> Result:
-        probe = self._probe(freeze(self.anchor.network(needed[0])))
+        anchor = freeze(self.anchor.network(needed[0]))
+        drawn = self._drawn(self.input_source, anchor, draw=0)
+        probe = self._probe(anchor, drawn.inputs)
         rho = Distance(self.distance)
         pairs = fidelity.estimate_pairs(
-            self.anchor, needed[1:], lambda model: rho(probe.outputs, probe.run(freeze(model)))
+            self.anchor,
+            needed[1:],
+            lambda model: rho(probe.outputs, probe.run(freeze(model)), drawn.weights),
         )
         return Result([{"inputs": self.inputs, "gates": self.gates, **pair} for pair in pairs])
 
-    def _probe(self, anchor: nn.Module) -> Probe:
-        inputs = self._drawn(self.input_source, anchor, draw=0).inputs
+    def _probe(self, anchor: nn.Module, inputs: Tensor) -> Probe:
         if self.gates == "real":
             return Probe(inputs, forward(anchor, inputs))
         if self.gates == "anchor":

@@ -54,6 +54,8 @@ class Minimization(Training, Experiment):
     """Whether each checkpoint is scored on task 1's test split too."""
     matches: int = 0
     """Further runs that aim to end just above the target, so that methods meet at one score."""
+    augment: bool = False
+    """For photographs: whether every method that can shift and flip its images does so."""
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         """The methods, beside two references: no penalty, and the true FSD as the penalty."""
@@ -62,7 +64,7 @@ class Minimization(Training, Experiment):
         methods = {method.label: method for method in request.methods}
         methods.setdefault("exact", Method.from_spec("exact"))
         for method in methods.values():
-            method = sampling(method, self.samples)
+            method = sampling(method.augmented() if self.augment else method, self.samples)
             yield Entry(method, Sweep(unpenalized, method))
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Estimator, State, Summary
+from fsdbench.estimators.curvature.gauss_newton import CurvatureEstimator
+from fsdbench.estimators.layerwise import Layerwise
 from fsdbench.estimators.tracing.gating import record_gates
 from fsdbench.harness.engine.jobs import Row
 
@@ -65,5 +67,7 @@ def paper_datapoints(estimator: Estimator, state: State) -> int | None:
     if estimator.keeps_examples is False:
         gaussian = "share" in state and state.keys() & {"mean", "components"}
         return 2 * len(state["share"]) if gaussian else 0
+    if isinstance(estimator, CurvatureEstimator | Layerwise):
+        return 0
     stored = state.get("inputs", state.get("codes"))
     return None if stored is None or not estimator.keeps_examples else len(stored)

@@ -8,6 +8,7 @@ The state:
     adam/<parameter>/…     with `keep_adam`
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,10 +22,11 @@ from fsdbench.estimators import Estimator, Summary, Unsupported, fit
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.catalog import name_of
-from fsdbench.estimators.core.interface import State, under
+from fsdbench.estimators.core.interface import Context, State, under
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.copies import freeze
+from fsdbench.estimators.networks.copies import freeze, frozen_copy
+from fsdbench.estimators.networks.handling import placement
 from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,
@@ -78,9 +80,12 @@ class Penalized(PenaltyOptions, Learner):
         for name, parameter in network.named_parameters():
             if averages := under(f"adam/{name}/", state):
                 optimizer.state[parameter] = {key: kept.clone() for key, kept in averages.items()}
+        before = copy.deepcopy(network) if self.anchors == "latest" else None
         finish(self.train(network, examples, task, scenario, penalty, optimizer))
         for name, parameter in network.named_parameters() if self.keep_adam else ():
             state = state | prefixed(f"adam/{name}/", optimizer.state[parameter])
+        if before is not None:
+            state = state | self._followed(state, task, before, network, scenario)
         summary = fit(
             self.estimator,
             scenario.view(network, task),
@@ -92,6 +97,20 @@ class Penalized(PenaltyOptions, Learner):
         if self.estimator.lasting_cache and self.anchors == "each":
             self._fitted[task] = summary
         return state | weights(network) | prefixed(f"task/{task}/summary/", summary.state)
+
+    def _followed(
+        self, state: State, task: int, before: nn.Module, after: nn.Module, scenario: Scenario
+    ) -> State:
+        """The earlier tasks' summaries, for the weights that become their anchor."""
+        distance, found = Distance(self.distance, self.temperature), State()
+        for past in range(1, task):
+            old, new = (frozen_copy(scenario.view(network, past)) for network in (before, after))
+            seed, prefix = derive_seed(scenario.seed, "summary", past), f"task/{past}/summary/"
+            context = Context(distance, *placement(new), seed, "summarize")
+            found |= prefixed(
+                prefix, self.estimator.for_anchor(under(prefix, state), old, new, context)
+            )
+        return found
 
     @cached_property
     def _fitted(self) -> dict[int, Summary]:

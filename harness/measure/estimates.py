@@ -14,7 +14,7 @@ from importlib.metadata import version
 
 import torch
 
-from fsdbench.estimators import FsdError, Unsupported, create, drift, fit
+from fsdbench.estimators import FsdError, Unsupported, drift, fit
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.estimators.basics.precision import full_precision
@@ -159,7 +159,7 @@ def _estimates(
     try:
         with _time_limit(limit and _GRACE * limit) as lift:
             try:
-                estimator = create(method.name, **method.options)
+                estimator = method.estimator()
                 summary = fit(
                     estimator, models.anchor, loaded.data.data, seed=request.seed, **loaded.options
                 )

@@ -103,9 +103,22 @@ class Method:
             return self
         return dataclasses.replace(self, options={**self.options, "samples": samples})
 
+    def augmented(self) -> Self:
+        """With `augment`, if the estimator has that option and the user left it."""
+        is_estimator = self.control is None and not self.is_learner
+        if (
+            not is_estimator
+            or "augment" in self.written
+            or not hasattr(self.estimator_class, "augment")
+        ):
+            return self
+        return dataclasses.replace(self, options={**self.options, "augment": True})
+
     def estimator(self) -> Estimator:
+        """An experiment measures the error, so a fit is not refused for it unless the user asks."""
         restore(snapshot(self.plugins))
-        return create(self.name, **self.options)
+        estimator = create(self.name, **self.options)
+        return estimator if "max_factor" in self.written else estimator.accepting_any_error()
 
     def fit(self, anchor: nn.Module, data: Examples | Tensor, distance: str, seed: int) -> Summary:
         return fit(self.estimator(), anchor, data, distance=distance, seed=seed)

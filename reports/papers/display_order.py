@@ -14,7 +14,7 @@ _GROUPS = {
     BOUNDS: ["finetune", "none", "joint", "exact"],
     "Parametric": [
         *("weights", "ewc", "online-ewc", "si", "kfac", "ekfac", "layerwise"),
-        *("osla", "vcl", "lwf", "new-inputs"),
+        *("osla", "vcl", "lwf", "new-inputs", "self-sample"),
     ],
     "Stored examples": [
         *("coreset", "ntk", "laftr", "replay", "der"),
@@ -22,7 +22,7 @@ _GROUPS = {
     ],
     "BGLN": ["bgln-s", "bgln-d", "bgln-s-cw", "bgln-d-cw"],
     "BGLN's ablations": ["bgln-s-var", "bgln-d-var", "bgln-s-coreset"],
-    "Ours": ["mixture", "synthetic", "self-sample", "ngram"],
+    "Ours": ["mixture", "balanced", "synthetic", "ngram"],
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 

@@ -28,7 +28,10 @@ def problem(rows=4, **options):
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_against_the_plain_forms(name, kind):
-    assert_plain(name, *problem(**KINDS[kind]), distance="kl" if kind == "tokens" else "euclidean")
+    rows = 10 if name in ("mixture", "synthetic") else 4
+    assert_plain(
+        name, *problem(rows, **KINDS[kind]), distance="kl" if kind == "tokens" else "euclidean"
+    )
 
 
 def test_laftr_finds_an_activation_given_by_name():

@@ -15,7 +15,7 @@ from fsdbench.estimators import Unsupported, fit
 BGLN_S = [name for name in BEYOND_CHAINS if name.startswith("bgln-s")]
 
 
-def problem(body, rows=6):
+def problem(body, rows=10):
     data = labelled_noise(rows, *IMAGE)
     anchor = with_head(BODIES[body](), data[0])
     return anchor, moved(anchor), data
@@ -131,7 +131,7 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
 @pytest.fixture(scope="module")
 def resnet():
     torch.manual_seed(0)
-    data = labelled_noise(3, 3, 8, 8)
+    data = labelled_noise(10, 3, 8, 8)
     anchor = settled(resnet18(num_classes=1), data[0])
     return anchor, moved(anchor, 0.002), data
 

@@ -68,6 +68,8 @@ def test_the_mixtures_other_ways_of_fitting(images):
     else:
         anchor, inputs = mlp(5, 8, 2, activation=nn.Tanh).float(), (3 * torch.randn(900, 5)).exp()
     model = moved(anchor, 0.01)
-    expected = fit("mixture", anchor, inputs)(model).item()
+    expected = fit("mixture[max_factor=none]", anchor, inputs)(model).item()
     with NoFloat64():
-        assert fit("mixture", anchor, inputs)(model).item() == pytest.approx(expected, rel=1e-3)
+        assert fit("mixture[max_factor=none]", anchor, inputs)(model).item() == pytest.approx(
+            expected, rel=1e-3
+        )

@@ -109,7 +109,7 @@ def test_laftr_linearizes_other_activations(activation):
 @given(
     name=st.sampled_from(BGLN_D),
     widths=st.lists(st.integers(2, 7), min_size=2, max_size=5),
-    rows=st.sampled_from([2, 40, 1100]),
+    rows=st.sampled_from([12, 40, 1100]),
     bias=st.booleans(),
     seed=st.integers(0, 1000),
 )

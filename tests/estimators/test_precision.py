@@ -35,7 +35,7 @@ def test_float64_arrays_with_a_model_of_any_dtype(name, dtype, tmp_path):
 
 @pytest.mark.parametrize("name", ["exact", "ewc", "kfac", "ekfac", "layerwise", "bgln-d"])
 def test_sums_over_many_rows_do_not_stall_in_bfloat16(name):
-    anchor, (inputs, labels) = mlp(4, 6, 3), labelled(7)
+    anchor, (inputs, labels) = mlp(4, 6, 3), labelled(12)
     model, inputs = moved(anchor), inputs.bfloat16().double()
     old, new = exactly_in(torch.bfloat16, anchor, model)
     few, many = fit(name, old, inputs), fit(name, old, inputs.repeat(3000, 1))

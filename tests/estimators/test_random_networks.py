@@ -24,7 +24,7 @@ def problems(draw, activations):
     """An anchor of 1 to 3 blocks on 1 or 2 spatial axes, and its data."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
     axes, width = draw(st.integers(1, 2)), draw(st.sampled_from([2, 4]))
-    data = labelled_noise(draw(st.integers(3, 5)), width, *[5] * axes)
+    data = labelled_noise(draw(st.integers(10, 12)), width, *[5] * axes)
 
     def one_of(*choices):
         return draw(st.sampled_from(choices))

@@ -5,7 +5,7 @@ import torch
 from problems import NAMES, labelled, mlp, moved
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdbench.estimators import fit
+from fsdbench.estimators import available, fit
 from fsdbench.estimators.curvature import factors
 from fsdbench.estimators.mixture import fit as mixture_fit
 from fsdbench.harness.engine.meters import Meter
@@ -42,13 +42,15 @@ def test_ten_times_the_rows_take_no_more_working_memory(name, monkeypatch):
     monkeypatch.setattr(mixture_fit, "_MAX_COORDINATES", 8000)
     monkeypatch.setattr("fsdbench.estimators.core.reference._MAX_ROWS", 512)
     monkeypatch.setattr("fsdbench.estimators.mixture.candidates._HELD_VALUES", 8000)
-    anchor, peaks = mlp(16, 32, 3), []
+    anchor, peaks = mlp(64, 32, 3), []
     for rows in (2048, 20480):
-        data = labelled(rows, 16)
+        data = labelled(rows, 64)
         with Meter() as meter:
-            fit(name, anchor, data)
+            fit(name, anchor, data, **{"size": 16} if name == "balanced" else {})
         peaks.append(meter.peak_nbytes)
-    assert peaks[1] <= 1.15 * peaks[0]
+    # Screening notes a few numbers for each row, however wide it is.
+    notes = 128 * 20480 if available()[name].keeps_examples is False else 0
+    assert peaks[1] <= 1.15 * peaks[0] + notes
 
 
 @pytest.mark.parametrize("band", [1, 2, 3])

@@ -9,7 +9,7 @@ from problems import assert_same, moved
 from torch import nn
 from transformers_zoo import VOCABULARY, bert, gpt2, kl_per_token, padded, sentences
 
-from fsdbench.estimators import FsdError, Unsupported, fit, load
+from fsdbench.estimators import FsdError, Unsupported, fit, load, true_fsd
 
 
 class Chain(nn.Module):
@@ -130,3 +130,44 @@ def test_an_adapter_with_a_prefix_writes_the_text_of_plain_passes(kind):
 
     options = {"samples": 16, "length": 9, "start": 1, "skip": 0}
     assert torch.equal(drawn(anchor, **options), drawn(Plain(), **options))
+
+
+def followed(anchor, data, **options):
+    return first_probe(fit("self-sample", anchor, data, distance="kl", **options)).inputs
+
+
+def test_with_data_it_writes_on_from_the_frequent_tokens():
+    anchor = Chain()
+    anchor.table.weight.data = 50 * torch.eye(3)  # It repeats its last token.
+    data = torch.multinomial(torch.tensor([3.0, 1]), 400 * 40, replacement=True).view(400, 40) + 1
+    assert followed(anchor, data, prompt=0).unique().tolist() == [0]
+    shares = followed(anchor, data, samples=4000)[:, 0].bincount() / 4000
+    torch.testing.assert_close(shares, torch.tensor([0, 0.75, 0.25]), rtol=0, atol=0.02)
+
+
+def test_a_token_that_it_writes_too_often_is_damped():
+    anchor, data = Chain(), torch.randint(3, (400, 40))
+    anchor.table.weight.data = torch.tensor([2.0, 0, 0]).repeat(3, 1)
+    model = moved(anchor, 0)
+    model.table.weight.data[0] = 0
+    assert (followed(anchor, data, prompt=0) == 0).double().mean() > 0.75
+    assert (followed(anchor, data) == 0).double().mean() == pytest.approx(1 / 3, abs=0.03)
+    found = fit("self-sample", anchor, data, distance="kl")(model).item()
+    assert found == pytest.approx(true_fsd(anchor, model, data, distance="kl"), rel=0.1)
+
+
+def test_without_ten_texts_the_data_gives_only_the_length():
+    anchor, data = gpt2(), torch.randint(3, VOCABULARY, (9, 7)).repeat(5, 1)
+    assert torch.equal(followed(anchor, data), drawn(anchor, length=7))
+
+
+def test_padding_is_no_frequent_token():
+    data = padded(sentences(200, vocabulary=8), side="left")
+    assert fit("self-sample", gpt2(), data).state["prompt/ids"].tolist() == [3, 4, 5, 6, 7]
+
+
+def test_after_a_prompt_the_cache_gives_the_text_of_plain_passes(monkeypatch):
+    anchor, data = gpt2().double(), torch.randint(3, VOCABULARY, (100, 25))
+    cached = followed(anchor, data, samples=8)
+    monkeypatch.setattr("fsdbench.estimators.self_sample.same_outputs", lambda *_: False)
+    assert torch.equal(cached, followed(anchor, data, samples=8))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from expectations import first_probe
 from problems import labelled, mlp
+from tables import classifier, mean_factor
 from torch import nn
 from transformers_zoo import VOCABULARY, gpt2
 
@@ -44,6 +45,15 @@ def test_the_steps_bring_the_statistics_near_the_datas(make):
     start, end = (made_up(anchor, (inputs, labels), size=16, steps=n) for n in (0, 80))
     assert mismatch(anchor, inputs, end) < mismatch(anchor, inputs, start) / 5
     assert inputs.min() <= end.min() <= end.max() <= inputs.max() + 1e-12
+
+
+def test_under_kl_the_weights_and_the_held_uncertainty_halve_the_error(monkeypatch):
+    def error():
+        return sum(mean_factor(classifier("digits"), "synthetic", seed=k) - 1 for k in range(4))
+
+    weighted = error()
+    monkeypatch.setattr("fsdbench.estimators.synthetic.data_uncertainty", lambda *_: None)
+    assert weighted < error() / 2
 
 
 def test_no_input_is_an_example():

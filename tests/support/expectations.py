@@ -3,6 +3,7 @@
 import factor_oracles
 import layer_oracles
 import oracles
+import torch
 from problems import NAMES, assert_same
 
 from fsdbench.estimators import SampledEstimator, available, fit
@@ -27,6 +28,8 @@ def fit_small(name, anchor, data, **options):
     if name == "synthetic":
         return fit(name, anchor, data, **{"size": 5, "steps": 2} | options)
     drawn = name not in PLAIN and issubclass(available()[name], SampledEstimator)
+    options = {"max_factor": None} | options if name == "mixture" else options
+    options = {"size": 5} | options if name == "balanced" else options
     return fit(name, anchor, data, **({"samples": 5} if drawn else {}) | options)
 
 
@@ -42,6 +45,9 @@ def expected(summary, anchor, model, data, **distance):
     if summary.name.startswith("bgln-d"):
         return oracles.bgln(oracles.algorithm_2, summary.name, anchor, model, *data)
     probe = first_probe(summary)
+    if probe.weights is not None:
+        each = [oracles.true_fsd(anchor, model, row, **distance) for row in probe.inputs.split(1)]
+        return (torch.stack(each) * probe.weights).mean()
     if probe.gates is None:
         return oracles.true_fsd(anchor, model, probe.inputs, **distance)
     masks = [gate.slope for gate in probe.gates]

@@ -159,6 +159,11 @@ def enumerated_gates(anchor, model, mean, covariance, rates):
 def bgln(propagate, name, anchor, model, inputs, labels):
     """`algorithm_2` or `enumerated_gates`, with the statistics of the variant called `name`."""
     groups = [inputs[labels == c] for c in labels.unique()] if name.endswith("-cw") else [inputs]
+    while len(groups) > 1 and (small := [x for x in groups if len(x) < 10]):
+        groups = [x for x in groups if len(x) >= 10]
+        if len(small) == 1:
+            small.append(groups.pop(max(range(len(groups)), key=lambda k: len(groups[k]))))
+        groups.append(torch.cat(small))
     return sum(
         len(x) / len(inputs) * propagate(anchor, model, *statistics(anchor, x, "-var" in name))
         for x in groups

@@ -51,6 +51,7 @@ class ConfiguredMethod:
         offered = {key: shared[key] for key in _COMMON if key in shared} | dict(specific)
         theirs = {key: value for key, value in offered.items() if key in method.options}
         method = dataclasses.replace(method, options=method.options | theirs | method.written)
+        method = method.augmented() if shared.get("augment") else method
         # To a learner, `samples` are draws of weights, not rows.
         given = {
             key: shared[key] for key in option_names(kind) if key in shared and key != "samples"

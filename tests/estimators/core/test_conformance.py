@@ -9,10 +9,13 @@ from fsdbench.estimators.distances import DISTANCES
 
 @pytest.mark.parametrize("name", [*NAMES, *FOR_TOKENS, "exact[samples=32]", "ntk[samples=32]"])
 def test_every_estimator_conforms(name):
-    findings = check(create(name, **{"steps": 4} if name == "synthetic" else {}))
+    quicker = {"synthetic": {"steps": 4}, "mixture": {"tuning_steps": 2}}
+    findings = check(estimator := create(name, **quicker.get(name, {})))
     assert [finding for finding in findings if finding.status == "failed"] == []
     passed = [finding for finding in findings if finding.status == "passed"]
-    assert len(passed) == (7 if name.startswith("bgln-d") else 7 * len(DISTANCES.available()))
+    leaks = 0 if estimator.keeps_examples is not False else 3 if name == "weights" else 2
+    distances = 1 if name.startswith("bgln-d") else len(DISTANCES.available())
+    assert len(passed) == 7 * distances + leaks
 
 
 def failures(tmp_path, **code):

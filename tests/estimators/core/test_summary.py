@@ -100,7 +100,7 @@ def test_to_moves_state_and_caches_and_keeps_the_draws(anchor, name):
     expected, before = summary(model, draw=0).item(), summary.nbytes
     kept = [*summary.state.values(), *anchor.parameters()]
     doubles = sum(tensor.nbytes for tensor in kept if tensor.dtype == torch.float64)
-    if name in ("coreset", "exact", "mixture", "synthetic"):
+    if name in ("balanced", "coreset", "exact", "mixture", "synthetic"):
         assert summary(model.float(), draw=0).item() == pytest.approx(expected, rel=1e-3)
     else:
         with pytest.raises(FsdError, match=r"summary\.to"):

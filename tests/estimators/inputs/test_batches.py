@@ -64,7 +64,7 @@ def test_a_loader_gives_the_plain_value_for_the_rows_it_yields(name, loader):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_constant_column_few_rows_and_a_class_of_one(name):
-    anchor, data = mlp(9, 5, 3), (labelled(5, 9)[0], torch.tensor([9, 3, 7, 3, 9]))
+    anchor, data = mlp(29, 5, 3), (labelled(21, 29)[0], torch.tensor([9, 3] * 10 + [7]))
     model, summary = moved(anchor), fit_small(name, anchor, data)
     assert_same(summary(model), expected(summary, anchor, model, data), model)
 
@@ -73,10 +73,11 @@ def test_a_constant_column_few_rows_and_a_class_of_one(name):
 def test_a_shuffled_loader_that_drops_other_rows_on_each_pass(name):
     """Shares and sums must come from one pass."""
     inputs, labels = torch.ones(53, 4), torch.arange(53)
+    inputs[:, 0] = torch.rand(53)
     loader = DataLoader(TensorDataset(inputs, labels), 10, shuffle=True, drop_last=True)
     state = fit(name, mlp(4, 5, 3), loader).state
     assert state["share"].sum().item() == pytest.approx(1)
-    assert (state["mean"] == 1).all()
+    assert (state["mean"][:, 1:] == 1).all()
 
 
 def test_rows_are_counted_as_seen():

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fsdbench.estimators import FsdError, Unsupported, fit, true_fsd
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.mixture import fit as mixture_fit
-from fsdbench.estimators.mixture.clusters import MIN_MEMBERS, cluster
+from fsdbench.estimators.mixture.clusters import cluster
 from fsdbench.harness.engine.meters import Meter
 
 
@@ -77,7 +78,7 @@ def test_it_is_near_the_truth_where_one_gaussian_is_not(distance, has_labels):
             (torch.tensor([summary(model).item() for model in models]) / truths).log().abs().max()
         )
 
-    assert worst() < 0.03 < worst(components=1) / 3
+    assert worst() < 0.03 < worst(components=1, max_factor=None) / 3
 
 
 def test_mirrored_stratified_draws_vary_less_than_real_minibatches():
@@ -102,7 +103,7 @@ def test_an_odd_number_of_draws_favours_no_class(samples):
 
 @given(
     st.integers(1, 60),
-    st.integers(3, 300),
+    st.integers(12, 300),
     st.integers(1, 40),
     st.none() | st.integers(1000, 20_000),
     st.none() | st.integers(0, 5),
@@ -110,7 +111,9 @@ def test_an_odd_number_of_draws_favours_no_class(samples):
 def test_the_state_stays_within_the_budget(features, rows, classes, budget, rank):
     torch.manual_seed(0)
     data = torch.randn(rows, features), torch.randint(classes, (rows,))
-    summary = fit("mixture", nn.Linear(features, 2), data, budget=budget, rank=rank)
+    summary = fit(
+        "mixture", nn.Linear(features, 2), data, budget=budget, rank=rank, max_factor=None
+    )
     assert stored(summary) <= (budget or 200 * 4 * features)
     assert draws(summary).isfinite().all()
 
@@ -137,10 +140,10 @@ def test_an_outlier_with_a_class_of_its_own_is_not_given_away(copies):
     inputs, labels = blobs(400)
     secret = torch.full((copies, 6), 40.0).double()
     data = torch.cat([inputs, secret]), torch.cat([labels, torch.full((copies,), 9)])
-    summary = fit("mixture", mlp(6, 3), data, components=400, samples=2000)
+    summary = fit("mixture", mlp(6, 3), data, components=400, samples=2000, max_factor=None)
     centres = draws(summary).unflatten(0, (-1, 2)).mean(1)
     assert (centres - secret[0]).norm(dim=1).min() > 10
-    assert (summary.state["share"] * summary.count).min().round() >= MIN_MEMBERS
+    assert (summary.state["share"] * summary.count).min().round() >= MIN_EXAMPLES
 
 
 def test_clusters_follow_classes_and_then_the_points():
@@ -152,10 +155,10 @@ def test_clusters_follow_classes_and_then_the_points():
     assert len(pairs.unique(dim=0)) == len(pairs[:, 0].unique()) == 8
 
 
-@pytest.mark.parametrize("rows", [[0], [0, 1], [0, 1] * 50])
+@pytest.mark.parametrize("rows", [[0], range(9), [*range(9)] * 50])
 def test_too_few_different_examples_are_refused(rows):
-    with pytest.raises(Unsupported, match="three different examples"):
-        fit("mixture", mlp(4, 3), torch.randn(2, 4)[rows])
+    with pytest.raises(Unsupported, match="10 different"):
+        fit("mixture", mlp(4, 3), torch.randn(9, 4)[[*rows]])
 
 
 def test_what_gaussians_cannot_stand_for_is_refused():

@@ -10,7 +10,7 @@ from problems import mlp, moved
 from torch import nn
 
 from fsdbench.datasets import load_dataset
-from fsdbench.estimators import FarOffWarning, fit, load
+from fsdbench.estimators import Unsupported, fit, load
 
 ROWS, COLUMNS = 3000, 8
 
@@ -80,7 +80,7 @@ def test_draws_stay_where_a_logarithm_is_defined():
     assert ratio(summary, anchor, inputs) == pytest.approx(1, abs=0.1)
 
 
-def test_a_fit_that_is_far_off_warns_with_its_factor():
+def test_a_fit_that_is_far_off_is_refused_with_its_factor():
     class Parity(nn.Linear):
         """Whole numbers give 0. Too many of them for a bin each, and Gaussians give the rest."""
 
@@ -89,10 +89,10 @@ def test_a_fit_that_is_far_off_warns_with_its_factor():
 
     anchor = Parity(COLUMNS, 2, bias=False)
     inputs = torch.randint(-500, 500, (ROWS, COLUMNS)).float()
-    with pytest.warns(FarOffWarning) as caught:
-        summary = fit("mixture", anchor, inputs, samples=20_000, budget=200)
-    stated = float(re.search(r"factor of (\S+)", str(caught[0].message))[1])
-    assert caught[0].filename == __file__
+    with pytest.raises(Unsupported, match="Use balanced") as caught:
+        fit("mixture", anchor, inputs, budget=200)
+    stated = float(re.search(r"factor of (\S+)", str(caught.value))[1])
+    summary = fit("mixture", anchor, inputs, samples=20_000, budget=200, max_factor=1.1 * stated)
     assert 0.5 < stated / ratio(summary, anchor, inputs) < 2 < 10 < stated
 
 
@@ -104,12 +104,13 @@ def test_real_digits_raise_no_alarm_and_keep_the_plain_fit(distance):
     assert not any(name.startswith("quantiles/") for name in summary.state)
 
 
-def test_quantiles_hold_no_extreme_value_of_a_column():
+def test_quantiles_hold_no_value_of_an_example():
     anchor, inputs = NETWORKS["clips"](), TABLES["heavy tails"]()
     values = fit("mixture", anchor, inputs).state["quantiles/values"]
     ordered = inputs.sort(0).values
-    assert (ordered[4] < values.min(1).values).all()
-    assert (values.max(1).values <= ordered[-5]).all()
+    assert not torch.isin(values, inputs).any()
+    assert (ordered[1] < values.min(1).values).all()
+    assert (values.max(1).values < ordered[-2]).all()
 
 
 def test_quantiles_survive_saving_and_a_new_dtype(tmp_path):

@@ -11,8 +11,6 @@ from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.mixture import candidates
 from fsdbench.estimators.mixture.texture import apply_texture
 
-pytestmark = pytest.mark.filterwarnings("ignore::fsdbench.estimators.FarOffWarning")
-
 
 @pytest.fixture(scope="module")
 def problem():
@@ -25,7 +23,7 @@ def problem():
     layers[0].weight.data[:, 1] = 0
     layers[0].bias.data.fill_(-0.3)
     anchor = nn.Sequential(*layers)
-    return anchor, images, fit("mixture", anchor, images, samples=2000)
+    return anchor, images, fit("mixture[max_factor=none]", anchor, images, samples=2000)
 
 
 def draws(summary):
@@ -51,7 +49,7 @@ def test_the_field_has_the_stated_spread_and_mean_square():
 def test_tuning_brings_the_response_and_the_estimate_nearer(problem, monkeypatch):
     anchor, images, tuned = problem
     monkeypatch.setattr(candidates, "tune", lambda state, *_: state)
-    plain = fit("mixture", anchor, images, samples=2000)
+    plain = fit("mixture[max_factor=none]", anchor, images, samples=2000)
     models = [moved(anchor, 0.01, only=["3.weight"]) for _ in range(5)]
     truths = torch.tensor([true_fsd(anchor, model, images) for model in models])
 
@@ -75,12 +73,14 @@ def test_the_texture_is_counted_and_saved(problem, tmp_path):
     summary.save(tmp_path / "summary")
     torch.testing.assert_close(draws(load(tmp_path / "summary", anchor)), draws(summary))
     minimum = 6 * 288 + 4 + (2 + 2 * 2) * 4 + (288 + 4) + (2 * 5 + 8)
-    small = fit("mixture", anchor, images[:50], budget=minimum)
+    small = fit("mixture[max_factor=none]", anchor, images[:50], budget=minimum)
     assert small.nbytes - small.anchor_nbytes == minimum
 
 
 def test_an_mlp_gets_the_same_draws_for_images_as_for_rows(problem):
     _, images, _ = problem
     anchor = nn.Sequential(nn.Flatten(), nn.Linear(288, 3))
-    shaped, flat = (draws(fit("mixture", anchor, x)) for x in (images, images.flatten(1)))
+    shaped, flat = (
+        draws(fit("mixture[max_factor=none]", anchor, x)) for x in (images, images.flatten(1))
+    )
     torch.testing.assert_close(shaped.flatten(1), flat)

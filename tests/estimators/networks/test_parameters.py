@@ -19,7 +19,7 @@ OF_THE_STEP = ["weights", "layerwise", "ewc", "kfac", "ekfac", "ntk"]
 
 def normalized(**options):
     layers = [nn.Linear(4, 5), nn.BatchNorm1d(5, **options), nn.ReLU(), nn.Dropout()]
-    data = labelled(8)
+    data = labelled(12)
     return settled(nn.Sequential(*layers, nn.Linear(5, 3)), data[0]), data
 
 
@@ -261,7 +261,9 @@ def test_a_recurrent_layer():
             fit(name, anchor, data)
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"coreset", "exact", "mixture", "synthetic"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(NAMES) - {"balanced", "coreset", "exact", "mixture", "synthetic"})
+)
 def test_the_first_parameter_that_differs_is_named(name):
     summary = fit(name, mlp(4, 5, 3), labelled())
     with pytest.raises(FsdError, match=r"lacks the anchor's '0\.weight'"):

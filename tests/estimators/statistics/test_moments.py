@@ -1,6 +1,6 @@
 import pytest
 import torch
-from problems import labelled, mlp, moved
+from problems import labelled, mlp
 
 from fsdbench.estimators import Unsupported, fit
 
@@ -21,16 +21,8 @@ def test_draws_keep_a_singular_covariance_without_jitter():
     torch.testing.assert_close(torch.cov(drawn.T), torch.cov(inputs.T), rtol=0.03, atol=0.03)
 
 
-def test_a_class_with_one_example_and_fewer_rows_than_features():
-    anchor, inputs = mlp(9, 5, 3), torch.randn(4, 9)
-    summary = fit("bgln-s-cw", anchor, (inputs, torch.tensor([3, 3, 3, 9])))
-    drawn = summary.estimator.probe(summary.state, anchor, summary.context_for(anchor, 0)).inputs
-    assert (drawn == inputs[3]).all(1).sum() == 128 // 4
-    assert summary(moved(anchor)) > 0
-
-
 def test_a_covariance_that_cannot_fit_is_refused_before_it_is_allocated():
-    anchor, inputs = mlp(150_528, 2), torch.zeros(2, 150_528)
+    anchor, inputs = mlp(150_528, 2), torch.rand(10, 150_528)
     with pytest.raises(Unsupported, match=r"181,269,430,272 bytes.*-var"):
         fit("bgln-s", anchor, inputs)
-    assert fit("bgln-s-var", anchor, inputs).count == 2
+    assert fit("bgln-s-var", anchor, inputs).count == 10

@@ -3,6 +3,7 @@
 import oracles
 import pytest
 import torch
+from expectations import fit_small
 from problems import NAMES, assert_same, labelled, mlp, moved
 from torch import nn
 from torch.nn import functional
@@ -64,8 +65,9 @@ def test_images_and_outputs_without_a_last_axis(name):
     def forward(net, x):
         return STYLES["method"](net, x.flatten(1)).squeeze(1)
 
-    summary = fit(name, Written(flat, forward), (inputs.reshape(-1, 1, 2, 2), labels))
-    assert_same(summary(Written(model, forward)), fit(name, flat, (inputs, labels))(model), model)
+    summary = fit_small(name, Written(flat, forward), (inputs.reshape(-1, 1, 2, 2), labels))
+    expected = fit_small(name, flat, (inputs, labels))(model)
+    assert_same(summary(Written(model, forward)), expected, model)
 
 
 UNGATEABLE = {
