@@ -34,16 +34,17 @@ from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.statistics.balancing import balanced_sample
 from fsdbench.estimators.statistics.examples import pack
 
+# Their sizes differ widely, since under `kl` other examples respond to a small one.
 _CHANGES: Changes = (
-    *(("step", size) for size in (0.1, 0.2, 0.2, 0.3, 0.7, 0.9)),
-    ("noise", 0.15),
-    ("shrink", 0.2),
+    *(("step", size) for size in (0.01, 0.03, 0.2, 0.3, 0.7, 0.9)),
+    ("noise", 0.01),
+    ("shrink", 0.1),
 )
 # The sample has so many rows for each that is kept: the most, unless it would be above one of the
 # limits on rows, on input values, and on the numbers that the anchor computes in a pass.
 _LEAST_CHOICE, _MOST_CHOICE = 4, 32
 _MAX_ROWS, _MAX_VALUES, _MAX_NUMBERS = 2**14, 2**25, 2**30
-_EVEN_SHARE = 0.25
+_EVEN_SHARE = 0.2
 """Of the chances. Far from the anchor, examples matter that hardly respond near it."""
 # Outputs are projected on a few random directions, at a few positions.
 _DIRECTIONS, _POSITIONS, _PRODUCTS = 16, 32, 512

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, pstdev
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +60,20 @@ def _sized_fit(data: Batches, wishes: Wishes, further_nbytes: int, context: Cont
     return fit_mixture(data, classes, sizes, context)
 
 
-def _factor(found: Reliability, standard_errors: float) -> float:
-    """How far off it is, as a root mean square of logarithms, less this much of the noise."""
-    gaps = [math.log(ratio) if ratio > 0 else math.inf for ratio in found.ratios]
-    excess = (
-        gap**2 - (standard_errors * e) ** 2 for gap, e in zip(gaps, found.errors, strict=True)
-    )
-    return math.exp(math.sqrt(max(0, fmean(excess))))
+def _factor(found: Reliability, noise: float, margin: float = 0) -> float:
+    """How far off it is, as a root mean square of logarithms.
+
+    Args:
+        found: The check's result.
+        noise: How many standard errors of sampling are taken off each change's error.
+        margin: How many standard errors of the mean over the changes are added.
+    """
+    if not all(0 < ratio < math.inf for ratio in found.ratios):
+        return math.inf
+    pairs = zip(found.ratios, found.errors, strict=True)
+    squares = [math.log(ratio) ** 2 - (noise * error) ** 2 for ratio, error in pairs]
+    most = fmean(squares) + margin * pstdev(squares) / math.sqrt(len(squares))
+    return math.exp(math.sqrt(max(0, most)))
 
 
 @dataclass(frozen=True)
@@ -101,11 +108,13 @@ class Candidates:
                 break
         if chosen is None:
             raise refusals[0]
-        if max_factor is not None and (factor := _factor(chosen[1], noise)) > max_factor:
+        # Where few examples make up the FSD, the error differs widely between changes.
+        factor = _factor(chosen[1], noise, margin=0 if self._uncertainties is None else 2)
+        if max_factor is not None and factor > max_factor:
             raise Unsupported(
-                f"Under small changes of the anchor, mixture is a factor of {factor:.3g} off the "
-                f"true FSD, which is beyond max_factor={max_factor:g}. A few unusual examples may "
-                "make up most of the FSD, or the budget may be too small. Use balanced, which "
+                f"Under small changes of the anchor, mixture may be a factor of {factor:.2f} off "
+                f"the true FSD, which is beyond max_factor={max_factor:g}. A few unusual examples "
+                "may make up most of the FSD, or the budget may be too small. Use balanced, which "
                 "finds such examples and stores them, or accept the error with max_factor=None."
             )
         return chosen[0]

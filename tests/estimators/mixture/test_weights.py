@@ -72,7 +72,7 @@ def test_the_check_sees_a_factor_of_1_4(bias, monkeypatch):
         return bias * right(*arguments)
 
     monkeypatch.setattr("fsdbench.estimators.statistics.calibration.calibrated_weights", biased)
-    with pytest.raises(Unsupported, match=r"factor of 1\.[345].*Use balanced"):
+    with pytest.raises(Unsupported, match=r"factor of 1\.[3-6].*Use balanced"):
         mean_factor(classifier("digits"), "mixture")
 
 

@@ -73,6 +73,22 @@ def test_the_true_penalty_holds_the_fsd_down_and_the_best_strength_is_refined(fr
     assert np.isclose(rows["strength"] / on_grid, 3.16).any()
 
 
+@pytest.mark.parametrize("experiment", ["minimization", "continual", "fidelity"])
+@pytest.mark.parametrize("dataset", ["split-cifar", "permuted-mnist"])
+def test_penalties_on_photographs_are_augmented_wherever_they_can_be(anchor, experiment, dataset):
+    specs = ["coreset", "balanced", "synthetic", "coreset[augment=false]", "laftr", "mixture"]
+    profile, methods = profiles()["standard"].on(dataset), [*map(Method.from_spec, specs)]
+    entries = entries_of([experiment], profile, anchor.data, methods, named=["estimators"]).values()
+    augmented = {entry.method.label for entry in entries if entry.method.options.get("augment")}
+    is_wanted = dataset == "split-cifar" and experiment != "fidelity"
+    assert augmented == (set(specs[:3]) if is_wanted else set())
+
+
+def test_experiments_accept_any_mixture_unless_the_user_sets_a_bound():
+    assert Method.from_spec("mixture").estimator().max_factor is None
+    assert Method.from_spec("mixture[max_factor=1.3]").estimator().max_factor == 1.3
+
+
 def test_the_test_set_chooses_nothing(free, trained, monkeypatch):
     def sweep():
         job = minimization.Sweep(free, Method.from_spec("ewc"))

@@ -31,7 +31,9 @@ def test_it_is_the_weighted_sum(name, heads, bias):
 
     model = nn.Sequential(nn.Flatten(), *mlp(4, 7, 5, 6, bias=bias))
     distance = "euclidean" if name.startswith("bgln") else "kl"
-    summaries = [fit(name, view(moved(model), t), labelled(), distance=distance) for t in range(3)]
+    summaries = [
+        fit(name, view(moved(model), t), labelled(150), distance=distance) for t in range(3)
+    ]
     weights = [2, 2, 2] if name == "ntk" else [1, 0.5, 3]
     assert_combines(summaries, [view(model, task) for task in range(3)], weights)
 

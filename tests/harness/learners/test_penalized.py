@@ -171,6 +171,15 @@ def test_what_is_carried_by_hand(spec, anchors, networks, values, datapoints):
     assert rows[0]["nbytes"] == 8 * (networks * weights + values)
 
 
+@pytest.mark.parametrize("anchors", ["each", "latest"])
+def test_a_mixtures_weights_follow_its_anchor(anchors):
+    learner = penalized("mixture[max_factor=none]", distance="kl", anchors=anchors, epochs=3)
+    first, second = states(blob_setup(tasks=2), learner)
+    same = {name for name in first if "summary" in name and torch.equal(first[name], second[name])}
+    assert "task/1/summary/components" in same
+    assert ("task/1/summary/uncertainty/lines" in same) == (anchors == "each")
+
+
 def test_a_summary_of_the_anchor_cannot_take_the_latest():
     with pytest.raises(Unsupported, match="ewc describes its anchor"):
         states(blob_setup(), penalized("ewc", anchors="latest"))
@@ -192,7 +201,7 @@ def test_the_bounds_enclose_a_penalty():
         blob_setup(multi_head=False, width=16),
         {"epochs": 60, "lr": 0.02, "batch_size": 16},
     )
-    kept = final_accuracy(setup, penalized("mixture", distance="kl", **schedule))
+    kept = final_accuracy(setup, penalized("mixture[max_factor=none]", distance="kl", **schedule))
     assert final_accuracy(setup, Finetune(**schedule)) < 60 < 85 < kept
     assert kept <= final_accuracy(setup, Joint(**schedule)) + 1
     assert final_accuracy(blob_setup(width=16), Joint(**schedule)) > 95

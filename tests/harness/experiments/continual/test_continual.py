@@ -323,7 +323,7 @@ def test_the_standard_profile_fills_the_cells_of_the_design():
         return pd.Series([label for _, _, label in cells]).value_counts().to_dict()
 
     everyone = [*available(), *LEARNERS.available()]
-    only_if_named = {"ekfac", "layerwise", "ngram", "self-sample", "synthetic"}
+    only_if_named = {"balanced", "ekfac", "layerwise", "ngram", "self-sample", "synthetic"}
     split = seeds("split-mnist")
     assert {split[name] for name in everyone if name not in {"var-gp", *only_if_named}} == {3}
     assert not only_if_named & split.keys()
