@@ -66,10 +66,13 @@ class Balanced(AugmentedExamples):
         row_size = measure_row_size(anchor, first)
         limit = min(_MAX_ROWS, _MAX_VALUES // first[0].numel(), _MAX_NUMBERS // row_size)
         rows = min(_MOST_CHOICE * self.size, max(_LEAST_CHOICE * self.size, limit))
-        inputs, chances = priority_sample(data, rows, context)
+        inputs, chances, typical = priority_sample(data, rows, context)
         weights = 1 / chances / (1 / chances).sum()
         if len(inputs) > self.size:
-            sizes, features = _features(anchor, inputs, weights, row_size, context)
+            models = SmallChanges(
+                anchor, typical[:64], context, _CHANGES, trial_rows=len(inputs) // 16
+            )
+            sizes, features = _features(models, inputs, weights, row_size, context)
             generator = torch.Generator().manual_seed(derive_seed(context.seed, "balance"))
             kept, weights = balanced_sample(features, weights, sizes, self.size, generator)
             inputs = inputs[kept.to(inputs.device)]
@@ -77,13 +80,11 @@ class Balanced(AugmentedExamples):
 
 
 def _features(
-    anchor: nn.Module, inputs: Tensor, shares: Tensor, row_size: int, context: Context
+    models: SmallChanges, inputs: Tensor, shares: Tensor, row_size: int, context: Context
 ) -> tuple[Tensor, Tensor]:
     """Each row's size and what is to be balanced, on the CPU."""
-    kept, head = compact_outputs(anchor, inputs)
+    kept, head = compact_outputs(models.anchor, inputs)
     step = max(2, PASS_LIMIT // row_size)
-    typical = inputs[shares.argsort(descending=True, stable=True)[:64].to(inputs.device)]
-    models = SmallChanges(anchor, typical, context, _CHANGES, trial_rows=len(inputs) // 16)
     responses, moves, levels = [], [], []
     for number, model in enumerate(models):
         report("changes", number, len(_CHANGES))

@@ -162,7 +162,7 @@ def _damped(state: State, logits: Tensor) -> Tensor:
 class _Damping:
     """Lowers the logit of each token that is written too often, and lets it rise again up to 0.
 
-    Raising the logits of those that are written too seldom was tried, and made the text worse.
+    Tokens that are written too seldom are left alone: forced in, they derail the text.
     """
 
     def __init__(self, ids: Tensor, frequencies: Tensor, otherwise: float) -> None:
@@ -175,9 +175,8 @@ class _Damping:
         found = logits.softmax(-1).mean(0)
         wanted, known = torch.full_like(found, self._otherwise), self._ids < len(found)
         wanted[self._ids[known]] = self._frequencies[known].to(found)
-        self._added = (self._added + _DAMPING_RATE * (wanted - found) / (wanted + found)).clamp_max(
-            0
-        )
+        lacking = (wanted - found) / (wanted + found)
+        self._added = (self._added + _DAMPING_RATE * lacking).clamp_max(0)
         self.history.append(self._added)
         return logits
 

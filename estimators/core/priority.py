@@ -11,11 +11,15 @@ from fsdbench.estimators.core.uncertainty import uncertainty
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.handling import forward
 
+_TYPICAL = 128
+
 
 class Sample(NamedTuple):
     inputs: Tensor
     chances: Tensor
     """That each had to be among them, in float64 on the CPU."""
+    typical: Tensor
+    """The least unusual of them. A step along an outlier's gradient would overstate its part."""
 
 
 @torch.no_grad()
@@ -59,4 +63,5 @@ def priority_sample(
     thin()
     priorities, weights, rows = held[0]
     threshold = priorities[size] if len(rows) > size else 0
-    return Sample(rows[:size], (weights[:size] / threshold).clamp_max(1))
+    typical = rows[weights[:size].argsort(stable=True)[:_TYPICAL].to(rows.device)]
+    return Sample(rows[:size], (weights[:size] / threshold).clamp_max(1), typical)

@@ -90,8 +90,7 @@ class Reference:
         inputs, chances = sample.inputs, sample.chances
         weights = 1 / chances / (1 / chances).sum()
         if models is None:
-            typical = weights.argsort(descending=True, stable=True)
-            models = SmallChanges(anchor, inputs[typical.to(inputs.device)], context, changes, view)
+            models = SmallChanges(anchor, sample.typical, context, changes, view)
         with torch.no_grad():
             outputs = forward(view(anchor), inputs)
         truths = []

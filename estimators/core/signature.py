@@ -46,10 +46,14 @@ class Span:
         """
         span = cls(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
         limit = _MAX_REAL_COLUMNS if values.is_floating_point() else _MAX_WHOLE_COLUMNS
-        if values.is_complex() or len(values) < _LEAST_EXAMPLES:
+        if values.is_complex():
             return span
         lows = highs = table = values.reshape(len(values), -1)
-        if is_wide := table.shape[1] > limit:
+        is_wide = table.shape[1] > limit
+        if len(table) < _LEAST_EXAMPLES:
+            columns = 1 if is_wide else table.shape[1]
+            return replace(span, low=span.low * columns, high=span.high * columns)
+        if is_wide:
             # A column of codes may be an index, which the other columns' range would overshoot.
             if ((table == table.long()).all(0) & (table != 0).any(0)).any():
                 return span

@@ -74,6 +74,15 @@ def test_one_huge_row_leaves_the_others_their_digits(size):
     assert ratio(summary, anchor, inputs) == pytest.approx(1, abs=0.1)
 
 
+def test_an_outlier_is_refused_only_if_it_makes_up_much_of_the_fsd():
+    anchor, inputs = mlp(100, 32, 3).float(), torch.randn(1000, 100)
+    inputs[7] *= 8
+    assert ratio(fit("mixture", anchor, inputs, samples=20_000), anchor, inputs) > 0.8
+    inputs[7] *= 8
+    with pytest.raises(Unsupported, match="Use balanced"):
+        fit("mixture", anchor, inputs)
+
+
 def test_draws_stay_where_a_logarithm_is_defined():
     anchor, inputs = Before(torch.log), torch.rand(ROWS, COLUMNS) ** 4 + 1e-6
     summary = fit("mixture", anchor, inputs, samples=20_000)
