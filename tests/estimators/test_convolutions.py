@@ -121,7 +121,7 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
         "networks.handling._CHUNK_PIXEL_VALUES",
     ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 130)
-    anchor, model, data = problem("residual", 7)
+    anchor, model, data = problem("residual", 11)
     summary = fit_small(name, anchor, data)
     plain = expected(summary, anchor, model, data)
     assert_same(summary(model.train()), plain, model)

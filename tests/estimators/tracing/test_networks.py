@@ -66,7 +66,8 @@ def test_images_and_outputs_without_a_last_axis(name):
         return STYLES["method"](net, x.flatten(1)).squeeze(1)
 
     summary = fit_small(name, Written(flat, forward), (inputs.reshape(-1, 1, 2, 2), labels))
-    expected = fit_small(name, flat, (inputs, labels))(model)
+    plain = Written(flat, STYLES["method"]), Written(model, STYLES["method"])
+    expected = fit_small(name, plain[0], (inputs, labels))(plain[1])
     assert_same(summary(Written(model, forward)), expected, model)
 
 
