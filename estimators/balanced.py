@@ -66,11 +66,11 @@ class Balanced(AugmentedExamples):
         row_size = measure_row_size(anchor, first)
         limit = min(_MAX_ROWS, _MAX_VALUES // first[0].numel(), _MAX_NUMBERS // row_size)
         rows = min(_MOST_CHOICE * self.size, max(_LEAST_CHOICE * self.size, limit))
-        inputs, chances, typical = priority_sample(data, rows, context)
-        weights = 1 / chances / (1 / chances).sum()
+        sample = priority_sample(data, rows, context)
+        inputs, weights = sample.inputs, sample.shares
         if len(inputs) > self.size:
             models = SmallChanges(
-                anchor, typical[:64], context, _CHANGES, trial_rows=len(inputs) // 16
+                anchor, sample.typical, context, _CHANGES, trial_rows=len(inputs) // 16
             )
             sizes, features = _features(models, inputs, weights, row_size, context)
             generator = torch.Generator().manual_seed(derive_seed(context.seed, "balance"))

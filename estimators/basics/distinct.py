@@ -39,6 +39,12 @@ class FirstCopies:
         return torch.tensor(marks, dtype=torch.bool, device=rows.device)
 
 
+def by_example(names: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """For each different name, in ascending order: the value of its rows, and their number."""
+    _, places, copies = names.unique(return_inverse=True, return_counts=True)
+    return values.new_empty(len(copies)).scatter_(0, places, values), copies
+
+
 def holders(items: Tensor, examples: Tensor, kinds: int) -> Tensor:
     """For each item from 0 to `kinds` − 1, in how many examples it occurs."""
     pairs = (examples * kinds + items).unique()

@@ -21,6 +21,11 @@ class Sample(NamedTuple):
     typical: Tensor
     """The least unusual of them. A step along an outlier's gradient would overstate its part."""
 
+    @property
+    def shares(self) -> Tensor:
+        """How much of the data each stands for. They sum to 1."""
+        return 1 / self.chances / (1 / self.chances).sum()
+
 
 @torch.no_grad()
 def priority_sample(

@@ -87,8 +87,7 @@ class Reference:
         # Over many positions the uncertainty evens out, and is not worth a pass of the anchor.
         is_uneven = outputs.ndim <= 2 and hessian_varies(outputs, context.distance)
         sample = priority_sample(data, rows, context, view(anchor) if is_uneven else None)
-        inputs, chances = sample.inputs, sample.chances
-        weights = 1 / chances / (1 / chances).sum()
+        inputs, chances, weights = sample.inputs, sample.chances, sample.shares
         if models is None:
             models = SmallChanges(anchor, sample.typical, context, changes, view)
         with torch.no_grad():

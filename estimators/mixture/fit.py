@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, by_example
 from fsdbench.estimators.basics.float64 import add_to, double, double_zeros, like
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State
@@ -107,10 +107,8 @@ def _is_shared(coordinates: Tensor, names: Tensor) -> Tensor:
 def _ordinary(points: Tensor) -> Tensor:
     """Which members may shape a component. One from a class of its own may lie far out."""
     names = identities(points)
-    counts = names.cpu().bincount()
     squares = (points - points.median(0).values).square().sum(1).cpu().double()
-    each = squares.new_empty(len(counts)).scatter_(0, names.cpu(), squares)
-    allowed = allowed_copies(each, counts, points.shape[1])[0]
+    allowed = allowed_copies(*by_example(names.cpu(), squares), points.shape[1])[0]
     return rank_within(names) < allowed.to(names.device)[names]
 
 

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, fingerprints
+from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, by_example, fingerprints
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.core.passes import measure_row_size
@@ -44,9 +44,8 @@ def data_uncertainty(anchor: nn.Module, data: Batches, distance: Distance) -> Un
     if not hessian_varies(forward(anchor, data.sample()), distance):
         return None
     parts = [(fingerprints(x), uncertainty(forward(anchor, x), distance)) for x, _ in data]
-    names, values = (torch.cat(column) for column in zip(*parts, strict=True))
-    _, places, copies = names.unique(return_inverse=True, return_counts=True)
-    return values.new_empty(len(copies)).scatter_(0, places, values), copies.double()
+    values, copies = by_example(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    return values, copies.double()
 
 
 def calibrate(wanted: Tensor, counts: Tensor, drawn: Tensor) -> State:

@@ -15,6 +15,7 @@ from torch import Tensor
 from fsdbench.estimators.basics.distinct import (
     MIN_EXAMPLES,
     FirstCopies,
+    by_example,
     fingerprints,
     require_enough,
     to_merge,
@@ -292,8 +293,8 @@ class _Filter:
         return fingerprints(rows), self._squares(rows), whole, change
 
     def settle(self, names: Tensor, squares: Tensor, whole: Tensor, change: Tensor) -> None:
-        names, places, counts = names.unique(return_inverse=True, return_counts=True)
-        each = torch.empty(len(names), dtype=squares.dtype).scatter_(0, places, squares)
+        each, counts = by_example(names, squares)
+        names, places = names.unique(return_inverse=True)
         dimensions = max(1, int((self.high > self.low).sum()))
         allowed, self.limit = allowed_copies(each, counts, dimensions)
         capped = (allowed > 0) & (allowed < counts)

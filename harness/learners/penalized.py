@@ -8,7 +8,6 @@ The state:
     adam/<parameter>/…     with `keep_adam`
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -80,12 +79,11 @@ class Penalized(PenaltyOptions, Learner):
         for name, parameter in network.named_parameters():
             if averages := under(f"adam/{name}/", state):
                 optimizer.state[parameter] = {key: kept.clone() for key, kept in averages.items()}
-        before = copy.deepcopy(network) if self.anchors == "latest" else None
         finish(self.train(network, examples, task, scenario, penalty, optimizer))
         for name, parameter in network.named_parameters() if self.keep_adam else ():
             state = state | prefixed(f"adam/{name}/", optimizer.state[parameter])
-        if before is not None:
-            state = state | self._followed(state, task, before, network, scenario)
+        if self.anchors == "latest" and task > 1:
+            state = state | self._followed(state, task, network, scenario)
         summary = fit(
             self.estimator,
             scenario.view(network, task),
@@ -98,11 +96,10 @@ class Penalized(PenaltyOptions, Learner):
             self._fitted[task] = summary
         return state | weights(network) | prefixed(f"task/{task}/summary/", summary.state)
 
-    def _followed(
-        self, state: State, task: int, before: nn.Module, after: nn.Module, scenario: Scenario
-    ) -> State:
+    def _followed(self, state: State, task: int, after: nn.Module, scenario: Scenario) -> State:
         """The earlier tasks' summaries, for the weights that become their anchor."""
         distance, found = Distance(self.distance, self.temperature), State()
+        before = scenario.network(state)
         for past in range(1, task):
             old, new = (frozen_copy(scenario.view(network, past)) for network in (before, after))
             seed, prefix = derive_seed(scenario.seed, "summary", past), f"task/{past}/summary/"
