@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeAlias
 
 from jinja2 import TemplateError
 
+from fsdbench.datasets.readers.chats import Chat
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.texts import Chat, Pair, Texts, read_texts, texts_of
+from fsdbench.datasets.readers.texts import Pair, Texts, read_texts, texts_of
 from fsdbench.datasets.tasks import IGNORED
 from fsdbench.estimators import FsdError
 

@@ -21,18 +21,16 @@ from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.basics.progress import report
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.changes import Changes, SmallChanges
 from fsdbench.estimators.core.heads import compact_outputs
-from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.core.interface import Context, State, register
 from fsdbench.estimators.core.passes import PASS_LIMIT, measure_row_size
-from fsdbench.estimators.core.priority import priority_sample
 from fsdbench.estimators.coreset import AugmentedExamples
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import forward
-from fsdbench.estimators.statistics.balancing import balanced_sample
+from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.statistics.changes import Changes, SmallChanges
 from fsdbench.estimators.statistics.examples import pack
+from fsdbench.estimators.statistics.sampling import balanced_sample, priority_sample
 
 # Their sizes differ widely, since under `kl` other examples respond to a small one.
 _CHANGES: Changes = (

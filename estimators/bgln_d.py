@@ -20,12 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import double, like
-from fsdbench.estimators.basics.precision import wide, widened
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term
-from fsdbench.estimators.curvature.quadratic import quadratic_form
-from fsdbench.estimators.curvature.stacked import are_alike, origins, stacked
+from fsdbench.estimators.basics.precision import double, like, wide, widened
+from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term, register
+from fsdbench.estimators.curvature.quadratic import are_alike, origins, quadratic_form, stacked
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
 from fsdbench.estimators.tracing.chain import Link, read_chain

@@ -11,16 +11,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.float64 import double, like
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, State
-from fsdbench.estimators.core.pool import choose_rows
-from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+from fsdbench.estimators.basics.precision import double, like
+from fsdbench.estimators.core.interface import Cache, Context, State, register
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator, choose_rows
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
-from fsdbench.estimators.statistics.strata import stratified
+from fsdbench.estimators.statistics.sampling import stratified
 from fsdbench.estimators.tracing.gating import Gate, mask_dtype, run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 

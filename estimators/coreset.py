@@ -6,14 +6,11 @@ import torch
 from torch import nn
 
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.heads import compact_outputs
-from fsdbench.estimators.core.interface import Cache, Context, State
-from fsdbench.estimators.core.pool import choose_rows
-from fsdbench.estimators.core.sampled import Probe, SampledEstimator
+from fsdbench.estimators.core.interface import Cache, Context, State, register
+from fsdbench.estimators.core.sampled import Probe, SampledEstimator, choose_rows
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.statistics.augmentation import augmented
-from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
+from fsdbench.estimators.statistics.examples import augmented, choose_coreset, pack, unpack
 
 
 @dataclass(frozen=True)

@@ -20,18 +20,21 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.basics.float64 import double_zeros
-from fsdbench.estimators.basics.precision import wide
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, State, under
-from fsdbench.estimators.curvature.blocks import block_of, diagonal_terms, key_of
+from fsdbench.estimators.basics.precision import double_zeros, wide
+from fsdbench.estimators.core.interface import Context, State, register, under
 from fsdbench.estimators.curvature.detached import mark, require_unmoved
 from fsdbench.estimators.curvature.diagonal import add_squares
-from fsdbench.estimators.curvature.factors import kronecker_factors, with_ones
+from fsdbench.estimators.curvature.factors import (
+    block_of,
+    diagonal_terms,
+    key_of,
+    kronecker_factors,
+    with_ones,
+)
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.kfac import MAX_FACTOR
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 
 

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.precision import wide
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, State, Sum, Term
+from fsdbench.estimators.core.interface import Context, State, Sum, Term, register
 from fsdbench.estimators.curvature.detached import mark, require_unmoved
 from fsdbench.estimators.curvature.diagonal import Diagonal
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
-from fsdbench.estimators.curvature.stacked import are_alike, origins, stacked, weights_of
+from fsdbench.estimators.curvature.quadratic import are_alike, origins, stacked, weights_of
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 
 

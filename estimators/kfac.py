@@ -19,16 +19,24 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.precision import wide
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, State, Sum, Term, under
-from fsdbench.estimators.curvature.blocks import block_of, diagonal_terms, joined
+from fsdbench.estimators.core.interface import Context, State, Sum, Term, register, under
 from fsdbench.estimators.curvature.detached import mark, require_unmoved
-from fsdbench.estimators.curvature.factors import kronecker_factors
+from fsdbench.estimators.curvature.factors import (
+    block_of,
+    diagonal_terms,
+    joined,
+    kronecker_factors,
+)
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
-from fsdbench.estimators.curvature.quadratic import quadratic_form
-from fsdbench.estimators.curvature.stacked import are_alike, origins, stacked, weights_of
+from fsdbench.estimators.curvature.quadratic import (
+    are_alike,
+    origins,
+    quadratic_form,
+    stacked,
+    weights_of,
+)
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 from fsdbench.estimators.statistics.moments import MATRIX_LIMIT
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from torch import nn
 
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.interface import Cache, Context, State, register
 from fsdbench.estimators.core.passes import fits_at_once, row_size
 from fsdbench.estimators.core.sampled import Probe
 from fsdbench.estimators.coreset import StoredExamples
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.tracing.gating import record_gates
 from fsdbench.estimators.tracing.operations import require_gateable

@@ -20,20 +20,22 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import add_to, double_zeros
-from fsdbench.estimators.basics.precision import wide
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, Estimator, State, under
-from fsdbench.estimators.curvature.blocks import block_of, diagonal_terms, key_of
+from fsdbench.estimators.basics.precision import add_to, double_zeros, wide
+from fsdbench.estimators.core.interface import Context, Estimator, State, register, under
 from fsdbench.estimators.curvature.detached import influential
-from fsdbench.estimators.curvature.factors import add_upper, mirror, with_ones
-from fsdbench.estimators.curvature.layers import Layer
-from fsdbench.estimators.curvature.positions import Positions
+from fsdbench.estimators.curvature.factors import (
+    add_upper,
+    block_of,
+    diagonal_terms,
+    key_of,
+    mirror,
+    with_ones,
+)
+from fsdbench.estimators.curvature.layers import Layer, Positions
 from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.curvature.taps import Tapped, open_trace
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.buffers import unequal
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.displacement import displacement, unequal
 from fsdbench.estimators.networks.modes import plain_attention
 from fsdbench.estimators.statistics.moments import require_matrix_fits
 

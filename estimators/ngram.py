@@ -27,16 +27,15 @@ from fsdbench.estimators.basics.distinct import (
 )
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.heads import compact_outputs
-from fsdbench.estimators.core.interface import Context, State, under
+from fsdbench.estimators.core.interface import Context, State, register, under
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.tokens import TokenRows
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics import calibration
 from fsdbench.estimators.statistics.ngrams import count_ngrams, draw_ngrams, narrowest
-from fsdbench.estimators.statistics.strata import Classes, stratified
+from fsdbench.estimators.statistics.sampling import Classes, stratified
 
 _RARE = -1
 

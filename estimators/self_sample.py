@@ -24,18 +24,16 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import double
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import double, widened
 from fsdbench.estimators.basics.progress import track
-from fsdbench.estimators.core.catalog import register
 from fsdbench.estimators.core.heads import compact_outputs
-from fsdbench.estimators.core.interface import Context, State
+from fsdbench.estimators.core.interface import Context, State, register
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.model_info import is_encoder_decoder, main_input, setting
 from fsdbench.estimators.inputs.trials import is_causal, same_outputs
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.ngrams import frequent_tokens, narrowest
 
 _USUAL_LENGTH = 32

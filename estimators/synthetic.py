@@ -16,19 +16,16 @@ from pydantic import NonNegativeInt
 from torch import Tensor, fft, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import like
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import like, widened
 from fsdbench.estimators.basics.progress import track
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.core.uncertainty import uncertainty
+from fsdbench.estimators.core.interface import Context, State, register
 from fsdbench.estimators.coreset import AugmentedExamples
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.candidates import plain_mixture
 from fsdbench.estimators.mixture.draws import draw_inputs, expand, plain_probe, uncertainty_of_draws
 from fsdbench.estimators.mixture.texture import wants_texture
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.calibration import (
     calibrate,
     calibrated_weights,
@@ -36,9 +33,10 @@ from fsdbench.estimators.statistics.calibration import (
     favouring_doubt,
 )
 from fsdbench.estimators.statistics.examples import pack
-from fsdbench.estimators.statistics.responses import Response
+from fsdbench.estimators.statistics.responses import ChannelStatistics
+from fsdbench.estimators.statistics.sampling import chances_of, stratified
 from fsdbench.estimators.statistics.screening import screened, value_range
-from fsdbench.estimators.statistics.strata import chances_of, stratified
+from fsdbench.estimators.statistics.uncertainty import uncertainty
 
 _RATE = 0.12
 """Of the first step, in standard deviations of each input value. It falls linearly to 0."""
@@ -67,7 +65,7 @@ class Synthetic(AugmentedExamples):
         if not (sample := data.sample()).is_floating_point():
             raise Unsupported("synthetic needs real-valued inputs. For token ids, use ngram.")
         data, is_image = screened(data), wants_texture(anchor, sample)
-        response, mixture = Response(anchor, data), plain_mixture(data, context)
+        response, mixture = ChannelStatistics(anchor, data), plain_mixture(data, context)
         expanded, held = expand(mixture, context), None
         low, high = value_range((inputs for inputs, _ in data), per_channel=is_image)
         # Over many positions the uncertainty evens out.

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.interface import Context, Estimator, State, register
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import displacement
+from fsdbench.estimators.networks.displacement import displacement
 
 
 @register("weights")

@@ -1,17 +1,8 @@
-"""The benchmark: networks, training, experiments, the job store and the command line."""
+"""The benchmark: networks, training, experiments, the job store and the command line.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+The names in `__init__.pyi` load on first use, so that the command line starts without torch.
+"""
 
-if TYPE_CHECKING:
-    from fsdbench.harness.runs.library import run_experiments
-else:
+import lazy_loader
 
-    def __getattr__(name: str) -> object:
-        """Imported on first use, so that the command line starts without torch."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.runs.library"), name)
-
-
-__all__ = ["run_experiments"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,8 +14,8 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.basics.registry import Registry, description_of, module_of, origin_of
-from fsdbench.estimators.networks.handling import checked_forward, placement
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import checked_forward, placement
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.models.enlarged import Enlarged
 from fsdbench.harness.models.plain import pretrained_copy

@@ -1,19 +1,8 @@
-"""Scores, figures and the page, drawn from a result folder's tables. Needs no torch."""
+"""Scores, figures and the page, drawn from a result folder's tables. Needs no torch.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+The names in `__init__.pyi` load on first use, so that the command line starts without pandas.
+"""
 
-from fsdbench.reports.errors import ReportError
+import lazy_loader
 
-if TYPE_CHECKING:
-    from fsdbench.reports.results import Results, open_results
-else:
-
-    def __getattr__(name: str) -> object:
-        """Imported on first use, so that the command line starts without pandas."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.results"), name)
-
-
-__all__ = ["ReportError", "Results", "open_results"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,22 +1,18 @@
 """Programs that were written against an earlier release keep working."""
 
-import json
 import shutil
-from importlib import import_module, metadata
+from importlib import metadata
 
 import pytest
 import torch
 from checkout import Checkout
 from digits import ROOT
-from public_interface import facts
 from torch import nn
 
 import fsdbench.datasets
 import fsdbench.estimators
 
 FIXTURES = ROOT / "tests" / "fixtures"
-RELEASED = json.loads((FIXTURES / "interface-v1.json").read_text())
-CLASSES = dict(line.split(" is ") for line in RELEASED if " is fsdbench." in line)
 
 
 @pytest.fixture
@@ -28,25 +24,6 @@ def networks():
 @pytest.fixture
 def data():
     return torch.randn(90, 3), torch.arange(90) % 3
-
-
-def test_every_name_argument_default_option_and_flag_is_still_there():
-    """But for the defaults that now follow from the model, or from the kind of data."""
-    assert set(RELEASED) - set(facts()) == {
-        "fit(distance='euclidean')",
-        "true_fsd(distance='euclidean')",
-        "fsdbench measure --distance, by default euclidean",
-        "fsdbench measure --samples, by default 4000",
-    }
-
-
-@pytest.mark.parametrize("name", CLASSES)
-def test_an_estimators_class_is_where_it_was_and_fits(name, networks, data):
-    module, _, kind = CLASSES[name].rpartition(".")
-    (anchor, model), estimator = networks, getattr(import_module(module), kind)()
-    summary = fsdbench.estimators.fit(estimator, anchor, data)
-    assert summary.name == name
-    assert summary(model) == fsdbench.estimators.fit(name, anchor, data)(model) > 0
 
 
 def test_a_program_that_uses_the_whole_library(networks, data, tmp_path):

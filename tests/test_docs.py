@@ -6,7 +6,7 @@ import pytest
 from digits import ROOT
 
 from fsdbench.estimators import create, load_plugin, true_fsd
-from fsdbench.estimators.core.conformance import check
+from fsdbench.estimators.checks.conformance import check
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

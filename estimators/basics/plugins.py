@@ -3,7 +3,6 @@
 import hashlib
 import sys
 import types
-from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -13,14 +12,11 @@ from fsdbench.estimators.basics.registry import REGISTRIES, forget, import_failu
 _loaded_sources: dict[Path, bytes] = {}
 
 
-def load_plugin(
-    path: str | PathLike[str], *, beside: Sequence[object] = (), source: bytes | None = None
-) -> None:
+def load_plugin(path: str | PathLike[str], *, source: bytes | None = None) -> None:
     """Run a Python file, so that it registers what it defines. It runs again only once edited.
 
     Args:
         path: The file.
-        beside: Has no effect, as every registry is watched.
         source: Code to run in place of what the file holds now.
     """
     broken_plugins()

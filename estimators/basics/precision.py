@@ -1,4 +1,8 @@
-"""Half precision suits a network's weights, but not sums, statistics or small differences."""
+"""The precision of sums, statistics and small differences.
+
+Half precision suits a network's weights, but none of these. Sums are taken in float64, and go to
+the CPU for that if their device has no float64, as Apple's MPS has none.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,3 +53,36 @@ def full_precision() -> Iterator[None]:
         cudnn.allow_tf32 = convolutions
         for switch, value in newer.items():
             torch._C._set_fp32_precision_setter(*switch, value)
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def float64_device(device: torch.device) -> torch.device | str:
+    """Where to compute in float64 for tensors that are on `device`."""
+    return device if has_float64(device) else "cpu"
+
+
+def double(tensor: Tensor) -> Tensor:
+    """In float64, on `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def like(tensor: Tensor, example: Tensor) -> Tensor:
+    """A result from float64, in the example's dtype and on its device."""
+    return tensor.to(example.dtype).to(example.device)
+
+
+def double_zeros(example: Tensor, *shape: int) -> Tensor:
+    """Zeros to which `double(example)` can be added."""
+    return torch.zeros(shape, dtype=torch.float64, device=float64_device(example.device))
+
+
+def add_to(total: Tensor, term: Tensor) -> None:
+    """Add to a sum that `double_zeros` began."""
+    total += term.to(total.device)

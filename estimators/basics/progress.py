@@ -1,9 +1,8 @@
 """A progress bar on standard error, for a fit that turns out to take long."""
 
-import sys
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -60,13 +59,28 @@ def showing(title: str | None) -> Iterator[None]:
 def _paint(title: str, status: _Status, ended: threading.Event) -> None:
     if ended.wait(DELAY):
         return
-    from tqdm import tqdm
+    # Imported here, since most fits end sooner.
+    from rich import progress
+    from rich.console import Console
 
-    seconds = _TERMINAL_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
-    layout = "{desc}: {n_fmt}/{total_fmt} |{bar:20}| {elapsed}"
-    with tqdm(desc=title, bar_format=layout, leave=False) as bar:
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}:", markup=False),
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(20),
+        progress.TimeElapsedColumn(),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task, is_live = bar.add_task(title), console.is_interactive
+    with bar if is_live else nullcontext():
         while True:
-            what, bar.n, bar.total = status.stage
-            bar.set_description_str(f"{title}, {what}")
-            if ended.wait(seconds):
+            what, done, bar.tasks[task].total = status.stage
+            bar.update(task, description=f"{title}, {what}", completed=done, refresh=is_live)
+            if not is_live:
+                console.print(bar.get_renderable())
+            if ended.wait(_TERMINAL_SECONDS if is_live else _LOG_SECONDS):
                 return

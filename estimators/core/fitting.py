@@ -13,32 +13,30 @@ from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.options import build, options_of
 from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
-from fsdbench.estimators.core.catalog import create, name_of
-from fsdbench.estimators.core.interface import Context, Estimator, State
+from fsdbench.estimators.core.interface import Context, Estimator, State, create, name_of
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import choose_spans
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import BATCH_ROWS, Batches, Data
 from fsdbench.estimators.inputs.inspection import (
     InputOptions,
-    Layout,
+    Inspection,
     count_positions,
     inspect,
     padded,
 )
 from fsdbench.estimators.inputs.selection import ATTENTION_MASK, Key, Keys
 from fsdbench.estimators.inputs.trials import Trial, rounds_by_gradient
-from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent
-from fsdbench.estimators.networks.handling import (
-    placement,
+from fsdbench.estimators.networks.checks import (
+    require_deterministic,
     require_finite,
     require_module,
+    require_whole,
 )
+from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent, shareable
 from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.sharing import shareable
-from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
-from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
+from fsdbench.estimators.networks.running import placement, unwrapped
+from fsdbench.estimators.tracing.calls import require_no_checkpoints
 
 
 def fit(
@@ -176,8 +174,8 @@ def _require_no_clash(text: str, estimator: Estimator, arguments: Mapping[str, o
 
 
 def _standing_in(
-    estimator: Estimator, anchor: nn.Module, given: Layout, choices: InputOptions
-) -> Layout:
+    estimator: Estimator, anchor: nn.Module, given: Inspection, choices: InputOptions
+) -> Inspection:
     """The estimator's own inputs, in place of those that were given."""
     are_real = any(one.is_floating_point() for one in given.first.inputs.values())
     if choices.mask_key not in (None, False, ATTENTION_MASK) or are_real:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import forward
 
-Head: TypeAlias = Callable[[Tensor], Tensor]
+OutputLayer: TypeAlias = Callable[[Tensor], Tensor]
 """From what is kept of some rows to the anchor's outputs on them."""
 
 LARGE_OUTPUTS = 2**14
@@ -26,7 +26,7 @@ class _Reached(Exception):
 
 
 @torch.no_grad()
-def compact_outputs(anchor: nn.Module, inputs: Tensor) -> tuple[Tensor, Head | None]:
+def compact_outputs(anchor: nn.Module, inputs: Tensor) -> tuple[Tensor, OutputLayer | None]:
     """The outputs, or the last layer's inputs, or else the inputs; and the way from the last two.
 
     The last layer serves only if its results are the outputs: some models scale or cap them.

@@ -1,17 +1,24 @@
-"""What an estimator implements, and what it is given."""
+"""What an estimator implements, what it is given, and the estimators by name."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.options import require_bounds
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import (
+    build,
+    parse_spec,
+    require_bounds,
+    require_plain_options,
+)
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.basics.registry import METHOD_NAME, Registry
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
 
@@ -19,7 +26,7 @@ State: TypeAlias = dict[str, Tensor]
 Cache: TypeAlias = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     """The surroundings of one call to an estimator."""
 
@@ -35,11 +42,20 @@ class Context:
     cache: Cache = field(default_factory=dict)
     """What `Estimator.prepare` returned."""
 
+    def at(self, draw: int) -> "Context":
+        """The same for the call of another number. It shares the cache."""
+        dtype, device = self.dtype, self.device
+        return Context(self.distance, dtype, device, self.seed, self.stream, draw, self.cache)
+
     @cached_property
     def generator(self) -> torch.Generator:
         """Random numbers on `device` that depend on the seed and the call's number alone."""
         seed = derive_seed(self.seed, self.stream, self.draw)
         return torch.Generator(self.device).manual_seed(seed)
+
+    @property
+    def has_drawn(self) -> bool:
+        return "generator" in vars(self)
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal numbers from `generator`, in float32 or float64.
@@ -210,3 +226,48 @@ class Estimator(ABC):
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:
     """The part of a state whose names begin with `prefix`, without it."""
     return {k.removeprefix(prefix): tensor for k, tensor in state.items() if k.startswith(prefix)}
+
+
+ESTIMATORS: Registry[type[Estimator]] = Registry(
+    "estimator", group="fsdbench.estimators", package="fsdbench.estimators", names=METHOD_NAME
+)
+
+Kind = TypeVar("Kind", bound=type[Estimator])
+
+_ARGUMENTS_OF_FIT = ("distance", "temperature", "seed", "input_key", "label_key", "output_key")
+
+
+def register(name: str) -> Callable[[Kind], Kind]:
+    """Class decorator that adds an estimator.
+
+    Args:
+        name: What `fit` and `--estimators` call it.
+    """
+    if name == "none":
+        raise FsdError("The name 'none' stands for training without a penalty. Choose another.")
+    return ESTIMATORS.class_decorator(
+        name, Estimator, lambda kind: require_plain_options(kind, _ARGUMENTS_OF_FIT)
+    )
+
+
+def available() -> dict[str, type[Estimator]]:
+    """Every registered estimator, by name."""
+    return ESTIMATORS.available()
+
+
+def create(spec: str, /, **options: object) -> Estimator:
+    """An estimator with checked options.
+
+    Args:
+        spec: Its name, or `name[key=value,...]`.
+        **options: Further options.
+    """
+    name, written = parse_spec(spec)
+    kind = ESTIMATORS.find(name)
+    if twice := sorted(written.keys() & options.keys()):
+        raise FsdError(f"The option {twice[0]!r} is given both in {spec!r} and as a keyword.")
+    return build(name, kind, {**written, **options})
+
+
+def name_of(estimator: Estimator) -> str:
+    return ESTIMATORS.name_of(type(estimator))

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed, nn
@@ -12,18 +12,12 @@ from torch import Tensor, distributed, nn
 from fsdbench.estimators.basics.archive import archive_bytes, parse_archive
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import Count, checked
-from fsdbench.estimators.core.loading import restore
-from fsdbench.estimators.core.sampled import shares_passes
-from fsdbench.estimators.core.shared_pass import SharedPass
-from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.core.together import estimate_together
+from fsdbench.estimators.core.summary import Summary, restore
+from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.networks.copies import is_freezing
-from fsdbench.estimators.networks.handling import placement
-from fsdbench.estimators.networks.modes import LOCK
+from fsdbench.estimators.networks.running import placement
 
 _FORMAT_VERSION = 2
-
-_Term: TypeAlias = tuple[Summary, float]
 
 
 class Penalty(nn.Module):
@@ -43,8 +37,8 @@ class Penalty(nn.Module):
         super().__init__()
         checked("samples", Count | None, samples)
         self.samples = samples
-        self._pass: tuple[list[object], list[float], int, SharedPass] | None = None
-        """With what it was made for."""
+        self._sum: tuple[list[object], WeightedSum] | None = None
+        """The summaries' contexts and `samples` at the last call, and the sum made for those."""
         self._summaries: list[Summary] = []
         self._saved: list[bytes] = []
         """Restored summaries that still wait for an architecture. They come before the others."""
@@ -82,25 +76,20 @@ class Penalty(nn.Module):
         """
         if self._saved:
             self._revive([self._architecture[0] or model] * len(self._saved))
+        if len(self.strengths) != len(self._summaries):
+            counts = len(self._summaries), len(self.strengths)
+            raise FsdError("The penalty has {} summaries, but {} strengths.".format(*counts))
         if not self._summaries:
             return torch.zeros((), device=placement(model)[1])
         in_group = distributed.is_available() and distributed.is_initialized()
         rank = distributed.get_rank() if in_group else 0
         for summary in self._summaries:
-            summary._draw_as(rank)
-        pooled: list[_Term] = []
-        others: list[_Term] = []
-        for term in zip(self._summaries, self.strengths, strict=True):
-            (pooled if self.samples and shares_passes(term[0].estimator) else others).append(term)
-        values = [self._from_one_pool(pooled, model)] if pooled else []
-        if others:
-            each = estimate_together([summary for summary, _ in others], model)
-            values += [value * weight for value, (_, weight) in zip(each, others, strict=True)]
-        return values[0] if len(values) == 1 else torch.stack(values).sum()
+            summary.draw_as_rank(rank)
+        return self._current_sum()(model, self.strengths)
 
     def get_extra_state(self) -> Tensor:
         """One tensor of bytes, which every checkpoint format can hold."""
-        files = [*self._saved, *(summary._as_bytes() for summary in self._summaries)]
+        files = [*self._saved, *(summary.to_bytes() for summary in self._summaries)]
         tensors = {str(n): _as_tensor(file) for n, file in enumerate(files)}
         header = {
             "kind": "penalty",
@@ -136,26 +125,17 @@ class Penalty(nn.Module):
         """The anchor of a model that holds a penalty gets an empty one."""
         twin = memo[id(self)] = Penalty()
         if not is_freezing(memo):
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def _from_one_pool(self, terms: list[_Term], model: nn.Module) -> Tensor:
-        assert self.samples is not None
-        summaries, weights = [summary for summary, _ in terms], [weight for _, weight in terms]
-        wanted = [summary._placed for summary in summaries], weights, self.samples
-        with LOCK:
-            survey = None
-            for summary in summaries:
-                summary._require_fitting(survey := summary._survey(model, survey))
-            if self._pass is None or self._pass[:3] != wanted:
-                rows = -(-self.samples // len(terms))
-                self._pass = *wanted, SharedPass(summaries, weights, rows)
-            call = max(summary.calls for summary in summaries)
-            value = self._pass[3](model, call, survey)
-            for summary in summaries:
-                summary.calls = call + 1
-        summaries[0]._values.check(value, model, "Penalty")
-        return value
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sum": None}
+
+    def _current_sum(self) -> WeightedSum:
+        made_from: list[object] = [*(summary.context for summary in self._summaries), self.samples]
+        if self._sum is None or self._sum[0] != made_from:
+            self._sum = made_from, WeightedSum(self._summaries, self.samples)
+        return self._sum[1]
 
     def _revive(self, architectures: list[nn.Module]) -> None:
         revived = []

@@ -1,26 +1,73 @@
-"""Estimators that run the model on drawn inputs."""
+"""Estimators that run the model on drawn inputs.
+
+Drawing costs more than evaluating, so a pool lets each draw serve several calls.
+"""
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import InitVar, dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
-from typing import TypeGuard
+from typing import Generic, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.core.heads import Head
+from fsdbench.estimators.core.heads import OutputLayer
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
-from fsdbench.estimators.core.pool import Pool
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import Network, forward, pinned
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import Network, forward, pinned
 from fsdbench.estimators.tracing.gating import Gate, join_gates, record_gates, run_gated
+
+POOL_LIMIT = 2**29
+"""Bytes that a pool may hold, unless one draw alone has more."""
+
+Draw = TypeVar("Draw")
+
+
+@dataclass
+class Pool(Generic[Draw]):
+    """Calls take turns among `slots` draws, each of which is replaced after `reuse` turns.
+
+    So neighbouring steps of an optimizer see different rows. A draw depends on its number alone,
+    not on which calls came before. Draws that do not fit are made again at each turn.
+    """
+
+    slots: int
+    reuse: int
+    held: dict[int, tuple[int, Draw]] = field(default_factory=dict)
+    capacity: int = 1
+
+    def take(self, call: int, draw: Callable[[int], Draw]) -> Draw:
+        """What serves the call of this number. `draw` makes the draw of a given number."""
+        slot = call % self.slots
+        number = call // (self.slots * self.reuse) * self.slots + slot
+        if slot not in self.held or self.held[slot][0] != number:
+            self.held.pop(slot, None)
+            if len(self.held) >= self.capacity:
+                del self.held[max(self.held)]  # So that the others stay until their next turn.
+            # A draw made during evaluation may later serve a training step.
+            with torch.inference_mode(False), torch.no_grad():
+                self.held[slot] = number, draw(number)
+            nbytes = sum(tensor.nbytes for tensor in tensors_in(self.held[slot]))
+            self.capacity = max(1, POOL_LIMIT // nbytes)
+        return self.held[slot][1]
+
+
+def choose_rows(stored: int, samples: int, context: Context) -> Tensor:
+    """`samples` random row numbers. No row comes again before every row has come."""
+    rounds = [
+        torch.randperm(stored, generator=context.generator, device=context.device)
+        for _ in range(-(-samples // stored))
+    ]
+    return torch.cat(rounds)[:samples]
+
 
 _MAX_POOLED_PROBES = 16
 
@@ -44,7 +91,7 @@ class Probe:
     outputs: Tensor
     gates: tuple[Gate, ...] | None = None
     gates_from: nn.Module | None = None
-    head: Head | None = None
+    head: OutputLayer | None = None
     weights: Tensor | None = None
     normalize: InitVar[bool] = True
 
@@ -96,25 +143,12 @@ class Probe:
             forward(model, self.inputs) if gates is None else run_gated(model, self.inputs, gates)
         )
 
-    def run_in_passes(self, model: nn.Module, size: int) -> Tensor:
-        """`run` on a few rows at a time, so that its memory is bounded.
-
-        Args:
-            model: The network to run on the inputs.
-            size: How many numbers it computes for each row.
-        """
+    def run_bounded(self, model: nn.Module, size: int) -> Tensor:
+        """`run`, on a few rows at a time if need be. `size` is the numbers computed for a row."""
+        if fits_at_once(len(self.inputs), size):
+            return self.run(model)
         network = pinned(model, self.inputs.device)
         return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
-
-    def run_bounded(self, model: nn.Module, size: int) -> Tensor:
-        """`run` where one pass fits in memory, and otherwise `run_in_passes`.
-
-        Args:
-            model: The network to run on the inputs.
-            size: How many numbers it computes for each row.
-        """
-        fits = fits_at_once(len(self.inputs), size)
-        return self.run(model) if fits else self.run_in_passes(model, size)
 
     def select(self, rows: Tensor | slice) -> "Probe":
         """A part of the probe. Its rows keep their weights, so that a random part is unbiased.

@@ -1,38 +1,54 @@
 """A fitted estimator: calling it, sizing it, moving it, saving it and loading it."""
 
 import copy
+import math
 import numbers
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.archive import archive_bytes, checksum, is_foreign, write_archive
+from fsdbench.estimators.basics.archive import (
+    archive_bytes,
+    checksum,
+    is_foreign,
+    read_archive,
+    write_archive,
+)
 from fsdbench.estimators.basics.errors import FsdError, Unsupported, is_interruption
 from fsdbench.estimators.basics.footprint import nbytes_beyond, nbytes_of
 from fsdbench.estimators.basics.options import Option, options_of
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
-from fsdbench.estimators.core.catalog import name_of
-from fsdbench.estimators.core.interface import Context, Estimator, State
-from fsdbench.estimators.core.sampled import shares_passes
-from fsdbench.estimators.core.signature import Span, Spans, made_up_inputs
-from fsdbench.estimators.core.watch import ModelWatch, ValueWatch
+from fsdbench.estimators.core.guard import MOVE_THE_SUMMARY, ROUNDING, Guard, ModelLayout
+from fsdbench.estimators.core.interface import Context, Estimator, State, create, name_of, under
+from fsdbench.estimators.core.signature import (
+    Span,
+    Spans,
+    disagree,
+    first_outputs,
+    made_up_inputs,
+    signature,
+)
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.checks import require_comparable
-from fsdbench.estimators.networks.copies import LeftOutOfAnchors, frozen_copy, require_independent
-from fsdbench.estimators.networks.handling import (
-    placement,
+from fsdbench.estimators.networks.checks import (
+    require_comparable,
     require_finite,
     require_module,
-    tensors_of,
+    require_same_shapes,
+)
+from fsdbench.estimators.networks.copies import (
+    LeftOutOfAnchors,
+    frozen_copy,
+    require_independent,
+    shareable,
 )
 from fsdbench.estimators.networks.modes import (
     LOCK,
@@ -40,10 +56,8 @@ from fsdbench.estimators.networks.modes import (
     evaluating,
     has_wrapped_forward,
 )
-from fsdbench.estimators.networks.settings import described
-from fsdbench.estimators.networks.sharing import Shared, shareable
-from fsdbench.estimators.networks.survey import Survey
-from fsdbench.estimators.networks.wrappers import require_whole, unwrapped
+from fsdbench.estimators.networks.running import placement, tensors_of, unwrapped
+from fsdbench.estimators.networks.settings import described, differences
 
 FORMAT_VERSION = 3
 
@@ -70,6 +84,15 @@ class Header(BaseModel):
     scale: PositiveFloat = 1
     shared: dict[str, str] = {}
     """The checksums of the anchor's tensors that are not in the file."""
+
+
+class BoundCall(NamedTuple):
+    """The two networks as the estimator sees them, and the context of one call."""
+
+    anchor: nn.Module
+    model: nn.Module
+    context: Context
+    layout: ModelLayout
 
 
 @dataclass(eq=False, repr=False)
@@ -106,12 +129,11 @@ class Summary(LeftOutOfAnchors):
 
     def __post_init__(self) -> None:
         self.name = name_of(self.estimator)
-        self._only_runs = shares_passes(self.estimator) and not self.estimator.blind_to_activations
         if self.spans is None and self.input_shape is not None and self.selection.parts is None:
             self.spans = (Span(self.input_shape, "float64"),)
-        self._context: Context
-        self._accepted: object
-        """The layout of the last model that was found to suit the anchor."""
+        self.context: Context
+        """That of call 0. It is a new object after each move or reseeding, so that sums notice."""
+        self.guard: Guard
         self._adopt(self.state, self.anchor)
 
     def __call__(self, model: nn.Module, *, draw: int | None = None) -> Tensor:
@@ -124,53 +146,40 @@ class Summary(LeftOutOfAnchors):
                 numbers depend on the seed and its number alone.
         """
         with LOCK:
-            survey = self._survey(model)
-            context = self._context_for(survey, draw)
-            anchor, view = self.selection.view(self.anchor), self._view(survey)
-            modules = survey.modules if view is survey.model else None
-            with evaluating(view, context.device, modules), self._running_anchor():
+            anchor, view, context, layout = self.bind(model, draw)
+            modules = layout.modules if view is layout.model else None
+            with evaluating(view, context.device, modules), self.running_anchor():
                 estimate = partial(self.estimator.estimate, self.state, anchor, view, context)
-                value: object = self._models.observed(estimate, survey.model)
+                value: object = self.guard.observed(estimate, layout.model)
             if not isinstance(value, Tensor) or value.ndim != 0:
                 got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise FsdError(f"{self.name}: estimate must return a 0-dim tensor, not {got}.")
             if draw is None:
                 self.calls += 1
-            return self._finished(value, model)
+            return self.finish(value, model)
 
-    def context_for(self, model: nn.Module, draw: int | None) -> Context:
-        """The context of a call.
+    def bind(
+        self, model: nn.Module, draw: int | None = None, earlier: ModelLayout | None = None
+    ) -> BoundCall:
+        """Check the model, and give what the estimator needs for a call. `calls` stays as it is.
 
-        Args:
-            model: As in a call.
-            draw: The call's number. None: the next.
+        `earlier` is another summary's layout of the same model, from within the same call.
         """
-        return self._context_for(self._survey(model), draw)
-
-    def _context_for(self, survey: Survey, draw: int | None) -> Context:
         if draw is not None and (not isinstance(draw, numbers.Integral) or draw < 0):
             raise FsdError(f"draw must be a whole number from 0 up, not {draw!r}.")
-        self._require_fitting(survey)
-        return replace(self._context, draw=self.calls if draw is None else int(draw))
-
-    def _survey(self, model: nn.Module, earlier: Survey | None = None) -> Survey:
-        """`earlier` is another summary's in the same call, and usually serves this one too."""
-        require_module(model, "model")
-        model = self._inner(model)
-        return earlier if earlier is not None and earlier.model is model else Survey(model)
-
-    def _require_fitting(self, survey: Survey) -> None:
-        if survey.layout != self._accepted:
-            remedy, expected = "Move the summary with summary.to(...).", self._context.device
-            if not self._only_runs:
-                require_whole(survey.model, self.name)
-                require_comparable(self.anchor, survey.model, remedy)
-            elif (device := survey.placement[1]) != expected:
-                raise FsdError(f"The model is on {device}, and the anchor on {expected}. {remedy}")
-        self._accepted = survey.layout
         with LOCK:
-            self._shared.require_unchanged()
-            self._models.check(survey)
+            layout = self.guard.check(model, earlier)
+        context = self.context.at(self.calls if draw is None else int(draw))
+        return BoundCall(self.selection.view(self.anchor), self.guard.view(layout), context, layout)
+
+    def running_anchor(self) -> AbstractContextManager[object]:
+        """What `evaluating` would still do for the anchor, which is always in eval mode."""
+        return WithoutAutocast() if self._has_wrapped_forward else nullcontext()
+
+    def finish(self, value: Tensor, model: nn.Module) -> Tensor:
+        """From what the estimator gave to what a call returns."""
+        self.guard.check_value(value, model, self.name)
+        return value if self.scale == 1 else value * self.scale
 
     @property
     def options(self) -> dict[str, Option]:
@@ -189,17 +198,12 @@ class Summary(LeftOutOfAnchors):
     @property
     def working_nbytes(self) -> int:
         """The caches and sample pools held now. They can be rebuilt, so `nbytes` omits them."""
-        return nbytes_beyond(self._context.cache, [self.state, tensors_of(self.anchor)])
+        return nbytes_beyond(self.context.cache, [self.state, tensors_of(self.anchor)])
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Change device or floating-point dtype in place.
-
-        Args:
-            *args: Those of `Module.to`.
-            **kwargs: Likewise.
-        """
-        self._shared.require_unchanged(thorough=True)
-        self._models.require_same_anchor()
+        """Change the device or the floating-point dtype in place, as `Module.to` does."""
+        self.guard.require_shared_unchanged()
+        self.guard.require_same_anchor()
         try:
             with torch.inference_mode(False):
                 anchor = frozen_copy(self.anchor, self.shared).to(*args, **kwargs)
@@ -207,7 +211,7 @@ class Summary(LeftOutOfAnchors):
             if is_interruption(error):
                 raise
             raise FsdError(f"Cannot move the summary: {error}") from error
-        self._adopt(follow(self.estimator, self.state, self._context.dtype, anchor), anchor)
+        self._adopt(_moved_state(self.estimator, self.state, self.context.dtype, anchor), anchor)
         return self
 
     def with_anchor(self, anchor: nn.Module) -> "Summary":
@@ -219,11 +223,11 @@ class Summary(LeftOutOfAnchors):
         if not self.estimator.inputs_only:
             raise Unsupported(f"{self.name} describes its anchor too, so it must be fitted again.")
         require_module(anchor, "anchor")
-        anchor = self._inner(anchor)
-        require_comparable(self.anchor, anchor, "Move the summary with summary.to(...).")
+        anchor = self.guard.unwrap(anchor)
+        require_comparable(self.anchor, anchor, MOVE_THE_SUMMARY)
         require_finite(anchor, "anchor")
         shared = tuple(shareable(anchor)) if self.shared else ()
-        frozen, context = frozen_copy(anchor, shared), replace(self._context, stream="summarize")
+        frozen, context = frozen_copy(anchor, shared), replace(self.context, stream="summarize")
         old, new = map(self.selection.view, (self.anchor, frozen))
         with torch.inference_mode(False), evaluating(old, context.device):
             state = self.estimator.for_anchor(self.state, old, new, context)
@@ -242,11 +246,12 @@ class Summary(LeftOutOfAnchors):
             raise FsdError(f"{path} is not a summary. Choose another name, or pass overwrite=True.")
         write_archive(Path(path), *self._contents())
 
-    def _as_bytes(self) -> bytes:
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
         return archive_bytes(*self._contents())
 
     def _contents(self) -> tuple[State, dict[str, Any]]:
-        self._shared.require_unchanged(thorough=True)
+        self.guard.require_shared_unchanged()
         whole = tensors_of(self.anchor)
         tensors = {f"state/{name}": tensor for name, tensor in self.state.items()}
         tensors |= {f"anchor/{name}": tensor for name, tensor in self._own_tensors().items()}
@@ -254,13 +259,13 @@ class Summary(LeftOutOfAnchors):
             estimator=self.name,
             options=self.options,
             distance=self.distance,
-            dtype=str(self._context.dtype).removeprefix("torch."),
+            dtype=str(self.context.dtype).removeprefix("torch."),
             seed=self.seed,
             count=self.count,
             calls=self.calls,
             input_shape=self.input_shape,
-            signature=self._models.signature,
-            settings={} if self._models.signature else described(self.anchor),
+            signature=self.guard.signature,
+            settings={} if self.guard.signature else described(self.anchor),
             spans=self.spans,
             selection=self.selection,
             scale=self.scale,
@@ -272,27 +277,19 @@ class Summary(LeftOutOfAnchors):
         shared = set(self.shared)
         return {name: t for name, t in tensors_of(self.anchor).items() if name not in shared}
 
-    def _inner(self, model: nn.Module) -> nn.Module:
-        """Without its wrappers, unless the anchor is from a file that has their names."""
-        return model if unwrapped(self.anchor) is not self.anchor else unwrapped(model)
-
-    def _view(self, survey: Survey) -> nn.Module:
-        is_other = self._only_runs and (
-            type(survey.model) is not type(self.anchor)
-            or survey.placement[0] != self._context.dtype
-        )
-        return self.selection.view(survey.model, always=is_other)
-
-    def _finished(self, value: Tensor, model: nn.Module) -> Tensor:
-        self._values.check(value, model, self.name)
-        return value if self.scale == 1 else value * self.scale
-
-    def _draw_as(self, rank: int) -> None:
-        """Each process of a distributed run gets random numbers of its own."""
+    def draw_as_rank(self, rank: int) -> None:
+        """Give this process of a distributed run random numbers of its own."""
         seed = derive_seed(self.seed, "rank", rank) if rank else self.seed
-        if seed != self._context.seed:
-            self._context.cache.pop("pool", None)
-            self._context, self._placed = replace(self._context, seed=seed), object()
+        if seed != self.context.seed:
+            self.context.cache.pop("pool", None)
+            self.context = replace(self.context, seed=seed)
+
+    def restarted(self, estimator: Estimator, seed: int) -> "Summary":
+        """A twin with other `samples` and random numbers, for an estimator with `lasting_cache`."""
+        twin = copy.copy(self)
+        twin.estimator, twin.seed, twin.calls = estimator, seed, 0
+        twin.context = replace(self.context, seed=seed, cache=dict(self.context.cache))
+        return twin
 
     def __repr__(self) -> str:
         return (
@@ -310,37 +307,24 @@ class Summary(LeftOutOfAnchors):
             private_randomness(derive_seed(self.seed, "prepare"), device),
         ):
             cache = self.estimator.prepare(state, self.selection.view(anchor), context)
-            models = ModelWatch(anchor, self.selection, self.spans, self.estimator)
+            guard = Guard(anchor, self.selection, self.spans, self.estimator, self.shared)
         if not isinstance(cache, dict):
             raise FsdError(f"{self.name}: prepare must return a dict, not {type(cache).__name__}.")
-        self.state, self.anchor, self._models, self._values = state, anchor, models, ValueWatch()
-        self._context = replace(context, stream="call", cache=dict(cache))
-        self._shared = Shared(anchor, self.shared)
-        self._accepted = None
-        self._placed = object()
-        """Is replaced whenever earlier draws no longer serve."""
-        self._wrapped = has_wrapped_forward(anchor.modules())
-
-    def _restarted(self, estimator: Estimator, seed: int) -> "Summary":
-        """With other `samples` and random numbers. It shares a cache that is lasting."""
-        twin = copy.copy(self)
-        twin.estimator, twin.seed, twin.calls = estimator, seed, 0
-        twin._context = replace(self._context, seed=seed, cache=dict(self._context.cache))
-        return twin
-
-    def _running_anchor(self) -> AbstractContextManager[object]:
-        """What `evaluating` would still do for the anchor, which is always in eval mode."""
-        return WithoutAutocast() if self._wrapped else nullcontext()
+        self.state, self.anchor, self.guard = state, anchor, guard
+        self.context = replace(context, stream="call", cache=dict(cache))
+        self._has_wrapped_forward = has_wrapped_forward(anchor.modules())
 
     def _require_independent(self, original: nn.Module) -> None:
-        if self.spans is not None and self._models.signature is not None:
+        if self.spans is not None and self.guard.signature is not None:
             view = self.selection.view(self.anchor)
-            with evaluating(view, self._context.device):
+            with evaluating(view, self.context.device):
                 inputs = made_up_inputs(view, self.spans, self.selection.parts)
                 require_independent(view, original, inputs)
 
 
-def follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module) -> State:
+def _moved_state(
+    estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: nn.Module
+) -> State:
     """The state on the anchor's device. Tensors that had the anchor's dtype take its new one.
 
     Others keep theirs: an estimator chose those, to save bytes or to keep precision.
@@ -354,3 +338,105 @@ def follow(estimator: Estimator, state: State, old_dtype: torch.dtype, anchor: n
             name: tensor.to(device, dtype if tensor.dtype in following else tensor.dtype, copy=True)
             for name, tensor in state.items()
         }
+
+
+# Version 1 recorded the outputs as the device gave them, and a GPU's float32 convolutions keep ten
+# bits only. Later versions record them with all bits.
+_TEN_BITS = 1e-2
+
+
+def load(path: str | PathLike[str], model: nn.Module) -> Summary:
+    """Open a saved summary.
+
+    Args:
+        path: A file that `Summary.save` wrote.
+        model: Gives the architecture, dtype and device. It is not changed.
+    """
+    return restore(*read_archive(Path(path)), model, str(path))
+
+
+def restore(tensors: State, saved: dict[str, Any], model: nn.Module, path: str) -> Summary:
+    """`load`, from an archive's contents. `path` names it in messages."""
+    if saved.get("kind") != "summary":
+        raise FsdError(f"{path} is not a summary.")
+    if (version := saved.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise FsdError(
+            f"{path} has format version {version}, and this fsdbench reads "
+            f"versions up to {FORMAT_VERSION}. Upgrade fsdbench."
+        )
+    try:
+        header = Header.model_validate(saved)
+        estimator = create(header.estimator, **header.options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise FsdError(f"{path} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from error
+    except FsdError as error:
+        raise FsdError(f"Cannot load {path}: {error} Is a plugin not loaded yet?") from error
+    require_module(model, "model")
+    weights, dtype = under("anchor/", tensors), getattr(torch, header.dtype)
+    # Earlier releases saved a wrapped anchor under its wrapper's names.
+    model = model if weights.keys() & tensors_of(model).keys() else unwrapped(model)
+    anchor = frozen_copy(model, header.shared)
+    try:
+        own = tensors_of(anchor)
+        for name, expected in header.shared.items():
+            if name not in own or checksum({"": own.pop(name)}) != expected:
+                raise FsdError(
+                    f"It shares {name!r} with the model that it was fitted on, and this model's "
+                    "is missing, or has other values or another dtype."
+                )
+        require_same_shapes(weights, own)
+        with torch.no_grad():
+            for name, tensor in own.items():
+                tensor.copy_(weights[name])
+        _require_same_function(header, anchor)
+    except FsdError as error:
+        raise FsdError(f"Cannot load {path}: {error}") from error
+    state = _moved_state(estimator, under("state/", tensors), dtype, anchor)
+    kept = ("distance", "seed", "count", "input_shape", "calls", "selection", "spans", "scale")
+    fields = {name: getattr(header, name) for name in kept}
+    summary = Summary(estimator, state, anchor, **fields, shared=tuple(header.shared))
+    summary._require_independent(model)
+    return summary
+
+
+def _require_same_function(header: Header, anchor: nn.Module) -> None:
+    advice = (
+        "Pass a model of the architecture that the summary was fitted on, with its adapters and "
+        "other switches as they were then."
+    )
+    if header.signature is None:
+        if cause := differences(header.settings, described(anchor)):
+            raise FsdError(f"The model's settings are not the anchor's: {cause}. {advice}")
+        return
+    found, dtypes = _outputs(header, anchor), (getattr(torch, header.dtype), placement(anchor)[0])
+    if not disagree(header.signature, found, ROUNDING, *dtypes):
+        return
+    if not disagree(header.signature, found, _TEN_BITS, *dtypes):
+        if header.dtype == "float32" and header.format_version == 1:
+            return
+        if torch.float32 in dtypes and _is_rounding(header, anchor, found):
+            return
+        advice += (
+            " If it is that model, this device rounds differently: load the summary on the kind "
+            "of device that saved it and move it with summary.to(...), or fit again."
+        )
+    raise FsdError(
+        f"With the anchor's weights, the model does not give the anchor's outputs. {advice}"
+    )
+
+
+def _outputs(header: Header, anchor: nn.Module) -> list[float] | None:
+    view = header.selection.view(anchor)
+    if header.format_version == 1:
+        return first_outputs(view, header.input_shape or ())
+    return signature(view, header.spans, header.selection.parts)
+
+
+def _is_rounding(header: Header, anchor: nn.Module, found: list[float] | None) -> bool:
+    """Whether this network magnifies float32's rounding to about the size of the disagreement."""
+    twin = frozen_copy(anchor).cpu()
+    exact, rounded = (_outputs(header, twin.to(dtype)) for dtype in (torch.float64, torch.float32))
+    if not (exact and rounded and found and header.signature):
+        return False
+    return math.dist(header.signature, found) <= 8 * math.dist(exact, rounded)

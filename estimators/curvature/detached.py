@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported, is_interruption
-from fsdbench.estimators.basics.float64 import float64_device
+from fsdbench.estimators.basics.precision import float64_device
 from fsdbench.estimators.core.interface import State
-from fsdbench.estimators.networks.buffers import unequal
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import call_with
+from fsdbench.estimators.networks.displacement import unequal
+from fsdbench.estimators.networks.running import call_with
 from fsdbench.estimators.tracing.calls import Call, Trace, name_set
 
 _PREFIX = "detached/"

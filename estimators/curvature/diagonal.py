@@ -13,12 +13,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import is_interruption
-from fsdbench.estimators.basics.float64 import add_to, double, double_zeros
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import add_to, double, double_zeros, widened
 from fsdbench.estimators.curvature.gauss_newton import Curvature
 from fsdbench.estimators.curvature.layers import Layer
 from fsdbench.estimators.curvature.taps import MAX_VALUES
-from fsdbench.estimators.networks.handling import call_with
+from fsdbench.estimators.networks.running import call_with
 
 # Per-example gradients of a layer are formed about this many numbers at a time, to stay in cache.
 _BLOCK = 2**19

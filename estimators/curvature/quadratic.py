@@ -1,9 +1,13 @@
-"""A quadratic form whose gradient costs no second matrix product."""
+"""Evaluating quadratic forms quickly, for one anchor or for several side by side."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.interface import Term
 
 
 def quadratic_form(x: Tensor, right: Tensor, left: Tensor | None = None) -> Tensor:
@@ -48,3 +52,25 @@ class _QuadraticForm(torch.autograd.Function):
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         product, right, left = ctx.saved_tensors
         return 2 * (tangent * product).sum(), _sandwich(tangent, right, left)
+
+
+def are_alike(terms: Sequence[Term]) -> bool:
+    """Whether their states have the same shapes, and Δθ is all that can change."""
+    forms = [{name: tensor.shape for name, tensor in term.state.items()} for term in terms]
+    simple = (not (list(t.anchor.buffers()) or t.context.cache.get("detached")) for t in terms)
+    return all(simple) and all(form == forms[0] for form in forms)
+
+
+def stacked(tensors: Iterable[Tensor]) -> Tensor:
+    return widened(torch.stack(list(tensors)))
+
+
+def origins(terms: Sequence[Term]) -> dict[str, Tensor]:
+    """Each parameter's θ₀, with the terms on a new first axis."""
+    each = [dict(term.anchor.named_parameters()) for term in terms]
+    return {name: stacked(anchor[name] for anchor in each) for name in each[0]}
+
+
+def weights_of(terms: Sequence[Term], like: Tensor) -> Tensor:
+    """Shaped to multiply a tensor that has the terms on its first axis."""
+    return like.new_tensor([term.weight for term in terms]).reshape(-1, *[1] * (like.ndim - 1))

@@ -1,24 +1,25 @@
 """Running an anchor so that each layer's inputs, and the gradients at its result, can be read."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.curvature.attention import opened_attention
-from fsdbench.estimators.curvature.layer_search import find_layers, is_idle, read_by
-from fsdbench.estimators.curvature.layers import Layer
-from fsdbench.estimators.curvature.matrices import Matrices
+from fsdbench.estimators.curvature.layers import Layer, find_layers, is_idle, read_by
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import two_or_more
-from fsdbench.estimators.tracing.calls import Trace, trace, values_read
-from fsdbench.estimators.tracing.operations import CONVOLUTIONS
+from fsdbench.estimators.networks.running import two_or_more
+from fsdbench.estimators.tracing.calls import Call, Trace, name_set, trace, values_read
+from fsdbench.estimators.tracing.operations import CONVOLUTIONS, NORMALIZATIONS
 
 MAX_VALUES = 2**25
 """The most numbers of activations and their gradients to hold at once."""
@@ -150,3 +151,90 @@ class _Taps(TorchFunctionMode):
         zero = torch.zeros_like(result, requires_grad=True)
         self.seen[layer] = widened(a), zero
         return result + zero
+
+
+# How a table of tokens or positions comes into the activations.
+_LOOKUPS = name_set("add cat concat embedding getitem iadd radd")
+_ENTRYWISE = (
+    _LOOKUPS | NORMALIZATIONS | name_set("imul mul rmul scaled_dot_product_attention sub where")
+)
+_LAYERS = CONVOLUTIONS | name_set("addmm embedding linear")
+
+
+class Matrices:
+    """The parameters with two long axes or more, by the calls in which they meet the data."""
+
+    def __init__(self, anchor: nn.Module, traced: Trace) -> None:
+        meetings = _meetings(anchor, traced)
+        self.products = {
+            name: multiplying[0].where
+            for name, calls in meetings.items()
+            if (multiplying := [call for call in calls if call.name not in _ENTRYWISE])
+        }
+        """Those that are more than a table, with a call that multiplies by each."""
+        self.tied = {
+            name
+            for name, calls in meetings.items()
+            if len(calls) > 1 and any(call.name in _LAYERS for call in calls)
+        }
+        """Those that serve a layer and something more."""
+        has_table = any(call.name in _LOOKUPS for calls in meetings.values() for call in calls)
+        self.takes_tokens = has_table or bool(attention_layers(anchor))
+        """Whether there is an embedding, a table of positions or `nn.MultiheadAttention`."""
+
+
+def _meetings(anchor: nn.Module, traced: Trace) -> dict[str, list[Call]]:
+    """The calls that join the data with each matrix, or with what was computed from it alone."""
+    sources = {id(p): {name} for name, p in anchor.named_parameters() if p.squeeze().ndim > 1}
+    meetings = defaultdict(list)
+    for call in traced.calls:
+        names = {name for tensor in call.given for name in sources.get(id(tensor), ())}
+        if call.live:
+            for name in sorted(names):
+                meetings[name].append(call)
+        elif names:
+            sources |= {id(tensor): names for tensor in call.changed}
+    return meetings
+
+
+def attention_layers(network: nn.Module) -> list[nn.Module]:
+    return [module for module in network.modules() if isinstance(module, nn.MultiheadAttention)]
+
+
+@contextmanager
+def opened_attention(anchor: nn.Module) -> Iterator[None]:
+    """Within it, whatever watches the anchor's calls sees those that its attention layers make.
+
+    torch reports `nn.MultiheadAttention` as one call, which hides its linear layers.
+    The mode that was entered last is asked first, so ours is entered as each layer starts.
+    """
+    with ExitStack() as hooks, ExitStack() as entered:
+
+        def enter(*_: object) -> None:
+            entered.enter_context(_Opening())
+
+        def leave(*_: object) -> None:
+            entered.close()
+
+        for module in attention_layers(anchor):
+            hooks.enter_context(module.register_forward_pre_hook(enter))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
+class _Opening(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.multi_head_attention_forward:
+            func = _unreported(func)
+        return func(*args, **(kwargs or {}))
+
+
+@cache
+def _unreported(function: FunctionType) -> Callable[..., Any]:
+    """torch's own code, less the first step, in which it hands the whole call to a watcher."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    twin = FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

@@ -35,7 +35,7 @@ from fsdbench.estimators.inputs.selection import (
     require_key,
 )
 from fsdbench.estimators.inputs.trials import Sample, Trial
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 
 _FIRST_ROWS = 64
 
@@ -68,7 +68,7 @@ class InputOptions:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Inspection:
     """What `inspect` finds."""
 
     batches: Batches
@@ -92,7 +92,7 @@ def inspect(
     *,
     is_for_summary: bool = False,
     ranks_classes: bool = False,
-) -> Layout:
+) -> Inspection:
     """Nothing is padded yet.
 
     `is_for_summary`: the options are a fitted summary's, so None no longer leaves a choice open.
@@ -136,12 +136,12 @@ def inspect(
     per = options.per or outputs.usual_per(trial, found)
     shape = tuple((found.movedim(1, -1) if selection.over_tokens else found).shape[1:])
     one_by_one = not trials.takes_several_rows(trial, sample)
-    return Layout(batches, selection, distance, per, first, sample, shape, one_by_one)
+    return Inspection(batches, selection, distance, per, first, sample, shape, one_by_one)
 
 
 def inspect_like(
     selection: Selection, anchor: nn.Module, batches: Batches, distance: Distance
-) -> Layout:
+) -> Inspection:
     """Other data for a summary that has this selection. Its lengths may be others."""
     options = InputOptions(
         distance.name,
@@ -157,7 +157,7 @@ def inspect_like(
 
 
 @torch.no_grad()
-def padded(anchor: nn.Module, layout: Layout) -> Layout:
+def padded(anchor: nn.Module, layout: Inspection) -> Inspection:
     """With all sequences as long as the longest, which takes a pass if they may differ."""
     batches, picker = layout.batches, layout.batches.picker
     if picker.pad_id is None and not picker.along:
@@ -189,7 +189,7 @@ def padded(anchor: nn.Module, layout: Layout) -> Layout:
 
 
 @torch.no_grad()
-def count_positions(anchor: nn.Module, layout: Layout) -> int:
+def count_positions(anchor: nn.Module, layout: Inspection) -> int:
     """Those that count, in all the data."""
     selection, shape, total = layout.selection, layout.output_shape, 0
     for picked in layout.batches.picked():

@@ -18,25 +18,27 @@ from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe, i
 from fsdbench.estimators.basics.precision import full_precision, widened
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.model_info import argument_names, config_of, runner_of
-from fsdbench.estimators.inputs.packing import Packing, lengths_in, of_length
 from fsdbench.estimators.inputs.picking import IGNORED, LABELS, Picked
 from fsdbench.estimators.inputs.selection import (
     ATTENTION_MASK,
     LOGITS,
     Key,
+    Packing,
     Selection,
     join,
+    lengths_in,
+    of_length,
     split,
 )
 from fsdbench.estimators.networks.checks import differ, thinned
-from fsdbench.estimators.networks.handling import (
+from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import (
     CALL_FAULTS,
     checked_call,
     checked_forward,
+    find_layer,
     placement,
 )
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.wrappers import find_layer
 
 _FEW_TOKENS = 8
 

@@ -11,7 +11,7 @@ from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.files import replacing
 from fsdbench.estimators.core.penalty import Penalty
 from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 
 try:
     from transformers import Trainer

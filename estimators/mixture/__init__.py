@@ -26,13 +26,12 @@ from torch import nn
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.options import Count
-from fsdbench.estimators.core.catalog import register
-from fsdbench.estimators.core.interface import Cache, Context, State
+from fsdbench.estimators.core.interface import Cache, Context, State, register
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.candidates import Candidates
 from fsdbench.estimators.mixture.draws import draw_probe, expand, uncertainty_of_draws
-from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, Wishes
+from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, SizeOptions
 from fsdbench.estimators.statistics.calibration import recalibrated
 
 
@@ -72,8 +71,10 @@ class Mixture(SampledEstimator):
             raise Unsupported(
                 f"Gaussian inputs cannot stand for data of type {sample.dtype}. Use balanced."
             )
-        wishes = Wishes(self.budget, self.basis, self.components, self.rank)
-        return Candidates(wishes, anchor, data, context, self.tuning_steps).best(self.max_factor)
+        size_options = SizeOptions(self.budget, self.basis, self.components, self.rank)
+        return Candidates(size_options, anchor, data, context, self.tuning_steps).best(
+            self.max_factor
+        )
 
     def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
         if "uncertainty/lines" not in state:

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import wide, widened
-from fsdbench.estimators.core.changes import Changes
+from fsdbench.estimators.checks.reliability import Reference, Reliability
 from fsdbench.estimators.core.interface import Context, State
-from fsdbench.estimators.core.reference import Reference, Reliability
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import (
     draw_inputs,
@@ -23,19 +22,19 @@ from fsdbench.estimators.mixture.draws import (
 )
 from fsdbench.estimators.mixture.fit import fit_mixture
 from fsdbench.estimators.mixture.quantiles import MAX_BINS, Bins, has_long_tails, quantile_nbytes
-from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
-from fsdbench.estimators.mixture.sizes import Shape, Wishes, choose_sizes
+from fsdbench.estimators.mixture.sizes import UNIT_NBYTES, Shape, SizeOptions, choose_sizes
 from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
 from fsdbench.estimators.mixture.tuning import tune
 from fsdbench.estimators.statistics import calibration
+from fsdbench.estimators.statistics.changes import Changes
+from fsdbench.estimators.statistics.sampling import Classes
 from fsdbench.estimators.statistics.screening import Screened
-from fsdbench.estimators.statistics.strata import Classes
 
 _GOOD = 1.05
 """A fit that is further off the true FSD than this has the next way tried."""
 _PROBES, _CHECK_NUMBERS = 8, 2**20
 # Under `kl`, the smaller a change, the fewer examples make up its FSD.
-_CHANGES: Changes = (
+_CHECKED_CHANGES: Changes = (
     ("step", 0.03),
     ("step", 0.01),
     ("noise", 0.01),
@@ -50,13 +49,15 @@ _OUTLIER_DISTANCE = 10
 
 def plain_mixture(data: Batches, context: Context) -> State:
     """Of the default size, neither tuned, weighted nor checked."""
-    return _sized_fit(data, Wishes(None, None, None, None), 0, context)
+    return _sized_fit(data, SizeOptions(None, None, None, None), 0, context)
 
 
-def _sized_fit(data: Batches, wishes: Wishes, further_nbytes: int, context: Context) -> State:
+def _sized_fit(
+    data: Batches, size_options: SizeOptions, further_nbytes: int, context: Context
+) -> State:
     d, classes = data.sample()[0].numel(), Classes.of(data, context.device)
     fixed = (wide(context.dtype).itemsize + 2) * d + UNIT_NBYTES + further_nbytes
-    sizes = choose_sizes(Shape(d, data.count(), len(classes.counts), fixed), wishes)
+    sizes = choose_sizes(Shape(d, data.count(), len(classes.counts), fixed), size_options)
     return fit_mixture(data, classes, sizes, context)
 
 
@@ -78,7 +79,7 @@ def _factor(found: Reliability, noise: float, margin: float = 0) -> float:
 
 @dataclass(frozen=True)
 class Candidates:
-    wishes: Wishes
+    size_options: SizeOptions
     anchor: nn.Module
     whole: Batches
     """The fits see it screened, but the truth is taken on all of it."""
@@ -154,7 +155,7 @@ class Candidates:
     def _with_quantiles(self) -> State | None:
         rows, context = widened(self._held[0]), self.context
         d, itemsize = rows[0].numel(), wide(context.dtype).itemsize
-        affordable = self.wishes.limit(d) // (4 * d * itemsize)  # With half the budget.
+        affordable = self.size_options.limit(d) // (4 * d * itemsize)  # With half the budget.
         count = min(MAX_BINS, affordable, len(rows) // MIN_EXAMPLES)
         if count < 4 or wants_texture(self.anchor, rows):
             return None
@@ -169,13 +170,13 @@ class Candidates:
         textured = self.tuning_steps > 0 and wants_texture(self.anchor, sample)
         further_nbytes += texture_nbytes(sample.shape[1], itemsize) if textured else 0
         further_nbytes += 0 if self._uncertainties is None else calibration.NBYTES
-        state = _sized_fit(data, self.wishes, further_nbytes, context)
+        state = _sized_fit(data, self.size_options, further_nbytes, context)
         return tune(state, self.anchor, data, context, self.tuning_steps) if textured else state
 
     @cached_property
     def _reference(self) -> Reference:
         """Where few examples decide the truth, it takes more changes to see the usual error."""
-        changes = _CHANGES * (1 if self._uncertainties is None else 3)
+        changes = _CHECKED_CHANGES * (1 if self._uncertainties is None else 3)
         return Reference.of(self.anchor, self.whole, self.context, changes=changes)
 
     @cached_property

@@ -10,12 +10,12 @@ from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.core.sampled import Probe
 from fsdbench.estimators.mixture.quantiles import apply_quantiles
-from fsdbench.estimators.mixture.quantized import dequantize
+from fsdbench.estimators.mixture.sizes import dequantize
 from fsdbench.estimators.mixture.subspace import Frame
 from fsdbench.estimators.mixture.texture import apply_texture
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.calibration import drawn_uncertainty, weighted_probe
-from fsdbench.estimators.statistics.strata import stratified
+from fsdbench.estimators.statistics.sampling import stratified
 
 # Numbers to hold at a time: of gathered factors, and of images whose texture is worked on.
 _PIECE = 2**22

@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.mixture.quantized import UNIT_NBYTES
+from fsdbench.estimators.core.interface import State
 
 DEFAULT_EXAMPLES = 200
 """The default budget is what this many float32 examples take."""
@@ -20,7 +23,7 @@ _MAX_BASIS_VALUES = 2**26
 _COMPONENT_NBYTES = 8
 
 
-class Wishes(NamedTuple):
+class SizeOptions(NamedTuple):
     """The estimator's options. Those that are None are chosen here."""
 
     budget: int | None
@@ -57,9 +60,9 @@ class Shape:
         return self.fixed_nbytes + basis + sizes.components * component
 
 
-def choose_sizes(shape: Shape, wishes: Wishes) -> Sizes:
+def choose_sizes(shape: Shape, size_options: SizeOptions) -> Sizes:
     """Explicit sizes override the default budget. They must fit an explicit one."""
-    (budget, basis, components, rank), limit = wishes, wishes.limit(shape.values)
+    (budget, basis, components, rank), limit = size_options, size_options.limit(shape.values)
     # With as many directions as examples, the basis would span them.
     max_basis = min(shape.values, max(1, shape.examples // 2))
     if basis is None:
@@ -101,3 +104,18 @@ def _with_basis(
         rank = max(0, min(rank, shape.examples // count // 2))
     rank = min(rank, basis)
     return Sizes(basis, components or components_of(rank), rank)
+
+
+UNIT_NBYTES = 4
+"""What a row takes beside its values."""
+
+
+def quantize(name: str, rows: Tensor) -> State:
+    """A byte a value: int8 under `name`, and 1/127 of each row's largest under `name/unit`."""
+    unit = (rows.abs().amax(-1, keepdim=True) / 127).float()
+    codes = (rows / unit).nan_to_num(0, 0, 0).round().clamp(-127, 127)
+    return {name: codes.to(torch.int8), f"{name}/unit": unit}
+
+
+def dequantize(state: State, name: str, dtype: torch.dtype) -> Tensor:
+    return state[name].to(dtype).mul_(state[f"{name}/unit"].to(dtype))

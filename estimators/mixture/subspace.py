@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.float64 import add_to, double, double_zeros, like
-from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.basics.precision import add_to, double, double_zeros, like, wide
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batches
 

@@ -11,7 +11,7 @@ from fsdbench.estimators.basics.progress import track
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import draw_inputs, expand
-from fsdbench.estimators.mixture.quantized import quantize
+from fsdbench.estimators.mixture.sizes import quantize
 from fsdbench.estimators.statistics.examples import choose_coreset
 from fsdbench.estimators.statistics.responses import channel_moments
 from fsdbench.estimators.statistics.screening import value_range

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.estimators.basics.errors import FsdError, Unsupported
-from fsdbench.estimators.basics.float64 import double
-from fsdbench.estimators.networks.handling import checked_forward, forward, require_module
+from fsdbench.estimators.basics.precision import double
+from fsdbench.estimators.networks.running import checked_forward, forward
 
 # Below this, an output may be a masked logit. Masks of −10⁴ are common.
 MASKED = -9e3
@@ -105,4 +105,27 @@ def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None
             raise FsdError(
                 f"{name!r} is {new.dtype} on {new.device} in the model "
                 f"and {old.dtype} on {old.device} in the anchor. {remedy}"
+            )
+
+
+def require_module(network: object, role: str) -> None:
+    if not isinstance(network, nn.Module):
+        raise FsdError(f"The {role} must be a torch.nn.Module, not {type(network).__name__}.")
+
+
+def require_finite(network: nn.Module, role: str) -> None:
+    for name, parameter in network.named_parameters():
+        # A sum is much quicker, but may overflow.
+        if not parameter.detach().sum().isfinite() and not parameter.isfinite().all():
+            raise FsdError(f"The {role}'s parameter {name!r} holds NaN or infinity.")
+
+
+def require_whole(network: nn.Module, user: str) -> None:
+    """Under FSDP or ZeRO, each process holds just a part of every parameter."""
+    for name, parameter in network.named_parameters():
+        marks = ("device_mesh", "ds_id", "_fsdp_flattened", "_is_flat_param")
+        if any(hasattr(parameter, mark) for mark in marks):
+            raise Unsupported(
+                f"{name!r} is sharded, and {user} needs whole weights. Fit coreset before the "
+                "model is sharded: it only runs the model."
             )

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import FsdError, describe, is_interruption
 from fsdbench.estimators.basics.footprint import tensors_in
-from fsdbench.estimators.networks.handling import forward, require_module, tensors_of
-from fsdbench.estimators.networks.modes import LOCK
+from fsdbench.estimators.networks.checks import require_module
+from fsdbench.estimators.networks.modes import LOCK, MAX_STATISTIC
+from fsdbench.estimators.networks.running import forward, tensors_of
 
 _FREEZING = -1  # A key in deepcopy's memo that is no object's id.
 
@@ -125,3 +126,13 @@ class _Reads(TorchFunctionMode):
             given = map(id, tensors_in([args, kwargs]))
             self.names += [self._watched[key] for key in given if key in self._watched]
         return result
+
+
+def shareable(network: nn.Module) -> list[str]:
+    """Small buffers are left out: they may be statistics, which training updates."""
+    return [
+        name
+        for name, tensor in tensors_of(network).items()
+        if not tensor.requires_grad and tensor.layout == torch.strided
+        if isinstance(tensor, nn.Parameter) or tensor.numel() > MAX_STATISTIC
+    ]

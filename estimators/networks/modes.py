@@ -15,9 +15,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 LOCK = threading.RLock()
 """Threads take turns, since a network's mode and several of torch's switches are shared by all."""
 
-CALLS_BETWEEN_READS = 100
-"""How seldom a check reads values from an accelerator, since that waits for it."""
-
 # Statistics are small. A larger buffer is a table, which is not worth copying at every call.
 MAX_STATISTIC = 2**17
 

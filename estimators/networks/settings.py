@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.networks.copies import LeftOutOfAnchors
-from fsdbench.estimators.networks.handling import version_of
+from fsdbench.estimators.networks.running import version_of
 
 Settings: TypeAlias = dict[tuple[str, str], object]
 """By the module's name and the attribute's. The module's class stands under ""."""

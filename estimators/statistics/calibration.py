@@ -1,6 +1,6 @@
 """Weighting made-up inputs, so that the anchor is as uncertain on them as on the data.
 
-In each bin of log h, where h is `core.uncertainty`'s, a draw gets the weight exp(a + b log h) that
+h is what `uncertainty` gives. In each bin of log h, a draw gets the weight exp(a + b log h) that
 gives the bin the data's share and the data's mean h. The state:
 
     uncertainty/edges    (bins,)      where each begins. Any lower log h counts as the first edge
@@ -19,13 +19,12 @@ from fsdbench.estimators.basics.distinct import MIN_EXAMPLES, by_example, finger
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.core.passes import measure_row_size
-from fsdbench.estimators.core.pool import choose_rows
-from fsdbench.estimators.core.sampled import Probe
-from fsdbench.estimators.core.uncertainty import hessian_varies, uncertainty
+from fsdbench.estimators.core.sampled import Probe, choose_rows
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import forward
-from fsdbench.estimators.statistics.strata import chances_of, stratified
+from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.statistics.sampling import chances_of, stratified
+from fsdbench.estimators.statistics.uncertainty import hessian_varies, uncertainty
 
 Uncertainties: TypeAlias = tuple[Tensor, Tensor]
 """h on each different example, and how often it occurs."""

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import double
-from fsdbench.estimators.basics.precision import wide
+from fsdbench.estimators.basics.precision import double, wide
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.screening import screened

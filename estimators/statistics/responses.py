@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from fsdbench.estimators.basics.errors import Unsupported
-from fsdbench.estimators.basics.float64 import add_to, double_zeros, like
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import add_to, double_zeros, like, widened
 from fsdbench.estimators.core.passes import PASS_LIMIT, fits_at_once, in_passes, measure_row_size
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.networks.handling import forward, two_or_more
+from fsdbench.estimators.networks.running import forward, two_or_more
 
 _FLOOR = 1e-8
 """Of a layer's variance. It keeps the root of a dead channel's variance differentiable."""
@@ -52,7 +51,7 @@ def channel_moments(
     return found
 
 
-class Response:
+class ChannelStatistics:
     """An anchor's response to the data, at every layer that has a matrix of weights."""
 
     @torch.no_grad()

@@ -21,8 +21,7 @@ from fsdbench.estimators.basics.distinct import (
     to_merge,
 )
 from fsdbench.estimators.basics.errors import FarOffWarning, Unsupported, warn
-from fsdbench.estimators.basics.float64 import double, like
-from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.precision import double, like, widened
 from fsdbench.estimators.inputs.batches import Batch, Batches
 
 _PIECE_VALUES = 2**21

@@ -1,5 +1,6 @@
 """Watching which torch functions a network calls, however its `forward` is written."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.footprint import tensors_in
-from fsdbench.estimators.networks.handling import two_or_more
+from fsdbench.estimators.networks.running import forward, two_or_more
 
 
 def name_set(text: str) -> frozenset[str]:
@@ -190,3 +191,31 @@ class _Recorder(TorchFunctionMode):
             if learned:
                 self._learned.update(id(t) for t in call.changed if t.is_floating_point())
         return result
+
+
+def require_no_checkpoints(anchor: nn.Module, inputs: Tensor) -> None:
+    """A checkpointed block runs again in the backward pass.
+
+    By then its gates are gone and the model is back in train mode, so the penalty's gradient would
+    be that of another function.
+    """
+    with torch.enable_grad(), entered_layers(anchor) as layers, _RefusingCheckpoints(layers):
+        forward(anchor, inputs)
+
+
+class _RefusingCheckpoints(TorchFunctionMode):
+    def __init__(self, layers: list[str]) -> None:
+        super().__init__()
+        self._layers = layers
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if "torch.utils.checkpoint" in callers:
+            part = f"Layer {self._layers[-1]!r}" if self._layers[-1] else "The network"
+            raise Unsupported(
+                f"{part} uses torch.utils.checkpoint, which would give the penalty a wrong "
+                "gradient. Switch that off, or use it only if self.training."
+            )
+        return func(*args, **(kwargs or {}))

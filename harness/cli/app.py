@@ -222,7 +222,7 @@ def check(
 ) -> None:
     """Check that estimators keep the interface's promises."""
     from fsdbench.estimators import create
-    from fsdbench.estimators.core import conformance
+    from fsdbench.estimators.checks import conformance
     from fsdbench.harness.planning.selection import choose_methods, load_plugins
 
     plugins = load_plugins(plugin or ())

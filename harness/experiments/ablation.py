@@ -12,7 +12,7 @@ from fsdbench.estimators import Probe, SampledEstimator
 from fsdbench.estimators.basics.options import Option
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import freeze
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.tracing.gating import run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 from fsdbench.harness.engine.costs import Cost
@@ -87,5 +87,5 @@ class Cell(Job):
         data = self.anchor.summarized(self.anchor.examples(1))
         summary = method.fit(anchor, data, self.distance, self.anchor.seed)
         assert isinstance(summary.estimator, SampledEstimator)
-        context = summary.context_for(anchor, draw)
+        context = summary.context.at(draw)
         return summary.estimator.probe(summary.state, summary.anchor, context)

@@ -119,8 +119,8 @@ class Metering(Job):
         # The metered passes come first, and are the warm-up for the timed ones.
         with Meter(device) as fitting:
             summary = fit()
-        summary.context_for(model, 0)  # The check of a new model is no part of a call.
-        summary._models.period = math.inf
+        summary.bind(model)  # The check of a new model is no part of a call.
+        summary.guard.period = math.inf
         cached, calls = summary.working_nbytes, settings.calls or _whole_cycles(summary)
         drawing = 0.0 if draw is None else _drawing_seconds(summary, device)
         turns = _turns(summary, calls) if draw is None else 1
@@ -183,7 +183,7 @@ def _drawing_seconds(summary: Summary, device: str) -> float:
     """A call's share of one draw, which this leaves in the pool."""
     if not isinstance(estimator := summary.estimator, SampledEstimator):
         return 0.0
-    context = summary.context_for(summary.anchor, 0)
+    context = summary.context
     fill = partial(estimator.probe, summary.state, summary.anchor, context)
     return best_seconds([fill], 1, 1, device)[0] / estimator.reuse
 

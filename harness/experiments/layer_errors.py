@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.networks.handling import call_with, displacement
+from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
+from fsdbench.estimators.networks.running import call_with
 from fsdbench.estimators.tracing.gating import record_gates, run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 

@@ -18,10 +18,10 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import is_interruption
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.core.watch import in_place_of_zeros
+from fsdbench.estimators.core.guard import in_place_of_zeros
 from fsdbench.estimators.networks.checks import MASKED
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import checked_forward, tensors_of
+from fsdbench.estimators.networks.running import checked_forward, tensors_of
 from fsdbench.estimators.networks.settings import as_text, described, outside_values
 from fsdbench.harness.identity.imports import library_versions
 

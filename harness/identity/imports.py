@@ -28,6 +28,8 @@ def follow(modules: Iterable[str], into: Callable[[str], bool]) -> dict[str, byt
         if file is not None and content is not None and file.suffix == ".py":
             package = name if file.name == "__init__.py" else name.rpartition(".")[0]
             waiting += _imports(content, package)
+            if (stub := file.with_suffix(".pyi")).is_file():  # What a package loads on first use.
+                waiting += _imports(stub.read_bytes(), package)
     return found
 
 

@@ -21,9 +21,8 @@ from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.options import Count, require_bounds, require_plain_options
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.basics.registry import METHOD_NAME, Registry, is_built_in
-from fsdbench.estimators.core.catalog import ESTIMATORS
-from fsdbench.estimators.core.interface import State, under
-from fsdbench.harness.models.heads import Head
+from fsdbench.estimators.core.interface import ESTIMATORS, State, under
+from fsdbench.estimators.networks.running import Head
 from fsdbench.harness.training.loop import (
     Decay,
     adam,

@@ -17,7 +17,7 @@ from fsdbench.datasets import Examples
 from fsdbench.estimators.core.interface import State
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import freeze
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.harness.learners.interface import Learner, Scenario, finish, register_learner, weights
 from fsdbench.harness.training.losses import loss_of
 

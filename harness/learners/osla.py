@@ -27,7 +27,7 @@ from fsdbench.harness.learners.interface import (
     register_learner,
     weights,
 )
-from fsdbench.harness.learners.penalties import summed
+from fsdbench.harness.learners.penalized import summed
 
 
 @register_learner("osla")
@@ -55,10 +55,9 @@ class Osla(Learner):
         self, state: State, task: int, count: int, network: nn.Module, scenario: Scenario
     ) -> Callable[[], Tensor]:
         latest, distance = scenario.network(state), Distance(scenario.fisher_distance)
-
-        summaries, shares = {}, {}
+        summaries, shares = [], []
         for old in range(1, task):
             anchor = freeze(scenario.view(latest, old))
-            summaries[old] = Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance)
-            shares[old] = int(state[f"count/{old}"]) / count
-        return summed(summaries, shares, self.visits, network, scenario)
+            summaries.append(Summary(Kfac(), under(f"factors/{old}/", state), anchor, distance))
+            shares.append(int(state[f"count/{old}"]) / count)
+        return summed(summaries, shares, network, scenario, self.visits)

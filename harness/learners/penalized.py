@@ -9,7 +9,7 @@ The state:
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, cast
@@ -17,15 +17,15 @@ from typing import Any, Literal, cast
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
-from fsdbench.estimators import Estimator, Summary, Unsupported, fit
+from fsdbench.estimators import Estimator, FsdError, Summary, Unsupported, fit
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.estimators.core.catalog import name_of
-from fsdbench.estimators.core.interface import Context, State, under
+from fsdbench.estimators.core.interface import Context, State, name_of, under
 from fsdbench.estimators.core.sampled import shares_passes
+from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.learners.interface import (
     NETWORK,
     Learner,
@@ -36,7 +36,6 @@ from fsdbench.harness.learners.interface import (
     weights,
 )
 from fsdbench.harness.learners.paper_costs import paper_datapoints
-from fsdbench.harness.learners.penalties import shared, summed
 from fsdbench.harness.training.loop import adam
 
 
@@ -136,14 +135,13 @@ class Penalized(PenaltyOptions, Learner):
             seed = derive_seed(scenario.seed, "penalty", task, past)
             kept = under(f"task/{past}/summary/", state)
             if (fitted := self._fitted.get(past)) and _is_same(fitted.state, kept):
-                summaries[past] = fitted._restarted(estimator, seed)
+                summaries[past] = fitted.restarted(estimator, seed)
             else:
                 prefix = f"task/{past}/anchor/" if self.anchors == "each" else NETWORK
                 anchor = freeze(scenario.view(scenario.network(state, prefix), past))
                 summaries[past] = Summary(estimator, kept, anchor, distance, seed)
-        if shares and isinstance(samples, int):
-            return shared(summaries, samples, network, scenario)
-        return summed(summaries, dict.fromkeys(old, 1), self.visits, network, scenario)
+        pooled = samples * len(old) if shares and isinstance(samples, int) else None
+        return summed([*summaries.values()], [1] * len(old), network, scenario, self.visits, pooled)
 
     def datapoints(self, state: State) -> int | None:
         tasks = {name.split("/")[1] for name in state if name.startswith("task/")}
@@ -152,6 +150,29 @@ class Penalized(PenaltyOptions, Learner):
             for task in tasks
         ]
         return None if None in counts else sum(filter(None, counts))
+
+
+def summed(
+    summaries: Sequence[Summary],
+    weights: Sequence[float],
+    network: nn.Module,
+    scenario: Scenario,
+    visits: int | None,
+    samples: int | None = None,
+) -> Callable[[], Tensor]:
+    """The weighted sum over the summaries of tasks 1, 2, ..., for the network at each call."""
+    tasks = range(1, len(summaries) + 1)
+    heads = [scenario.head(task) for task in tasks] if scenario.multi_head else None
+    total = WeightedSum(
+        summaries, samples, heads=heads, visits=visits, seed=scenario.seed, resumable=False
+    )
+
+    def penalty() -> Tensor:
+        if not (value := total(network, weights)).requires_grad:
+            raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
+        return value
+
+    return penalty
 
 
 def _is_same(one: State, other: State) -> bool:

@@ -21,7 +21,7 @@ from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.harness.learners.interface import (
     Learner,

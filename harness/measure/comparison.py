@@ -13,12 +13,12 @@ from fsdbench.datasets.readers.reading import listed
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.inputs.inspection import InputOptions, Layout, inspect
+from fsdbench.estimators.inputs.inspection import InputOptions, Inspection, inspect
 from fsdbench.estimators.inputs.model_info import is_sentence_encoder, main_input
 from fsdbench.estimators.inputs.trials import Trial
 from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.handling import placement
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.models.checkpoints import load_checkpoint, split_key
 from fsdbench.harness.models.data_files import (
     DataFile,
@@ -123,7 +123,7 @@ class Checkpoints:
     def read(self, file: DataFile) -> LoadedData:
         return file.load(self.anchor, [], None)
 
-    def verify(self, layout: Layout, merge: bool) -> None:
+    def verify(self, layout: Inspection, merge: bool) -> None:
         """A second build with the anchor's weights must give the anchor's outputs."""
         views = [
             layout.selection.view(n, True) for n in (self.anchor, self.other(self._asked.anchor))
@@ -202,7 +202,7 @@ class PretrainedModels:
         return data
 
     @torch.no_grad()
-    def verify(self, layout: Layout, merge: bool) -> None:
+    def verify(self, layout: Inspection, merge: bool) -> None:
         """Estimators that read weights need them under one set of names, so adapters are merged."""
 
         def outputs(network: nn.Module) -> Tensor:

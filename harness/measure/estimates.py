@@ -19,7 +19,7 @@ from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.curvature.gauss_newton import backward_passes
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.measure.comparison import Comparison, Loaded
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.measurements import Measurement, Row, estimate_lines, truth_lines

@@ -67,7 +67,7 @@ def _of_estimator(method: Method, problem: _Problem) -> Metrics:
         return {}
     with torch.no_grad():
         estimates = [float(summary(other, draw=0)) for other in problem.models]
-        narrow.context_for(model, 0)  # The check of a new model is no part of a call.
+        narrow.bind(model)  # The check of a new model is no part of a call.
         with Meter() as first:  # It draws its samples, which later calls find in a pool.
             narrow(model, draw=0)
         with Meter() as value:

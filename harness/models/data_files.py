@@ -33,7 +33,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.inputs import model_info
 from fsdbench.estimators.inputs.selection import ATTENTION_MASK
 from fsdbench.estimators.inputs.trials import is_causal, same_outputs
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.models.images import ImagePreparation, read_prepared
 from fsdbench.harness.models.pretrained import known_tokens
 from fsdbench.harness.models.shapes import has_embedding, shape_for

@@ -19,7 +19,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.networks.wrappers import unwrapped
+from fsdbench.estimators.networks.running import unwrapped
 from fsdbench.harness.identity.builds import MODEL_MODULE
 from fsdbench.harness.identity.code import Code
 

@@ -1,20 +1,9 @@
 """One task's view of a multi-head network. Estimators see only such views."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from fsdbench.datasets import TaskSequence
-
-
-class Head(nn.Module):
-    """Shares the network's parameters, and returns its outputs from `start` up to `stop`."""
-
-    def __init__(self, network: nn.Module, start: int, stop: int) -> None:
-        super().__init__()
-        self.network, self.start, self.stop = network, start, stop
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.network(inputs)
-        return outputs[:, self.start : self.stop]
+from fsdbench.estimators.networks.running import Head
 
 
 def task_view(model: nn.Module, data: TaskSequence, task: int) -> nn.Module:

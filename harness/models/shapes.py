@@ -11,7 +11,7 @@ from fsdbench.datasets.readers.inputs import dims
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe, is_interruption
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 
 
 def has_embedding(network: nn.Module) -> bool:

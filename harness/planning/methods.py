@@ -12,7 +12,7 @@ from fsdbench.datasets import Examples
 from fsdbench.estimators import Estimator, Summary, create, fit
 from fsdbench.estimators.basics.options import Option, format_options, options_of, parse_spec
 from fsdbench.estimators.basics.registry import is_built_in
-from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.estimators.core.interface import ESTIMATORS
 from fsdbench.estimators.distances import DISTANCES
 from fsdbench.harness.engine.costs import STEP_ROWS
 from fsdbench.harness.engine.plugins import restore, snapshot

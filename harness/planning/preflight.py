@@ -14,10 +14,10 @@ from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.inspection import InputOptions, inspect
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
-from fsdbench.estimators.networks.handling import placement
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import Head, placement
 from fsdbench.harness.engine.jobs import Result
-from fsdbench.harness.models.heads import Head, task_view
+from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import train
 

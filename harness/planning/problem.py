@@ -23,7 +23,8 @@ from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.basics.registry import is_built_in, module_of
 from fsdbench.estimators.inputs.model_info import config_of
-from fsdbench.estimators.networks.handling import placement, require_finite
+from fsdbench.estimators.networks.checks import require_finite
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import NETWORKS, Architecture, first_outputs
 from fsdbench.harness.engine.jobs import digest
 from fsdbench.harness.identity.builds import Contents, lasting_identity

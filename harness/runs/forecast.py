@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from fsdbench.datasets import TaskSequence
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import STEP_ROWS
 from fsdbench.harness.engine.jobs import Job

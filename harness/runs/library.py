@@ -14,7 +14,7 @@ from fsdbench.estimators import Estimator, FsdError, register
 from fsdbench.estimators.basics.options import format_options, options_of
 from fsdbench.estimators.basics.plugins import loaded_plugins
 from fsdbench.estimators.basics.registry import origin_of
-from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.estimators.core.interface import ESTIMATORS
 from fsdbench.harness.planning.problem import Choice
 from fsdbench.harness.runs.flags import Flags
 from fsdbench.harness.runs.launch import launch

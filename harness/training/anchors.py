@@ -10,7 +10,7 @@ from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.datasets.tasks import Split
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.costs import Cost, task_size
 from fsdbench.harness.engine.jobs import Job, Result

@@ -19,8 +19,8 @@ from fsdbench.estimators.basics.randomness import (
     private_randomness,
     private_torch_randomness,
 )
-from fsdbench.estimators.networks.handling import CHUNK_ROWS, forward
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import CHUNK_ROWS, forward
 from fsdbench.harness.architectures import ConvNet
 from fsdbench.harness.training.losses import count_labels, loss_of, score_of
 

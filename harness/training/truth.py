@@ -7,8 +7,8 @@ from fsdbench.datasets import Examples
 from fsdbench.datasets.tasks import IGNORED
 from fsdbench.estimators.core.heads import compact_outputs
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.distances.averaged import chunk_rows
 from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.running import chunk_rows
 from fsdbench.harness.training.loop import outputs_of, rows_that_fit
 
 

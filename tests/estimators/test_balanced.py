@@ -7,9 +7,8 @@ from torch import nn
 from transformers_zoo import bert, gpt2, padded, sentences
 
 from fsdbench.estimators import fit, true_fsd
-from fsdbench.estimators.statistics.balancing import balanced_sample
 from fsdbench.estimators.statistics.examples import unpack
-from fsdbench.estimators.statistics.strata import chances_of
+from fsdbench.estimators.statistics.sampling import balanced_sample, chances_of
 
 
 def test_it_is_a_weighted_mean_over_different_examples():

@@ -20,7 +20,7 @@ from fsdbench.estimators import (
     load_plugin,
     screened,
 )
-from fsdbench.estimators.core.conformance import _check_leaks
+from fsdbench.estimators.checks.conformance import _check_leaks
 from fsdbench.estimators.inputs.tokens import TokenRows
 from fsdbench.estimators.statistics.screening import value_range
 

@@ -149,7 +149,7 @@ def test_second_derivatives(anchor, name):
 def test_bgln_s_is_algorithm_1_on_its_draw(anchor, name, distance):
     model = moved(anchor)
     summary = fit(name, anchor, labelled(), samples=20, **distance)
-    probe = summary.estimator.probe(summary.state, summary.anchor, summary.context_for(model, 5))
+    probe = summary.estimator.probe(summary.state, summary.anchor, summary.context.at(5))
     masks = [gate.slope for gate in probe.gates]
     assert len(probe.inputs) == 20
     assert len(torch.cat(masks, 1).unique(dim=0)) > 3, "each sample has masks of its own"

@@ -7,7 +7,7 @@ from torch import nn
 from transformers_zoo import VOCABULARY, gpt2
 
 from fsdbench.estimators import Unsupported, fit
-from fsdbench.estimators.core import toys
+from fsdbench.estimators.checks import toys
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics import responses
 
@@ -35,7 +35,7 @@ def test_the_mismatch_is_that_of_each_channels_mean_and_deviation(make, limit, m
     monkeypatch.setattr(responses, "PASS_LIMIT", limit)
     anchor, inputs, others, _ = make(31)
     batches = Batches(inputs, torch.float64, torch.device("cpu"))
-    found = responses.Response(anchor.eval(), batches).mismatch(others[:9])
+    found = responses.ChannelStatistics(anchor.eval(), batches).mismatch(others[:9])
     assert found.item() == pytest.approx(mismatch(anchor, inputs, others[:9]), rel=1e-3)
 
 

@@ -19,8 +19,9 @@ from fsdbench.estimators import (
 )
 from fsdbench.estimators.core import heads, passes
 from fsdbench.estimators.core.heads import compact_outputs
-from fsdbench.estimators.core.shared_pass import SharedPass
-from fsdbench.estimators.distances import averaged
+from fsdbench.estimators.core.weighted_sum import WeightedSum
+from fsdbench.estimators.distances import interface
+from fsdbench.estimators.networks.running import Head
 
 COPIES = torch.tensor([5, 0, 1, 2, 1, 3])
 
@@ -58,7 +59,7 @@ def test_a_call_is_the_weighted_mean(distance, way, monkeypatch):
 
 
 def test_a_large_vocabulary_in_float32(monkeypatch):
-    monkeypatch.setattr(averaged, "LARGE_VOCABULARY", 2)
+    monkeypatch.setattr(interface, "LARGE_VOCABULARY", 2)
     model, ids = moved(anchor := gpt2(), 0.05), torch.randint(3, 20, (6, 5))
     values = (
         fit("weighted", anchor, ids)(model),
@@ -86,8 +87,8 @@ def test_parts_of_a_pool_average_to_the_weighted_mean():
 
 def test_a_pass_for_several_heads_has_the_weights_too():
     model, (inputs, _) = moved(anchor := mlp(4, 5, 3)), labelled(6)
-    total = SharedPass([fit("weighted", anchor, inputs)], [1.0], 6, [slice(0, 3)])
-    assert_same(total(model, 0), repeated(anchor, model, inputs), model)
+    total = WeightedSum([fit("weighted", Head(anchor, 0, 3), inputs)], 6, heads=[slice(0, 3)])
+    assert_same(total(model, [1]), repeated(anchor, model, inputs), model)
 
 
 @pytest.mark.parametrize(

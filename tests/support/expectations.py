@@ -34,7 +34,7 @@ def fit_small(name, anchor, data, **options):
 
 
 def first_probe(summary):
-    anchor, context = summary.selection.view(summary.anchor), summary.context_for(summary.anchor, 0)
+    anchor, context = summary.selection.view(summary.anchor), summary.context.at(0)
     return summary.estimator.probe(summary.state, anchor, context)
 
 

@@ -13,7 +13,7 @@ from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.core.interface import State
-from fsdbench.estimators.networks.handling import placement
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, require_finite

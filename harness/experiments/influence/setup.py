@@ -14,8 +14,8 @@ from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.influence.response import Penalty, Response
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.influence.response import Proximity, Response
+from fsdbench.estimators.networks.running import forward
 from fsdbench.harness.engine.costs import Cost
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.experiments.influence.base_networks import BaseNetwork, Recipe
@@ -119,7 +119,7 @@ class InfluenceSetup:
             schedule.epochs * math.ceil(count / schedule.batch_size),
         )
 
-    def _penalty(self, network: nn.Module, training: Examples, stream: str) -> Penalty | None:
+    def _penalty(self, network: nn.Module, training: Examples, stream: str) -> Proximity | None:
         anchor, distance = self.base.anchor, self.base.distance
         if self.method.control is Pbrf:
             seed = derive_seed(anchor.seed, "pbrf", stream)

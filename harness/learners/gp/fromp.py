@@ -21,9 +21,9 @@ from fsdbench.estimators import fit
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.handling import forward
 from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.statistics.strata import rank_within
+from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.statistics.sampling import rank_within
 from fsdbench.harness.learners.gp.algebra import cholesky, identity, solve
 from fsdbench.harness.learners.gp.fromp_kernel import probability_kernels
 from fsdbench.harness.learners.gp.memory import (

@@ -18,8 +18,8 @@ from fsdbench.estimators.curvature.gauss_newton import Curvature
 from fsdbench.estimators.curvature.taps import MAX_VALUES
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import call_with, forward, placement, two_or_more
 from fsdbench.estimators.networks.modes import evaluating, plain_attention
+from fsdbench.estimators.networks.running import call_with, forward, placement, two_or_more
 
 
 class _Signals(Curvature):

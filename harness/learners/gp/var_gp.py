@@ -26,7 +26,7 @@ from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.handling import CHUNK_ROWS
+from fsdbench.estimators.networks.running import CHUNK_ROWS
 from fsdbench.harness.learners.gp import algebra as gp
 from fsdbench.harness.learners.gp.memory import require_one_label
 from fsdbench.harness.learners.gp.var_gp_posterior import Inducing, Posterior

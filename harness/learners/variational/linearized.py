@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.handling import checked_forward, forward, placement
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import checked_forward, forward, placement
 from fsdbench.harness.learners.interface import NETWORK, Scenario, weights
 from fsdbench.harness.learners.linear_layers import last_layer, mlp_layers
 from fsdbench.harness.learners.variational.mean_field import Layer, MeanFieldMlp

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import State
-from fsdbench.estimators.networks.handling import call_with, forward
+from fsdbench.estimators.networks.running import call_with, forward
 from fsdbench.harness.training.loop import outputs_of
 
 # Stands in for the variance of a missing bias: √v and log v have no gradient at 0.

@@ -27,9 +27,9 @@ from fsdbench.estimators import Unsupported
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.examples import pack, unpack
-from fsdbench.estimators.statistics.strata import rank_within
+from fsdbench.estimators.statistics.sampling import rank_within
 from fsdbench.harness.learners.interface import (
     Learner,
     Predictor,

@@ -17,8 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from workbooks import workbook
 
+from fsdbench.datasets.readers.chats import Chat
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.texts import Chat, Pair, read_texts, texts_of
+from fsdbench.datasets.readers.texts import Pair, read_texts, texts_of
 from fsdbench.estimators import FsdError
 
 TEXTS = ["PK was his name, they said", '"Go home" she said', "Nobody came to the café"]

@@ -3,7 +3,7 @@ from plugins import write_plugin
 from problems import FOR_TOKENS, NAMES
 
 from fsdbench.estimators import create, load_plugin
-from fsdbench.estimators.core.conformance import check
+from fsdbench.estimators.checks.conformance import check
 from fsdbench.estimators.distances import DISTANCES
 
 

@@ -126,7 +126,7 @@ def test_a_large_vocabularys_outputs_are_not_kept(capped, in_passes, monkeypatch
 
 def test_the_truths_memory_does_not_grow_with_the_data(monkeypatch):
     for limit in ("_PASS_OUTPUTS", "_HEAD_OUTPUTS"):
-        monkeypatch.setattr(f"fsdbench.estimators.core.comparison.{limit}", 2**17)
+        monkeypatch.setattr(f"fsdbench.estimators.core.drift.{limit}", 2**17)
     anchor, peaks = gpt2(vocab_size=5000), []
     for count in (20, 200):
         with Meter() as meter:

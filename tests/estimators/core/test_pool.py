@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from fsdbench.estimators.core import pool
+from fsdbench.estimators.core import sampled
 
 
 def serve(calls, slots, reuse):
     """The number of the draw that each call got, and of each draw that was made."""
-    made, drawn = [], pool.Pool(slots, reuse)
+    made, drawn = [], sampled.Pool(slots, reuse)
 
     def draw(number):
         made.append(number)
@@ -29,5 +29,5 @@ def test_the_order_of_calls_changes_no_draw():
     ("limit", "again"), [(1, [0, 1, 2, 3]), (16, [1, 2, 3]), (24, [2, 3]), (32, [])]
 )
 def test_draws_beyond_the_limit_are_made_again(monkeypatch, limit, again):
-    monkeypatch.setattr(pool, "POOL_LIMIT", limit)
+    monkeypatch.setattr(sampled, "POOL_LIMIT", limit)
     assert serve(range(8), 4, 2) == ([0, 1, 2, 3] * 2, [0, 1, 2, 3, *again])

@@ -188,6 +188,6 @@ def test_old_tasks_with_transposed_weights_are_summed_at_once():
     anchor, model = pair("gpt2")
     windows = torch.tensor([row[:3] for row in ROWS[1:]])
     summaries = [fit("kfac", one, windows, per="example") for one in (anchor, moved(anchor))]
-    terms = [Term(s.state, s.anchor, s.context_for(model, 0), 1.0) for s in summaries]
+    terms = [Term(s.state, s.anchor, s.context.at(0), 1.0) for s in summaries]
     together = summaries[0].estimator.combine(terms)
     assert_same(together(model), sum(summary(model) for summary in summaries), model)

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from fsdbench.estimators import FsdError, Unsupported, fit, true_fsd
 from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.mixture import fit as mixture_fit
-from fsdbench.estimators.mixture.clusters import cluster
+from fsdbench.estimators.mixture.fit import cluster
 from fsdbench.harness.engine.meters import Meter
 
 
 def draws(summary, draw=0):
-    context = summary.context_for(summary.anchor, draw)
+    context = summary.context.at(draw)
     return summary.estimator.probe(summary.state, summary.anchor, context).inputs
 
 

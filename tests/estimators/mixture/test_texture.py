@@ -27,7 +27,7 @@ def problem():
 
 
 def draws(summary):
-    context = summary.context_for(summary.anchor, 0)
+    context = summary.context.at(0)
     return summary.estimator.probe(summary.state, summary.anchor, context).inputs
 
 

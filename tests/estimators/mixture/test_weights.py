@@ -6,10 +6,9 @@ from problems import labelled, mlp, moved, with_gradient
 from tables import classifier, factor_of, mean_factor
 
 from fsdbench.estimators import Penalty, Unsupported, fit
-from fsdbench.estimators.core import uncertainty
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.mixture.candidates import Candidates
-from fsdbench.estimators.statistics import calibration
+from fsdbench.estimators.statistics import calibration, uncertainty
 
 
 def unweighted(monkeypatch):

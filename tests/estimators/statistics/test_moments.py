@@ -15,7 +15,7 @@ def test_draws_keep_a_singular_covariance_without_jitter():
     anchor, (inputs, _) = mlp(4, 5, 3), labelled(500)
     inputs[:, 3] = inputs[:, 1] - inputs[:, 2]
     summary = fit("bgln-s", anchor, inputs, samples=50_000)
-    drawn = summary.estimator.probe(summary.state, anchor, summary.context_for(anchor, 0)).inputs
+    drawn = summary.estimator.probe(summary.state, anchor, summary.context.at(0)).inputs
     assert (drawn[:, 0] == 0.25).all()
     assert (drawn[:, 3] - drawn[:, 1] + drawn[:, 2]).abs().max() < 1e-6
     torch.testing.assert_close(torch.cov(drawn.T), torch.cov(inputs.T), rtol=0.03, atol=0.03)

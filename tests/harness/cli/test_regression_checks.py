@@ -8,7 +8,7 @@ from digits import ROOT
 from folders import continual, cost, failed, fidelity, influence, piece, write
 from plugins import write_plugin
 
-from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.estimators.core.interface import ESTIMATORS
 from fsdbench.harness.learners import LEARNERS
 
 

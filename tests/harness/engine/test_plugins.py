@@ -11,7 +11,7 @@ from plugins import write_plugin
 from fsdbench.datasets import DATASETS, load_dataset, register_dataset
 from fsdbench.estimators import FsdError, available, create, load_plugin
 from fsdbench.estimators.basics import registry
-from fsdbench.estimators.core.catalog import ESTIMATORS
+from fsdbench.estimators.core.interface import ESTIMATORS
 from fsdbench.harness.architectures import NETWORKS, register_network
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.methods import Method

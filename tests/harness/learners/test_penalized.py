@@ -7,10 +7,10 @@ import pytest
 import torch
 from continual_setups import blob_setup, final_accuracy, states
 from problems import NAMES, assert_same, moved
+from torch import nn
 
-from fsdbench.estimators import Unsupported, create, fit
-from fsdbench.estimators.core import shared_pass
-from fsdbench.estimators.core.shared_pass import SharedPass
+from fsdbench.estimators import Unsupported, bgln_s, create, fit
+from fsdbench.estimators.core import weighted_sum
 from fsdbench.estimators.distances import Distance
 from fsdbench.harness.learners.bounds import Finetune, Joint
 from fsdbench.harness.learners.penalized import Penalized
@@ -78,13 +78,14 @@ def test_a_step_is_one_pass_of_the_same_size_at_every_task(spec):
     for task in (2, 3, 4, 5):
         network, seen = setup.scenario.network(state), []
         penalty = learner.penalty(state, task, network, setup.scenario)
+        penalty()  # The first call checks the network.
         network.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(len(given[0])))
         penalty()
         assert seen == [24]
 
 
 def test_a_pool_is_drawn_anew_after_its_reuses(monkeypatch):
-    monkeypatch.setattr(shared_pass, "_MAX_SLOTS", 2)
+    monkeypatch.setattr(weighted_sum, "_MAX_SLOTS", 2)
     penalty = before_task_3(penalized("mixture[samples=8,reuse=3]"), True)[3]
     values = [penalty().item() for _ in range(8)]
     assert values[:2] == values[2:4] == values[4:6]
@@ -135,9 +136,10 @@ def test_ntk_compares_the_probabilities_of_the_linearized_network(multi_head):
 
 
 def test_bgln_s_compares_the_probabilities_on_its_draws(monkeypatch):
-    drawn, draw = [], SharedPass._draw
-    monkeypatch.setattr(shared_pass, "_MAX_SLOTS", 1)
-    monkeypatch.setattr(SharedPass, "_draw", lambda *given: drawn.append(draw(*given)) or drawn[-1])
+    pool = weighted_sum._SharedPool
+    drawn, draw = [], pool._draw
+    monkeypatch.setattr(weighted_sum, "_MAX_SLOTS", 1)
+    monkeypatch.setattr(pool, "_draw", lambda *given: drawn.append(draw(*given)) or drawn[-1])
     _, _, network, penalty = before_task_3(penalized("bgln-s", distance="probability"), False)
     found = penalty()
     gaps = [probe.run(network).softmax(1) - probe.outputs.softmax(1) for probe in drawn[-2:]]
@@ -205,3 +207,29 @@ def test_the_bounds_enclose_a_penalty():
     assert final_accuracy(setup, Finetune(**schedule)) < 60 < 85 < kept
     assert kept <= final_accuracy(setup, Joint(**schedule)) + 1
     assert final_accuracy(blob_setup(width=16), Joint(**schedule)) > 95
+
+
+def test_each_covariance_is_factorized_once_and_a_resumed_run_ends_alike(monkeypatch):
+    def learner():
+        return Penalized(estimator=create("bgln-s", samples=8), epochs=1, keep_adam=True)
+
+    calls, root, setup = [], bgln_s._root, blob_setup(tasks=4)
+    monkeypatch.setattr(bgln_s, "_root", lambda matrix: calls.append(1) or root(matrix))
+    whole = states(setup, learner())
+    assert len(calls) == 4
+    *_, (resumed, _) = setup.stages(learner(), whole[1], 2)
+    torch.testing.assert_close(resumed, whole[-1], rtol=0, atol=0)
+
+
+def test_one_adam_serves_all_tasks():
+    setup, options = blob_setup(False), {"epochs": 2, "batch_size": 100, "decay": "none"}
+    learner = Penalized(estimator=create("weights"), strength=0, keep_adam=True, **options)
+    network = setup.scenario.build()
+    optimizer = torch.optim.Adam(network.parameters(), learner.lr)
+    for task in (1, 1, 2, 2, 3, 3):
+        inputs, labels = setup.training_set(task)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(inputs), labels).backward()
+        optimizer.step()
+    found = setup.scenario.network(states(setup, learner)[-1])
+    torch.testing.assert_close(found.state_dict(), network.state_dict())

@@ -1,7 +1,7 @@
-"""A summary's checks on its calls. The dear ones run only for a new or a changed model."""
+"""The checks around each call of a summary. The costly ones run only now and then."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,28 +13,65 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported, warn
-from fsdbench.estimators.core.catalog import name_of
-from fsdbench.estimators.core.interface import Estimator
+from fsdbench.estimators.core.interface import Estimator, name_of
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.signature import Span, Spans, disagree, made_up_inputs, signature
 from fsdbench.estimators.inputs.selection import Selection
+from fsdbench.estimators.networks.checks import require_comparable, require_module, require_whole
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.handling import placement, tensors_of
-from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS, evaluating
+from fsdbench.estimators.networks.displacement import compare_buffers_again
+from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import placement, tensors_of, unwrapped, version_of
 from fsdbench.estimators.networks.settings import (
     Settings,
     described,
     differences,
     outside_values,
+    settings_of,
     token,
 )
-from fsdbench.estimators.networks.survey import Survey
-from fsdbench.estimators.tracing.recomputation import require_no_checkpoints
+from fsdbench.estimators.tracing.calls import require_no_checkpoints
 
 ROUNDING = 1e-4
 """The share by which another kernel or processor may change float32 outputs."""
 
+PERIOD = 100
+"""Calls from one thorough check to the next."""
+
+MOVE_THE_SUMMARY = "Move the summary with summary.to(...)."
+
 _SMALL_NETWORK, _SCRAMBLES = 2**16, 4
+_WATCHED_VALUES = 64
+
+
+class ModelLayout:
+    """One walk over a model's modules, from which all the checks of one call read."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._named = list(model.named_modules())
+        self.modules = [module for _, module in self._named]
+        self.parameters = [
+            (layer, name, id(parameter), parameter.shape, parameter.dtype, parameter.device)
+            for layer, module in self._named
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        ]
+        """While these stay the same, a model that was comparable with an anchor still is."""
+        self._settings: Settings | None = None
+
+    @property
+    def placement(self) -> tuple[torch.dtype, torch.device]:
+        for *_, dtype, device in self.parameters:
+            if dtype.is_floating_point:
+                return dtype, device
+        return placement(self.model)
+
+    @property
+    def settings(self) -> Settings:
+        if self._settings is None:
+            self._settings = settings_of(self._named)
+        return self._settings
 
 
 @dataclass
@@ -45,36 +82,89 @@ class _Accepted:
     outside: dict[str, object]
     results: set[tuple[str, str]]
     """Tensors that each forward pass replaces, such as a pruned weight. They are no settings."""
-    calls: int = 0
 
 
-class ModelWatch:
-    """Refuses a call where equal weights do not give equal outputs.
+class Guard:
+    """Refuses a call whose value would be wrong, and warns of one that is not finite.
+
+    A model must suit the anchor, the anchor must be as it was, and for an estimator that does not
+    run the model, equal weights must give equal outputs. Each call looks for signs of a change,
+    which is cheap. The networks are run only after such a sign, and once in each `period`, for
+    changes that lie too deep to be read. Reading a value makes the caller wait for an accelerator,
+    so that too is done once in each `period` there.
 
     Args:
         anchor: Its signature is taken now.
         selection: How networks are called.
         spans: For the signature's inputs.
         estimator: Whether it would see a difference decides what is checked.
+        shared: The names of the anchor's tensors that have the live model's memory.
     """
 
     def __init__(
-        self, anchor: nn.Module, selection: Selection, spans: Spans | None, estimator: Estimator
+        self,
+        anchor: nn.Module,
+        selection: Selection,
+        spans: Spans | None,
+        estimator: Estimator,
+        shared: Iterable[str],
     ) -> None:
         self._name, self._blind = name_of(estimator), estimator.blind_to_activations
         self._runs_model = shares_passes(estimator)
+        self._takes_any_model = self._runs_model and not self._blind
         self._knows_estimator = self._blind or self._runs_model
         self._anchor, self._selection, self._spans = anchor, selection, spans
+        self._dtype, self._device = placement(anchor)
+        self._keeps_wrappers = unwrapped(anchor) is not anchor
+        tensors = tensors_of(anchor)
+        self._shared = {n: (t := tensors[n], version_of(t), _some(t).clone()) for n in shared}
+        self._parameters: object = None
+        """Those of the last model that was found to suit the anchor."""
         self._accepted: WeakKeyDictionary[nn.Module, _Accepted] = WeakKeyDictionary()
+        self._unread: Tensor | None = None
+        """On an accelerator, zero times the values since the last reading."""
+        self._calls, self._reads_value = 0, True
+        self.period: float = PERIOD
         self.signature = self._signature(anchor)
-        self.period: float = CALLS_BETWEEN_READS
-        """Calls until the checks run again regardless, for what lies too deep to be read."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_accepted", "_outside")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _accepted=WeakKeyDictionary())
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        """Without its wrappers, unless the anchor is from a file that has their names."""
+        require_module(model, "model")
+        return model if self._keeps_wrappers else unwrapped(model)
+
+    def check(self, model: nn.Module, earlier: ModelLayout | None = None) -> ModelLayout:
+        """Before a call. `earlier` is what another guard has returned in the same call.
+
+        A refusal is not remembered: the next call checks again.
+        """
+        model = self.unwrap(model)
+        layout = earlier if earlier is not None and earlier.model is model else ModelLayout(model)
+        if layout.parameters != self._parameters:
+            self._require_suitable(layout)
+            self._parameters = layout.parameters
+        if is_due := self._calls % self.period == 0:
+            self._accepted.clear()
+            self._reads_value = True
+            compare_buffers_again(self._anchor)
+        if self._shared:
+            self.require_shared_unchanged(is_due)
+        if model is not self._anchor:
+            self._require_same_code(layout)
+        self._calls += 1
+        return layout
+
+    def view(self, layout: ModelLayout) -> nn.Module:
+        """What the estimator sees of the model."""
+        is_other = self._takes_any_model and (
+            type(layout.model) is not type(self._anchor) or layout.placement[0] != self._dtype
+        )
+        return self._selection.view(layout.model, always=is_other)
 
     def observed(self, estimate: Callable[[], Tensor], model: nn.Module) -> Tensor:
         """The estimate. A plugin that does not run the model is blind, even if it never said."""
@@ -93,14 +183,62 @@ class ModelWatch:
         self._knows_estimator, self._blind = True, not runs
         if self._blind:
             self._accepted.clear()
-            self.check(Survey(model))
+            self.check(model)
         return value
 
-    def check(self, survey: Survey) -> None:
-        """A refusal is not remembered: the next call checks again."""
-        if (model := survey.model) is self._anchor:
+    def check_value(self, value: Tensor, model: nn.Module, title: str) -> None:
+        """After a call."""
+        if torch._C._are_functorch_transforms_active() or value.is_meta:
             return
-        settings = survey.settings if self._blind else {}
+        total = value
+        if not value.is_cpu:
+            total = value.detach() * 0
+            self._unread = total = total if self._unread is None else self._unread + total
+            if not self._reads_value:
+                return
+            self._unread, self._reads_value = None, False
+        if not math.isfinite(total.tolist()):  # type: ignore[arg-type]
+            bad = [name for name, tensor in model.named_parameters() if not tensor.isfinite().all()]
+            cause = (
+                f"The model's parameter {bad[0]!r} is not finite."
+                if bad
+                else "The outputs have overflowed, or are masked with infinity. Under 'kl' and "
+                "'probability', a logit may be −∞ if it is so in both networks."
+            )
+            warn(f"{title}: an estimate is NaN or infinite. {cause}", NotFiniteWarning)
+
+    def require_shared_unchanged(self, reads_values: bool = True) -> None:
+        """torch counts changes in place, but not those through `.data`, as in merging an adapter.
+
+        So a few values of each tensor are compared too. On a CPU they always are.
+        """
+        for name, (tensor, version, values) in self._shared.items():
+            is_read = reads_values or tensor.is_cpu
+            if version_of(tensor) != version or (is_read and not _some(tensor).equal(values)):
+                raise FsdError(
+                    f"{name!r} has changed, and the summary shares it with the model, so its "
+                    "anchor is lost. Fit it again, or without share_frozen."
+                )
+
+    def require_same_anchor(self) -> None:
+        if self.signature and self._differ(self.signature, self._signature(self._anchor)):
+            raise FsdError(
+                f"{self._name}: the anchor no longer gives the outputs that it gave. It was "
+                "edited, or depends on something outside its modules that has changed, such as a "
+                "global variable. Undo that change, or fit again."
+            )
+
+    def _require_suitable(self, layout: ModelLayout) -> None:
+        if not self._takes_any_model:
+            require_whole(layout.model, self._name)
+            require_comparable(self._anchor, layout.model, MOVE_THE_SUMMARY)
+        elif (device := layout.placement[1]) != self._device:
+            raise FsdError(
+                f"The model is on {device}, and the anchor on {self._device}. {MOVE_THE_SUMMARY}"
+            )
+
+    def _require_same_code(self, layout: ModelLayout) -> None:
+        model, settings = layout.model, layout.settings if self._blind else {}
         if (known := self._accepted.get(model)) and self._still_holds(known, settings):
             return
         self._accepted.pop(model, None)
@@ -113,21 +251,9 @@ class ModelWatch:
         outside = {k: v for k, v in self._read_outside().items() if [v] == [before[k]]}
         self._accepted[model] = _Accepted(_without(settings, results), outside, results)
 
-    def require_same_anchor(self) -> None:
-        if self.signature and self._differ(self.signature, self._signature(self._anchor)):
-            raise FsdError(
-                f"{self._name}: the anchor no longer gives the outputs that it gave. It was "
-                "edited, or depends on something outside its modules that has changed, such as a "
-                "global variable. Undo that change, or fit again."
-            )
-
     def _still_holds(self, known: _Accepted, settings: Settings) -> bool:
-        known.calls += 1
-        return (
-            known.calls < self.period
-            and _without(settings, known.results) == known.settings
-            and {key: token(self._outside[key]()) for key in known.outside} == known.outside
-        )
+        outside = {key: token(self._outside[key]()) for key in known.outside}
+        return _without(settings, known.results) == known.settings and outside == known.outside
 
     @cached_property
     def _outside(self) -> dict[str, Callable[[], object]]:
@@ -189,7 +315,7 @@ class ModelWatch:
 
     def _differ(self, first: list[float] | None, second: list[float] | None) -> bool:
         """On one device and in one dtype, rounding explains little."""
-        rounding = 4 * torch.finfo(placement(self._anchor)[0]).eps
+        rounding = 4 * torch.finfo(self._dtype).eps
         return disagree(first, second, max(ROUNDING, rounding), torch.float64)
 
 
@@ -267,33 +393,6 @@ def _without(settings: Settings, keys: set[tuple[str, str]]) -> Settings:
     return {key: value for key, value in settings.items() if key not in keys} if keys else settings
 
 
-class ValueWatch:
-    """Warns of estimates that are not finite.
-
-    Reading a value makes the caller wait for its device. So off the CPU, the values are summed
-    there, and the sum is read at the first call and then seldom.
-    """
-
-    def __init__(self) -> None:
-        self._calls = 0
-        self._unread: Tensor | None = None
-
-    def check(self, value: Tensor, model: nn.Module, estimator: str) -> None:
-        if torch._C._are_functorch_transforms_active() or value.is_meta:
-            return
-        total = value.detach()
-        if not value.is_cpu:
-            self._unread = total = total * 0 if self._unread is None else self._unread + total * 0
-            self._calls += 1
-            if self._calls % CALLS_BETWEEN_READS != 1:
-                return
-            self._unread = None
-        if not math.isfinite(total.tolist()):  # type: ignore[arg-type]
-            bad = [name for name, tensor in model.named_parameters() if not tensor.isfinite().all()]
-            cause = (
-                f"The model's parameter {bad[0]!r} is not finite."
-                if bad
-                else "The outputs have overflowed, or are masked with infinity. Under 'kl' and "
-                "'probability', a logit may be −∞ if it is so in both networks."
-            )
-            warn(f"{estimator}: an estimate is NaN or infinite. {cause}", NotFiniteWarning)
+def _some(tensor: Tensor) -> Tensor:
+    step = tensor.numel() // _WATCHED_VALUES | 1
+    return tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device))

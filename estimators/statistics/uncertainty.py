@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fsdbench.estimators.basics.float64 import double
+from fsdbench.estimators.basics.precision import double
 from fsdbench.estimators.distances import Distance
 
 _STEP, _DIRECTIONS, _FLOOR = 1e-2, 16, 1e-10

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe, is_interruption
-from fsdbench.estimators.networks.buffers import absorb_buffers
 from fsdbench.estimators.networks.modes import evaluating
 
 Network: TypeAlias = Callable[[Tensor], Tensor]
@@ -20,11 +19,6 @@ _CHUNK_PIXEL_VALUES = 2**20
 
 CALL_FAULTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What a network raises for inputs that do not suit it."""
-
-
-def require_module(network: object, role: str) -> None:
-    if not isinstance(network, nn.Module):
-        raise FsdError(f"The {role} must be a torch.nn.Module, not {type(network).__name__}.")
 
 
 def placement(network: nn.Module) -> tuple[torch.dtype, torch.device]:
@@ -109,26 +103,6 @@ def contents(container: object) -> str:
     return f"a {kind}"
 
 
-def require_finite(network: nn.Module, role: str) -> None:
-    for name, parameter in network.named_parameters():
-        # A sum is much quicker, but may overflow.
-        if not parameter.detach().sum().isfinite() and not parameter.isfinite().all():
-            raise FsdError(f"The {role}'s parameter {name!r} holds NaN or infinity.")
-
-
-def displacement(anchor: nn.Module, model: nn.Module) -> dict[str, Tensor]:
-    """Δθ = θ₁ − θ₀ by name, differentiable in the model's parameters.
-
-    Changed running statistics count as the change of scale and bias that has the same effect.
-    Any other changed buffer is `Unsupported`.
-    """
-    moved = dict(model.named_parameters())
-    steps = {name: moved[name] - origin for name, origin in anchor.named_parameters()}
-    if any(module._buffers for module in anchor.modules()):
-        absorb_buffers(steps, anchor, model)
-    return steps
-
-
 def call_with(network: nn.Module, tensors: Mapping[str, Tensor], *arguments: object) -> Any:
     """The network's result with these in place of its parameters and buffers of the same names.
 
@@ -161,3 +135,38 @@ def pinned(model: nn.Module, device: torch.device) -> Network:
         return outputs
 
     return run
+
+
+# By name, because their modules are slow to import.
+_INNER = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
+    """Without torch.compile and DistributedDataParallel."""
+    while inner := _INNER.get(type(network).__name__):
+        network = network.get_submodule(inner)
+    return network
+
+
+def find_layer(network: nn.Module, name: str) -> nn.Module:
+    """By its name, or by the end of it, since adapters and wrappers put theirs in front."""
+    layers: dict[str, nn.Module] = dict(network.named_modules(remove_duplicate=False))
+    found = [name] if name in layers else [full for full in layers if full.endswith(f".{name}")]
+    if len(found) > 1:
+        raise FsdError(f"layer={name!r} could be {found[0]!r} or {found[1]!r}. Give its full name.")
+    if not found:
+        shallow = [full for full in layers if full and full.count(".") <= name.count(".")]
+        raise FsdError.unknown("layer", name, shallow)
+    return layers[found[0]]
+
+
+class Head(nn.Module):
+    """Shares the network's parameters, and returns its outputs from `start` up to `stop`."""
+
+    def __init__(self, network: nn.Module, start: int, stop: int) -> None:
+        super().__init__()
+        self.network, self.start, self.stop = network, start, stop
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.network(inputs)
+        return outputs[:, self.start : self.stop]

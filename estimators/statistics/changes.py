@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.networks.running import forward
 
 Changes: TypeAlias = tuple[tuple[Literal["step", "noise", "shrink"], float], ...]
 """Each one's kind, and how far a parameter moves, as a share of its tensor's root mean square."""

@@ -1,4 +1,4 @@
-"""The true FSD of a few changed anchors on a sample of the data, to check estimates against."""
+"""How far a summary is off the true FSD, for a few changed anchors on a sample of the data."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,14 +9,19 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators.core.changes import Changes, SmallChanges
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import Count, checked
+from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import Context
-from fsdbench.estimators.core.priority import priority_sample
-from fsdbench.estimators.core.uncertainty import hessian_varies
-from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.inputs.selection import Selection
-from fsdbench.estimators.networks.handling import forward
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.inputs.batches import Batches, Data
+from fsdbench.estimators.inputs.inspection import inspect_like
+from fsdbench.estimators.inputs.selection import Key, Keys, Selection
 from fsdbench.estimators.networks.modes import evaluating
+from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.statistics.changes import Changes, SmallChanges
+from fsdbench.estimators.statistics.sampling import priority_sample
+from fsdbench.estimators.statistics.uncertainty import hessian_varies
 
 # The sample holds about this many input or output values, within these numbers of rows.
 _VALUES, _MIN_ROWS, _MAX_ROWS = 2**21, 64, 8192
@@ -114,3 +119,49 @@ class Reference:
                 found.estimates.append(mean)
                 found.errors.append(math.hypot(error / truth, scatter / math.sqrt(len(values))))
         return found if found.truths else None
+
+
+_CALLS = 16
+
+
+def reliability(
+    summary: Summary,
+    data: Data,
+    *,
+    models: Sequence[nn.Module] | None = None,
+    rows: int | None = None,
+    input_key: Keys | None = None,
+    label_key: Key | None = None,
+) -> Reliability:
+    """Compare a summary's estimates with the true FSD. The summary's later calls are unaffected.
+
+    Args:
+        summary: Of any estimator.
+        data: What it was fitted to, in any form that `fit` takes.
+        models: The networks to compare with the anchor. None: five small changes of the anchor.
+        rows: How many examples the truth is taken from. None: up to 8,192, fewer if they are large.
+        input_key: As in `fit`.
+        label_key: As in `fit`.
+    """
+    if not isinstance(summary, Summary):
+        raise FsdError(f"reliability takes what fit returned, not a {type(summary).__name__}.")
+    rows = checked("rows", Count | None, rows)
+    anchor, context = summary.anchor, summary.context.at(0)
+    for model in models or ():
+        summary.bind(model)
+    batches = Batches(data, context.dtype, context.device, input_key=input_key, label_key=label_key)
+    with (
+        torch.inference_mode(False),
+        evaluating(anchor, context.device),
+        private_randomness(0, context.device),
+    ):
+        layout = inspect_like(summary.selection, anchor, batches, summary.distance)
+        found = Reference.of(
+            anchor, layout.batches, context, models, rows, layout.selection
+        ).compare(
+            lambda model: [float(summary(model, draw=k)) / summary.scale for k in range(_CALLS)]
+        )
+    if found is None:
+        raise FsdError("No model has a positive, finite true FSD on this data.")
+    truths, estimates = ([v * summary.scale for v in vs] for vs in (found.truths, found.estimates))
+    return Reliability(truths, estimates, found.errors)

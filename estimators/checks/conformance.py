@@ -17,16 +17,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import FsdError, Unsupported, describe
 from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.checks.leaks import LEAK_CHECKS
+from fsdbench.estimators.checks.toys import TOYS, Toy
 from fsdbench.estimators.core.fitting import fit, fit_batches
 from fsdbench.estimators.core.interface import Estimator
-from fsdbench.estimators.core.leaks import LEAK_CHECKS
-from fsdbench.estimators.core.loading import load
-from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.core.toys import TOYS, Toy
+from fsdbench.estimators.core.summary import Summary, load
 from fsdbench.estimators.distances import DISTANCES
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.inspection import InputOptions
-from fsdbench.estimators.networks.handling import placement, tensors_of
+from fsdbench.estimators.networks.running import placement, tensors_of
 
 # More rows than one batch holds, so that the last batch is short.
 _ROWS, _OTHER_BATCH_ROWS = 700, 300

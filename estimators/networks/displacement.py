@@ -1,4 +1,4 @@
-"""Changed buffers, for estimators that are functions of Δθ and would not see them.
+"""Δθ = θ₁ − θ₀, for estimators that are functions of it, and would not see a changed buffer.
 
 In eval mode a batch normalization is γ(x − μ)/σ + β. So the model's layer computes exactly what the
 anchor's would, with its own μ₀ and σ₀, if it had the parameters
@@ -18,15 +18,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.networks.modes import CALLS_BETWEEN_READS, original_of
+from fsdbench.estimators.networks.modes import original_of
 
 _STANDARD = {nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm2d.forward}
 
 _FOUND_EQUAL = WeakTensorKeyDictionary()
-"""For an anchor's buffer: the model's that was equal to it, its version, and the calls since."""
+"""For an anchor's buffer: the model's that was equal to it, and its version then."""
 
 
-def absorb_buffers(steps: dict[str, Tensor], anchor: nn.Module, model: nn.Module) -> None:
+def _absorb_buffers(steps: dict[str, Tensor], anchor: nn.Module, model: nn.Module) -> None:
     """Add the effect of changed running statistics to `steps`, which holds θ₁ − θ₀."""
     old, new = dict(anchor.named_buffers()), dict(model.named_buffers())
     moved = dict(model.named_parameters())
@@ -62,20 +62,24 @@ def absorb_buffers(steps: dict[str, Tensor], anchor: nn.Module, model: nn.Module
 def _has_changed(old: Tensor, new: Tensor) -> bool:
     """Comparing values waits for an accelerator, so there an untouched buffer is seldom read.
 
-    torch counts changes in place. Those made through `.data` show only at the next reading.
+    torch counts changes in place. Those through `.data` show only after `compare_buffers_again`.
     """
     if new.is_cpu or torch._C._are_functorch_transforms_active():
         return unequal(old, new)
     old, source = original_of(old), original_of(new)
     if source.is_inference():  # It has no count.
         return unequal(old, new)
-    known, version, calls = _FOUND_EQUAL.pop(old, (lambda: None, 0, 0))
-    if known() is not source or version != source._version or calls == CALLS_BETWEEN_READS:
-        if unequal(old, new):
-            return True
-        calls = 0
-    _FOUND_EQUAL[old] = weakref.ref(source), source._version, calls + 1
+    known, version = _FOUND_EQUAL.pop(old, (lambda: None, 0))
+    if (known() is not source or version != source._version) and unequal(old, new):
+        return True
+    _FOUND_EQUAL[old] = weakref.ref(source), source._version
     return False
+
+
+def compare_buffers_again(anchor: nn.Module) -> None:
+    """The next `displacement` from this anchor reads every buffer, touched or not."""
+    for buffer in anchor.buffers():
+        _FOUND_EQUAL.pop(original_of(buffer), None)
 
 
 def unequal(old: Tensor, new: Tensor) -> bool:
@@ -86,3 +90,16 @@ def unequal(old: Tensor, new: Tensor) -> bool:
         return unequal(old.to_dense(), new.to_dense())
     found = ((old != new) & ~(old.isnan() & new.isnan())).any()
     return bool(torch.func.debug_unwrap(found).any())
+
+
+def displacement(anchor: nn.Module, model: nn.Module) -> dict[str, Tensor]:
+    """Δθ = θ₁ − θ₀ by name, differentiable in the model's parameters.
+
+    Changed running statistics count as the change of scale and bias that has the same effect.
+    Any other changed buffer is `Unsupported`.
+    """
+    moved = dict(model.named_parameters())
+    steps = {name: moved[name] - origin for name, origin in anchor.named_parameters()}
+    if any(module._buffers for module in anchor.modules()):
+        _absorb_buffers(steps, anchor, model)
+    return steps

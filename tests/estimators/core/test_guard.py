@@ -29,8 +29,9 @@ from fsdbench.estimators import (
     true_fsd,
 )
 from fsdbench.estimators.basics.archive import read_archive, write_archive
+from fsdbench.estimators.core.guard import PERIOD
 from fsdbench.estimators.core.signature import disagree, first_outputs, signature
-from fsdbench.estimators.networks import buffers
+from fsdbench.estimators.networks import displacement
 
 INPUTS = torch.randn(30, 4, dtype=torch.float64)
 UNSEEN = "does not give the anchor's outputs"
@@ -153,7 +154,7 @@ def test_what_lies_too_deep_to_be_read_is_found_within_a_hundred_calls():
     (summary := fit("ewc", model, INPUTS))(model)
     model.nested[0][0][0][0][0] = 2.0
     with pytest.raises(Unsupported, match=UNSEEN):
-        [summary(model) for _ in range(100)]
+        [summary(model) for _ in range(PERIOD)]
     with pytest.raises(Unsupported, match=UNSEEN):
         summary(model)
 
@@ -296,7 +297,7 @@ def test_a_network_that_magnifies_rounding_is_loaded_where_it_rounds_otherwise(t
     anchor, path = Cancelling(4, 3), tmp_path / "summary"
     (summary := fit("weights", anchor, INPUTS)).save(path)
     exact = signature(copy.deepcopy(anchor).double(), summary.spans, None)
-    assert disagree(exact, summary._models.signature, 1e-4, torch.float32)
+    assert disagree(exact, summary.guard.signature, 1e-4, torch.float32)
     assert load(rewritten(path, signature=exact), anchor)(anchor) == 0
 
 
@@ -344,11 +345,12 @@ def test_off_the_cpu_one_bad_estimate_is_named_later():
     model, inputs = nn.Linear(4, 3), INPUTS.float()
     with NoFloat64(), warnings.catch_warnings(record=True, action="always") as caught:
         summary, counts = fit("weights", model, inputs), []
-        for call in range(202):
+        for call in range(2 * PERIOD + 2):
             model.bias.data.fill_(math.inf if call == 5 else 0)
             summary(model)
             counts.append(len(caught))
-    assert (counts.index(1), counts[-1]) == (100, 1)
+    assert 5 < counts.index(1) <= 5 + PERIOD
+    assert counts[-1] == 1
 
 
 def test_several_labels_under_a_softmax_are_refused():
@@ -421,9 +423,9 @@ def test_a_model_that_was_accepted_is_checked_again_once_its_parameters_change(n
 
 
 def test_off_the_cpu_a_buffer_is_read_only_when_it_may_have_changed(monkeypatch):
-    anchor, reads, compare = mlp(4, 5, 3).float(), [], buffers.unequal
+    anchor, reads, compare = mlp(4, 5, 3).float(), [], displacement.unequal
     anchor.register_buffer("table", torch.ones(3))
-    monkeypatch.setattr(buffers, "unequal", lambda *pair: reads.append(1) or compare(*pair))
+    monkeypatch.setattr(displacement, "unequal", lambda *pair: reads.append(1) or compare(*pair))
     with NoFloat64():
         summary, model = fit("ewc", anchor, torch.randn(9, 4)), moved(anchor)
         for _ in range(5):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fsdbench.estimators.basics.archive import read_archive
 from fsdbench.estimators.basics.errors import FarOffWarning, FsdError
-from fsdbench.estimators.core import toys
+from fsdbench.estimators.checks import toys
 from fsdbench.estimators.core.fitting import fit
 from fsdbench.estimators.core.interface import Estimator, under
 

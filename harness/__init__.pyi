@@ -1,0 +1,1 @@
+from .runs.library import run_experiments as run_experiments

@@ -1,0 +1,3 @@
+from .errors import ReportError as ReportError
+from .results import Results as Results
+from .results import open_results as open_results
