@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
+from fsdbench.datasets.builtin.cifar import few_cifar, split_cifar
 from fsdbench.datasets.builtin.mnist import Digits, embedded_digits, full_digits, full_fashion
 from fsdbench.datasets.builtin.mnist_tasks import (
     DigitTasks,
@@ -15,13 +18,11 @@ from fsdbench.datasets.builtin.mnist_tasks import (
     PermutedDigits,
     RotatedDigits,
 )
-from fsdbench.datasets.builtin.placeholder import Placeholder
 from fsdbench.datasets.builtin.prose import gpt2_text, text_small, text_tiny
-from fsdbench.datasets.builtin.split_cifar import few_cifar, split_cifar
 from fsdbench.datasets.builtin.toys import toy_curve, toy_plane
 from fsdbench.datasets.builtin.uci import TABLES, embedded_housing, uci_table
 from fsdbench.datasets.given import Task, given_tasks
-from fsdbench.datasets.tasks import Loss, TaskSequence
+from fsdbench.datasets.tasks import Examples, Loss, Split, TaskSequence
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.registry import Registry, description_of, origin_of
@@ -30,7 +31,7 @@ Loader = TypeVar("Loader", bound=Callable[[Path], Task | Sequence[Task] | TaskSe
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegisteredDataset:
     description: str
     network: str
     load: Callable[[str, str, Path], TaskSequence]
@@ -38,10 +39,10 @@ class Entry:
     embedded: bool = False
     placeholder: Callable[[str, str], TaskSequence] | None = None
     """Takes the two names, and stands in for data that a dry run would have to download."""
-    origin: str = f"{__name__}:Entry"
+    origin: str = f"{__name__}:RegisteredDataset"
 
 
-DATASETS: Registry[Entry] = Registry("data set", group="fsdbench.datasets")
+DATASETS: Registry[RegisteredDataset] = Registry("data set", group="fsdbench.datasets")
 
 
 def register_dataset(
@@ -78,7 +79,8 @@ def register_dataset(
             return given_tasks(name, network, tasks, loss=loss, multi_head=multi_head)
 
         DATASETS.add(
-            name, Entry(description_of(function), network, load, origin=origin_of(function))
+            name,
+            RegisteredDataset(description_of(function), network, load, origin=origin_of(function)),
         )
         return function
 
@@ -98,7 +100,27 @@ def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> T
     return entry.load(name, entry.network, Path(data_dir).expanduser())
 
 
-def _size(features: int, classes: int, *rows: int, **settings: Any) -> Callable[..., TaskSequence]:
+@dataclass(frozen=True, eq=False)
+class Placeholder(TaskSequence):
+    """A data set's size without its examples, to plan a run before any download.
+
+    Its examples are zeros, and take no memory. No job may run on it.
+    """
+
+    rows: tuple[int, ...]
+    """The training examples of task 1, and of each later task if that differs."""
+
+    def examples(self, task: int, split: Split) -> Examples:
+        self.require(task, split)
+        rows = self.rows[0 if task == 1 else -1] // (1 if split == "train" else 6)
+        is_real = self.loss == "squared"
+        labels = torch.zeros(rows, 1) if is_real else torch.arange(rows) % self.classes
+        return Examples(torch.zeros(()).expand(rows, *self.input_shape), labels)
+
+
+def _placeholder(
+    features: int, classes: int, *rows: int, **settings: Any
+) -> Callable[..., TaskSequence]:
     return lambda name, network: Placeholder(name, network, "", features, classes, rows, **settings)
 
 
@@ -111,16 +133,16 @@ def _on_digits(
     classes: int = 10,
     rows: int = 60_000,
     **settings: Any,
-) -> Entry:
-    """Without `read`, the embedded digits. `rows` is a task's size in the official files."""
+) -> RegisteredDataset:
+    """Tasks on the digits from `read`, or else the embedded ones. `rows` is a task's full size."""
 
     def load(name: str, network: str, data_dir: Path) -> TaskSequence:
         digits = read(data_dir) if read else embedded_digits()
         name += digits.suffix
         return kind(name, network, digits.fingerprint, 28 * 28, classes, digits, **settings)
 
-    size = _size(28 * 28, classes, rows, **settings)
-    return Entry(description, network, load, read is None, size if read else None)
+    size = _placeholder(28 * 28, classes, rows, **settings)
+    return RegisteredDataset(description, network, load, read is None, size if read else None)
 
 
 _permuted = partial(_on_digits, PermutedDigits)
@@ -143,11 +165,13 @@ DATASETS |= {
     "split-fashion": _split(
         "Fashion-MNIST in five pairs of classes; multi-head.", "mlp-2x256", full_fashion
     ),
-    "split-cifar": Entry(
+    "split-cifar": RegisteredDataset(
         "CIFAR-10, then 50 classes of CIFAR-100 in tens; multi-head.",
         "cifar-cnn",
         split_cifar,
-        placeholder=_size(3072, 10, 50_000, 5000, tasks=6, shape=(3, 32, 32), multi_head=True),
+        placeholder=_placeholder(
+            3072, 10, 50_000, 5000, tasks=6, shape=(3, 32, 32), multi_head=True
+        ),
     ),
     "turned-mnist-5k": _on_digits(
         RotatedDigits,
@@ -157,33 +181,37 @@ DATASETS |= {
         shape=(1, 28, 28),
         multi_head=True,
     ),
-    "resnet-cifar": Entry(
+    "resnet-cifar": RegisteredDataset(
         "Part of Split CIFAR's first two tasks, for a pretrained ResNet-18.",
         "resnet-18",
         few_cifar,
-        placeholder=_size(3072, 10, 2000, tasks=2, shape=(3, 32, 32), multi_head=True),
+        placeholder=_placeholder(3072, 10, 2000, tasks=2, shape=(3, 32, 32), multi_head=True),
     ),
-    "text-tiny": Entry(
+    "text-tiny": RegisteredDataset(
         "Python's manual, then its code, as bytes.", "transformer-1x32", text_tiny, embedded=True
     ),
-    "text-small": Entry("WikiText-2, then Shakespeare, as bytes.", "transformer-2x64", text_small),
-    "gpt2-text": Entry("The same texts, for a pretrained distilgpt2.", "distilgpt2", gpt2_text),
-    "toy-curve": Entry(
+    "text-small": RegisteredDataset(
+        "WikiText-2, then Shakespeare, as bytes.", "transformer-2x64", text_small
+    ),
+    "gpt2-text": RegisteredDataset(
+        "The same texts, for a pretrained distilgpt2.", "distilgpt2", gpt2_text
+    ),
+    "toy-curve": RegisteredDataset(
         "Two stretches of one curve, for regression.", "mlp-2x100", toy_curve, embedded=True
     ),
-    "toy-plane": Entry(
+    "toy-plane": RegisteredDataset(
         "Five pairs of clusters in the plane; one head.", "mlp-2x100", toy_plane, embedded=True
     ),
     **{
-        name: Entry(
+        name: RegisteredDataset(
             f"{table.title}; one task.",
             "mlp-2x128",
             uci_table,
-            placeholder=_size(table.inputs, 1, table.rows, tasks=1, loss="squared"),
+            placeholder=_placeholder(table.inputs, 1, table.rows, tasks=1, loss="squared"),
         )
         for name, table in TABLES.items()
     },
-    "housing-embedded": Entry(
+    "housing-embedded": RegisteredDataset(
         "A stand-in for those five: the embedded copy of housing.",
         "mlp-2x128",
         embedded_housing,

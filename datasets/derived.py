@@ -1,7 +1,4 @@
-"""Later tasks for data that has only one: the same labels, on rearranged inputs.
-
-As in Permuted MNIST, a task's arrangement is fixed, and does not depend on a run's seed.
-"""
+"""Later tasks for data that has only one: the same labels, on rearranged inputs."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -18,7 +15,7 @@ Rearrangement: TypeAlias = Callable[[Array], Array]
 _MIN_UNMIRRORED = 4
 
 
-def describe(inputs: Array) -> str:
+def describe_rearrangement(inputs: Array) -> str:
     if inputs.dtype.kind != "f":
         return "exchange the token ids that occur, but for 0"
     if inputs.ndim > 3:
@@ -36,7 +33,10 @@ def count_distinct(inputs: Array, tasks: int) -> int:
 
 
 def rearrangement(inputs: Array, task: int) -> Rearrangement:
-    """What turns task 1's training `inputs`, or its test inputs, into those of `task`."""
+    """What turns task 1's training `inputs`, or its test inputs, into those of `task`.
+
+    The labels stay. As in Permuted MNIST, a task's arrangement does not depend on a run's seed.
+    """
     # RandomState's stream is frozen, so the tasks are the same with every NumPy.
     random = np.random.RandomState(task - 1)
     if inputs.dtype.kind != "f":

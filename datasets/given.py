@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdbench.datasets import derived
+from fsdbench.datasets.derived import count_distinct, describe_rearrangement, rearrangement
 from fsdbench.datasets.readers.reading import Array
 from fsdbench.datasets.tasks import IGNORED, Examples, Loss, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
@@ -25,10 +25,10 @@ class Task(NamedTuple):
     """One task's data, as tensors or arrays.
 
     Args:
-        inputs: A row to an example.
+        inputs: One row for each example.
         labels: Classes counted from 0, or real targets.
         test_inputs: Without them, a fifth of the examples is held out where a test is needed.
-        test_labels: Of the test inputs.
+        test_labels: The labels of `test_inputs`.
     """
 
     inputs: Tensor | Array
@@ -37,7 +37,7 @@ class Task(NamedTuple):
     test_labels: Tensor | Array | None = None
 
 
-class _Part(NamedTuple):
+class _Arrays(NamedTuple):
     inputs: Array
     labels: Array
 
@@ -46,7 +46,7 @@ class _Part(NamedTuple):
 class GivenTasks(TaskSequence):
     """Task 1 is always whole. A later task without a test split holds out a fifth for one."""
 
-    parts: list[dict[Split, _Part]]
+    parts: list[dict[Split, _Arrays]]
 
     def examples(self, task: int, split: Split) -> Examples:
         return self._examples(task, split, hold_out=task > 1)
@@ -66,7 +66,7 @@ class GivenTasks(TaskSequence):
             rows = order[:held_out] if split == "test" else order[held_out:]
             inputs, labels = (array[rows] for array in parts["train"])
         if is_derived:
-            inputs = derived.rearrangement(parts["train"].inputs, task)(inputs)
+            inputs = rearrangement(parts["train"].inputs, task)(inputs)
         return Examples(torch.tensor(inputs), torch.tensor(labels))
 
 
@@ -87,7 +87,7 @@ def given_tasks(
     if loss not in (None, *get_args(Loss)):
         raise FsdError.unknown("loss", str(loss), get_args(Loss))
     titles = titles or [f"task {number} of {name}" for number in range(1, len(tasks) + 1)]
-    parts = [_parts(task, title) for task, title in zip(tasks, titles, strict=True)]
+    parts = [_checked_splits(task, title) for task, title in zip(tasks, titles, strict=True)]
     first = parts[0]["train"]
     loss = loss or ("squared" if first.labels.dtype.kind == "f" else "cross-entropy")
     for title, splits in zip(titles, parts, strict=True):
@@ -95,7 +95,7 @@ def given_tasks(
             where = title if split == "train" else f"the test split of {title}"
             if _form(part) != _form(first):
                 raise FsdError(f"There are {_form(part)} in {where}, but {_form(first)} in task 1.")
-            splits[split] = _Part(part.inputs, _labels(part.labels, loss, where))
+            splits[split] = _Arrays(part.inputs, _labels(part.labels, loss, where))
         if (splits["train"].labels == splits["train"].labels[:1]).all():
             raise FsdError(
                 f"All examples in {title} have the same label: there is nothing to learn."
@@ -106,8 +106,9 @@ def given_tasks(
         classes = 1 + max(int(part.labels.max(initial=0)) for part in every)
     notes = []
     if len(parts) == 1:
-        distinct = derived.count_distinct(first.inputs, _TASKS_WITH_DERIVED)
-        notes.append(f"Later tasks are derived from task 1: they {derived.describe(first.inputs)}.")
+        distinct = count_distinct(first.inputs, _TASKS_WITH_DERIVED)
+        how = describe_rearrangement(first.inputs)
+        notes.append(f"Later tasks are derived from task 1: they {how}.")
         if distinct < _TASKS_WITH_DERIVED:
             notes.append(
                 f"Only {distinct} of the {_TASKS_WITH_DERIVED} tasks differ, so continual learning "
@@ -128,24 +129,24 @@ def given_tasks(
     )
 
 
-def _parts(task: Task, title: str) -> dict[Split, _Part]:
-    train = _part(task.inputs, task.labels, title)
+def _checked_splits(task: Task, title: str) -> dict[Split, _Arrays]:
+    train = _checked_arrays(task.inputs, task.labels, title)
     if len(train.inputs) < MIN_EXAMPLES:
         raise FsdError(
             f"There are {len(train.inputs)} examples in {title}. "
             f"The experiments need {MIN_EXAMPLES} or more."
         )
     if task.test_inputs is None and task.test_labels is None:
-        return {"train": train, "test": _Part(train.inputs[:0], train.labels[:0])}
-    test = _part(task.test_inputs, task.test_labels, f"the test split of {title}")
+        return {"train": train, "test": _Arrays(train.inputs[:0], train.labels[:0])}
+    test = _checked_arrays(task.test_inputs, task.test_labels, f"the test split of {title}")
     return {"train": train, "test": test}
 
 
-def _part(inputs: object, labels: object, title: str) -> _Part:
+def _checked_arrays(inputs: object, labels: object, title: str) -> _Arrays:
     x, y = _array(inputs, f"inputs of {title}"), _array(labels, f"labels of {title}")
     if len(x) != len(y):
         raise FsdError(f"There are {len(x)} inputs in {title}, but {len(y)} labels.")
-    return _Part(x[:, None] if x.ndim == 1 else x, y[:, 0] if y.shape[1:] == (1,) else y)
+    return _Arrays(x[:, None] if x.ndim == 1 else x, y[:, 0] if y.shape[1:] == (1,) else y)
 
 
 def _array(values: Any, title: str) -> Array:
@@ -160,7 +161,7 @@ def _array(values: Any, title: str) -> Array:
     return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
 
 
-def _form(part: _Part) -> str:
+def _form(part: _Arrays) -> str:
     kind = "real" if part.inputs.dtype.kind == "f" else "integer"
     inputs, labels = (array.shape[1:] for array in part)
     return f"{kind} inputs of shape {inputs} with labels of shape {labels}"

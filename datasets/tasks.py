@@ -26,19 +26,11 @@ class Examples(NamedTuple):
     labels: Tensor
 
     def to(self, device: torch.device | str) -> "Examples":
-        """The same examples elsewhere.
-
-        Args:
-            device: Where they go.
-        """
+        """The same examples on another device."""
         return Examples(self.inputs.to(device), self.labels.to(device))
 
     def select(self, rows: Tensor) -> "Examples":
-        """Some of the examples.
-
-        Args:
-            rows: Their indices, or a mask.
-        """
+        """The examples at these indices, or under this mask."""
         return Examples(self.inputs[rows], self.labels[rows])
 
 
@@ -52,12 +44,12 @@ class TaskSequence(ABC):
         fingerprint: A hash of the examples.
         features: The numbers in one input.
         classes: The outputs that one task needs.
-        tasks: How many there are.
-        shape: Of one input, unless it is a row of `features` numbers.
+        tasks: The number of tasks.
+        shape: The shape of one input, unless it is a row of `features` numbers.
         multi_head: Whether each task has its own outputs. Its labels still count from 0.
         loss: What the network is trained with.
         distance: What experiments measure unless the user names another.
-        score: Of cross-entropy. `likelihood` is exp(−loss), which suits the next token.
+        score: The score under cross-entropy. `likelihood` is exp(−loss), for the next token.
         notes: What the user should know of how the data was read.
         source: A hash of the code that made the tasks. The harness fills it in.
     """
@@ -87,12 +79,7 @@ class TaskSequence(ABC):
         """
 
     def divided(self, task: int, split: Split) -> Examples:
-        """`examples` for continual learning, which needs a test split of task 1 too.
-
-        Args:
-            task: Counted from 1.
-            split: `"train"` or `"test"`.
-        """
+        """`examples` for continual learning, which needs a test split of task 1 too."""
         return self.examples(task, split)
 
     @property
@@ -101,16 +88,11 @@ class TaskSequence(ABC):
 
     @property
     def outputs(self) -> int:
-        """Of the whole network."""
+        """How many outputs the network needs for all tasks together."""
         return self.classes * (self.tasks if self.multi_head else 1)
 
     def require(self, task: int, split: Split) -> None:
-        """Raise an error unless there is such a task and split.
-
-        Args:
-            task: Counted from 1.
-            split: `"train"` or `"test"`.
-        """
+        """Raise an error unless there is such a task and split."""
         if not 1 <= task <= self.tasks:
             raise FsdError(f"{self.name} has tasks 1 to {self.tasks}, not {task}.")
         if split not in ("train", "test"):

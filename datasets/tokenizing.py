@@ -12,9 +12,8 @@ from typing import Any, Literal, TypeAlias
 
 from jinja2 import TemplateError
 
-from fsdbench.datasets.readers.chats import Chat
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.texts import Pair, Texts, read_texts, texts_of
+from fsdbench.datasets.readers.texts import Chat, Pair, Texts, read_texts, texts_of
 from fsdbench.datasets.tasks import IGNORED
 from fsdbench.estimators import FsdError
 
@@ -61,7 +60,7 @@ def tokenized(
 
 
 def sentence_batches(encoder: Any, texts: Sequence[Any]) -> list[Example]:
-    """As a sentence encoder's `encode` prepares them, with its default prompt."""
+    """The texts in batches, prepared as the encoder's `encode` does, with its default prompt."""
     prompt, starts = encoder.prompts.get(encoder.default_prompt_name), range(0, len(texts), 64)
     return [dict(encoder.preprocess(texts[at : at + 64], prompt=prompt)) for at in starts]
 
@@ -73,7 +72,10 @@ def kind_of(model: Any) -> ModelKind:
 
 
 def longest_input(model: Any, tokenizer: Any = None) -> int:
-    """An encoder's tokenizer knows best, since some reserve positions."""
+    """The most tokens that the model takes.
+
+    For an encoder, which may reserve positions, the tokenizer's limit counts too.
+    """
     config = model and model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or _UNLIMITED
     limit = limit if limit > 0 else _UNLIMITED
@@ -120,7 +122,8 @@ class Tokenizing:
             raise FsdError("No example has a token that counts. Has any conversation an answer?")
         is_made = not isinstance(stored.examples[0], dict)
         found.has_answers = is_made and "shift_labels" in found.examples[0]
-        found.notes += ["The answers' tokens count (--mask-key)."] if found.has_answers else []
+        if found.has_answers:
+            found.notes.append("The answers' tokens count (--mask-key).")
         found.notes += [f"{count:,} of the examples {what}." for what, count in events.items()]
         return found
 
@@ -161,7 +164,7 @@ class Tokenizing:
         return source | _labelled(source["input_ids"], marks)
 
     def _text(self, text: str) -> Iterator[Example]:
-        """A long one goes on in further examples, so that nothing of it is lost."""
+        """A long text goes on in further examples, so that nothing of it is lost."""
         (start, end), ids = self._specials, self._ids(text)
         ids = ids[len(start) :] if ids[: len(start)] == start else ids
         ids = ids[: -len(end)] if end and ids[-len(end) :] == end else ids
@@ -300,7 +303,7 @@ class Tokenizing:
         return found["input_ids"], ranges
 
     def _turn_end(self, ids: list[int], answer: range) -> int:
-        """Past the special token that follows the answer and any spaces, or else past one token."""
+        """Where an answer stops: past the special token that follows it, or else past one token."""
         last = (p for p in reversed(answer) if not self._is_space(ids[p]))
         if (place := next(last, None)) is not None and self._ends_turns(ids[place]):
             return answer.stop
@@ -310,11 +313,11 @@ class Tokenizing:
         return place + 1 if place is not None and is_special else min(answer.stop + 1, len(ids))
 
     def _pieces(self, ids: list[int], marks: list[bool]) -> Iterator[Example]:
-        """Whole if the model takes that, since an answer depends on all that came before it."""
+        """One example if the model takes it whole, since an answer depends on all before it."""
         length = self.max_length or self.limit
         # A piece begins with the last token of the one before, which predicts its first label.
-        step = length - (self.kind == "causal")
-        for first in range(0, max(1, len(ids) - (length - step)), step):
+        overlap = 1 if self.kind == "causal" else 0
+        for first in range(0, max(1, len(ids) - overlap), length - overlap):
             part, counted = ids[first : first + length], marks[first : first + length]
             if self.kind != "causal":
                 yield {"input_ids": part}

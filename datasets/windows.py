@@ -5,6 +5,9 @@ from fsdbench.datasets.readers.reading import Array
 
 
 def next_token_task(tokens: Array, length: int) -> Task:
-    """The windows do not overlap. Tokens that do not fill a last one are left out."""
+    """A long text as windows of one length, in which each token has the next as its label.
+
+    The windows do not overlap. Tokens that do not fill a last one are left out.
+    """
     used = max(0, len(tokens) - 1) // length * length
     return Task(tokens[:used].reshape(-1, length), tokens[1 : used + 1].reshape(-1, length))

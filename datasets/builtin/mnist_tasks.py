@@ -12,6 +12,8 @@ from fsdbench.estimators import FsdError
 
 @dataclass(frozen=True, eq=False)
 class DigitTasks(TaskSequence):
+    """Tasks made from MNIST-like images. Pixels lie in [0, 1]."""
+
     digits: Digits
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from mlxtend.data import boston_housing_data
 from numpy.typing import NDArray
 
 from fsdbench.datasets.builtin.downloads import downloading
+from fsdbench.datasets.readers.opening import read_text
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.streams import read_text
-from fsdbench.datasets.readers.tables import read_table
+from fsdbench.datasets.readers.tables.numeric import read_table
 from fsdbench.datasets.tasks import Examples, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
 
@@ -66,8 +67,6 @@ def uci_table(name: str, network: str, data_dir: Path) -> Table:
 
 
 def embedded_housing(name: str, network: str, data_dir: Path) -> Table:
-    from mlxtend.data import boston_housing_data  # Slow to import, and needed for this set only.
-
     return _standardized(name, network, np.column_stack(boston_housing_data()))
 
 

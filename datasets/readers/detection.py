@@ -4,15 +4,19 @@ import zipfile
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from fsdbench.datasets.readers.idx import is_idx
-from fsdbench.datasets.readers.streams import opened
-from fsdbench.datasets.readers.tensors import LEGACY_MAGIC, is_safetensors
+import torch
+
+from fsdbench.datasets.readers.opening import opened
 from fsdbench.estimators import FsdError
 
 Format: TypeAlias = Literal[
     "npy", "idx", "npz", "sparse", "tensors", "parquet", "spreadsheet", "text"
 ]
 
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_IDX_AXES = 8
+# Before zip files, torch began with a pickle of this number.
+LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _UNSUPPORTED = {
     (b"\x89PNG", b"\xff\xd8\xff"): "one image. Name its folder",
     (b"\x89HDF", b"CDF\x01", b"CDF\x02"): "an HDF5 or NetCDF file. Save it with numpy.savez",
@@ -28,8 +32,8 @@ _UNSUPPORTED = {
 
 
 def format_of(path: Path) -> Format:
-    """A format that nothing here reads is an error that names it."""
-    start = _first_bytes(path)
+    """The first bytes decide, not the name. A format that nothing reads is named in an error."""
+    start = first_bytes(path)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _format_of_zip(path)
     if start.startswith(b"\x93NUMPY"):
@@ -50,13 +54,22 @@ def format_of(path: Path) -> Format:
     return "text"
 
 
+def is_idx(start: bytes) -> bool:
+    is_marked = len(start) >= 4 and not any(start[:2])
+    return is_marked and start[2] in IDX_TYPES and start[3] <= _MAX_IDX_AXES
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and not any(start[4:8])
+
+
 def array_names(path: Path) -> list[str]:
-    """Of a .npz file."""
-    return [member.removesuffix(".npy") for member in _members(path) if member.endswith(".npy")]
+    """The names of the arrays in a `.npz` file."""
+    return [member.removesuffix(".npy") for member in zip_members(path) if member.endswith(".npy")]
 
 
 def _format_of_zip(path: Path) -> Format:
-    members = _members(path)
+    members = zip_members(path)
     if "xl/workbook.xml" in members:
         return "spreadsheet"
     if any(member.endswith("/data.pkl") for member in members):
@@ -69,12 +82,12 @@ def _format_of_zip(path: Path) -> Format:
     return "sparse" if {"format", "shape", "data"} <= set(names) else "npz"
 
 
-def _members(path: Path) -> list[str]:
+def zip_members(path: Path) -> list[str]:
     with opened(path) as stream, zipfile.ZipFile(stream) as archive:
         return archive.namelist()
 
 
-def _first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     if not path.exists():
         raise FsdError(f"There is no data file {path}.")
     if not path.is_file():

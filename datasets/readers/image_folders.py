@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from fsdbench.datasets.readers import limits
+from fsdbench.datasets.readers import opening
 from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions, listed
 from fsdbench.estimators import FsdError
 
@@ -67,7 +67,7 @@ def read_image_folder(folder: Path, options: ReadOptions, prepare: Prepare | Non
         read = partial(_read_prepared, mode=mode, options=options, prepare=prepare)
         first = read(every[0])
         shape, dtype = first.shape, np.promote_types(first.dtype, np.float32)
-    limits.require_room(folder, (len(every), *shape), dtype.itemsize)
+    opening.require_room(folder, (len(every), *shape), dtype.itemsize)
     if rotated := sum(header.rotated for header in every):
         verb = "Applied" if options.exif == "apply" else "Ignored"
         notes.append(f"{verb} the EXIF orientation of {rotated} images.")
@@ -106,15 +106,17 @@ def _split_folders(folder: Path, notes: list[str]) -> list[Path]:
     if train is None or (not tests and len(named) > 1):
         return [folder]
     notes.append(f"Took {train.name!r} as the training split.")
-    notes += [f"Took {test.name!r} as the test split." for test in tests[:1]]
+    if tests:
+        notes.append(f"Took {tests[0].name!r} as the test split.")
     if unused := [path.name for path in named.values() if path not in (train, *tests[:1])]:
         notes.append(f"Did not use {listed(unused)}.")
     return [train, *tests[:1]]
 
 
 def _list_split(root: Path, others: list[Path]) -> tuple[list[Path], Array | None]:
-    """The images in order of their names, and each one's class folder."""
+    """The images in order of their names, and each one's class. Other files go into `others`."""
     paths: list[Path] = []
+    empty: list[Path] = []
 
     def walk(folder: Path, above: set[Path]) -> None:
         if folder.resolve() in above:
@@ -122,15 +124,14 @@ def _list_split(root: Path, others: list[Path]) -> tuple[list[Path], Array | Non
         entries = _entries(folder)
         for path in (path for path in entries if not path.is_dir()):
             (paths if path.suffix.lower() in _SUFFIXES else others).append(path)
-        if len(paths) > limits.MAX_IMAGES:
-            raise FsdError(f"{root} holds more than {limits.MAX_IMAGES:,} images, the limit.")
+        if len(paths) > opening.MAX_IMAGES:
+            raise FsdError(f"{root} holds more than {opening.MAX_IMAGES:,} images, the limit.")
         for path in filter(Path.is_dir, entries):
             count = len(paths)
             walk(path, above | {folder.resolve()})
             if folder == root and len(paths) == count:
                 empty.append(path)
 
-    empty: list[Path] = []
     walk(root, set())
     if not paths:
         files = f" To read a file such as {others[0].name!r}, name that file." if others else ""
@@ -221,7 +222,7 @@ def _common_size(headers: list[_Header], options: ReadOptions, notes: list[str])
     if options.resize:
         notes.append(f"Resized the images to {'×'.join(map(str, options.resize))}, bilinearly.")
     for (height, width), header in sizes.items():
-        limits.require_room(header.path, (3, height, width), 1)
+        opening.require_room(header.path, (3, height, width), 1)
         if options.crop and (height < options.crop[0] or width < options.crop[-1]):
             raise FsdError(f"{header.path} is {height}×{width}, too small for --crop.")
     if options.crop:

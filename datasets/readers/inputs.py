@@ -38,19 +38,21 @@ class Conversion:
         with np.errstate(over="ignore", invalid="ignore"):
             inputs: Array = rows.astype(np.int64 if self.tokens else dtype, order="C")
             if self.tokens:
-                _require(inputs == rows, title, "a number that is no token id")
+                _require_in_every_row(inputs == rows, title, "a number that is no token id")
             else:
                 inputs /= self.divisor
                 inputs -= self.mean.astype(dtype)
                 inputs /= self.std.astype(dtype)
-                _require(np.isfinite(inputs), title, f"NaN or infinity as {inputs.dtype}")
+                _require_in_every_row(
+                    np.isfinite(inputs), title, f"NaN or infinity as {inputs.dtype}"
+                )
         return inputs.reshape(len(inputs), *self.shape)
 
 
 def plan_conversion(
     path: Path, stored: RawData, options: ReadOptions, has_embedding: bool
 ) -> Conversion:
-    """A network with an embedding table may want token ids."""
+    """From the flags and the values. With an embedding, whole numbers are taken for token ids."""
     notes: list[str] = []
     shape: tuple[int, ...] = stored.inputs.shape[1:] or (1,)
     if options.shape and math.prod(options.shape) != math.prod(shape):
@@ -115,12 +117,12 @@ def _guess_values(path: Path, stored: RawData, shape: tuple[int, ...], has_embed
             return "pixels"
         if len(shape) == 1 and high <= 1:
             return "raw"
-    elif not pictures or not (low >= 0 and _BRIGHT <= high <= _top(array)):
+    elif not pictures or not (low >= 0 and _BRIGHT <= high <= _white(array)):
         return "raw"
     kind = "numbers" if stored.kind == "table" else f"{array.dtype.name} values"
     raise FsdError(
         f"{path} holds {kind} from {low:g} to {high:g}, {dims(shape)} to an example. Say what "
-        f"the network expects: --values pixels (divided by {_top(array)}), --values raw (as they "
+        f"the network expects: --values pixels (divided by {_white(array)}), --values raw (as they "
         "are) or --values tokens (integer ids)."
     )
 
@@ -130,18 +132,19 @@ def _is_flat_image(width: int) -> bool:
     return any(side >= _MIN_FLAT_SIDE and side**2 * count == width for side, count in sides)
 
 
-def _top(array: Array) -> int:
+def _white(array: Array) -> int:
+    """The value of the brightest pixel that the array's type stands for."""
     return 65535 if array.dtype.name == "uint16" else 255
 
 
 def _divisor(path: Path, array: Array) -> int:
     low, high = array.min(), array.max()
-    if low < 0 or high > _top(array) or (array.dtype.kind == "f" and 0 < high <= 1):
+    if low < 0 or high > _white(array) or (array.dtype.kind == "f" and 0 < high <= 1):
         raise FsdError(
-            f"--values pixels divides by {_top(array)}, but {path} holds values from {low:g} to "
+            f"--values pixels divides by {_white(array)}, but {path} holds values from {low:g} to "
             f"{high:g}. Use --values raw, with --mean and --std to rescale."
         )
-    return _top(array)
+    return _white(array)
 
 
 def _channels_last(path: Path, shape: tuple[int, ...], chosen: str | None) -> bool:
@@ -161,7 +164,7 @@ def _channels_last(path: Path, shape: tuple[int, ...], chosen: str | None) -> bo
 
 
 def _per_channel(name: str, options: ReadOptions, shape: tuple[int, ...]) -> Array:
-    numbers = np.array(getattr(options, name) or [name == "std"], float)
+    numbers = np.array(getattr(options, name) or [1 if name == "std" else 0], float)
     if len(numbers) not in (1, shape[0]) or not np.isfinite(numbers).all():
         raise FsdError(
             f"--{name} takes one finite number, or one for each of the {shape[0]} "
@@ -170,7 +173,7 @@ def _per_channel(name: str, options: ReadOptions, shape: tuple[int, ...]) -> Arr
     return numbers.reshape(-1, *[1] * (len(shape) - 1))
 
 
-def _require(good: Array, title: str, fault: str) -> None:
+def _require_in_every_row(good: Array, title: str, fault: str) -> None:
     rows = good.reshape(len(good), -1).all(axis=1)
     if not rows.all():
         raise FsdError(f"Row {rows.argmin()} of {title} (counting from 0) holds {fault}.")

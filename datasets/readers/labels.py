@@ -13,10 +13,11 @@ from fsdbench.estimators import FsdError
 def convert_labels(
     path: Path, splits: list[Array], dtype: DTypeLike, known: Sequence[str] = ()
 ) -> tuple[list[Array], list[str], list[str]]:
-    """Whole numbers and names become int64, and other numbers `dtype`. Also gives names and notes.
+    """Each split's labels, the names of the classes, and notes for the user.
 
-    The splits are converted together, so that a class has one number in all of them. `known` are
-    the classes of an earlier file, which keep their numbers if this one has any of them.
+    Whole numbers and names become int64, and other numbers `dtype`. The splits are converted
+    together, so that a class has one number in all of them. `known` are the classes of an earlier
+    file, which keep their numbers if this one has any of them.
     """
     if len({(split.shape[1:], split.dtype.kind in "US") for split in splits}) > 1:
         raise FsdError(f"The training and test labels in {path} differ in shape or type.")

@@ -67,7 +67,7 @@ class ReadOptions:
             raise FsdError("--resize and --crop take one size, or a height and a width.")
 
     def refuse(self, kind: str, *names: str) -> None:
-        """An option that would have no effect on this kind of file is a mistake."""
+        """Raise an error if any of these options is set, since it has no effect on `kind`."""
         for name in names:
             if getattr(self, name) not in (getattr(ReadOptions, name), []):
                 raise FsdError(f"--{name.replace('_', '-')} does not apply to {kind}.")
@@ -85,7 +85,7 @@ class RawData:
     test_labels: Array | None = None
     notes: list[str] = field(default_factory=list)
     columns: Sequence[str] = ()
-    """The inputs' names, as they are compared, if a table has a header."""
+    """The inputs' names, in lower case and without spaces, if a table has a header."""
 
 
 def listed(names: Sequence[object], limit: int = 8) -> str:

@@ -1,10 +1,16 @@
-"""Tensors from `torch.save` or safetensors. No code in a file is run."""
+"""Files from `torch.save` or safetensors, whether they hold data or a network's weights."""
 
+import os
 import pickle
+import pickletools
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from io import BufferedIOBase, BufferedReader
 from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import safetensors.torch
@@ -12,26 +18,89 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from fsdbench.datasets.readers.limits import require_room
+from fsdbench.datasets.readers.detection import is_safetensors
+from fsdbench.datasets.readers.opening import damaged, opened, require_room
 from fsdbench.datasets.readers.reading import Array
-from fsdbench.datasets.readers.streams import opened
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.errors import describe
 
-# Before zip files, torch began with a pickle of this number.
-LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_LEGACY_PICKLES = 5  # Before zip files, torch wrote this many, and then the values.
 _ADVICE = (
     "Save a tensor, an (inputs, labels) pair or a dict of tensors, with torch.save's defaults."
 )
 
 
-def is_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{" and not any(start[4:8])
+class UnsafePickle(Exception):
+    """Loading the file could run code. It has torch's message: the caller words the remedy."""
+
+
+def load_saved(
+    path: Path,
+    require_size: Callable[[int], None],
+    allowed: list[Any],
+    pickle_module: ModuleType | None = None,
+) -> object:
+    """Whatever was saved, on the CPU. No code in the file runs, unless `pickle_module` is given.
+
+    `require_size` is told the unpacked bytes before any are loaded. `allowed` are the classes and
+    functions that the file may use beside torch's own.
+    """
+    with opened(path) as stream, warnings.catch_warnings(action="ignore"):
+        start = stream.read(32)
+        require_size(stream.seek(0, os.SEEK_END))
+        stream.seek(0)
+        try:
+            if is_safetensors(start):
+                return _load_safetensors(path, stream)
+            if start.startswith(b"PK"):
+                _require_intact_zip(stream, require_size)
+            else:
+                _require_whole_pickles(stream)
+            stream.seek(0)
+            # A stream, because torch would go by the suffix of a path.
+            file = cast(BinaryIO, stream)
+            with torch.serialization.safe_globals(allowed):
+                return torch.load(file, "cpu", pickle_module, weights_only=pickle_module is None)
+        except FsdError:
+            raise
+        except MemoryError as error:
+            raise FsdError(f"{path} does not fit in memory, or is damaged.") from error
+        except Exception as error:  # A damaged pickle can raise anything.
+            is_refusal = isinstance(error, pickle.UnpicklingError) or "TorchScript" in str(error)
+            if is_refusal and pickle_module is None:
+                raise UnsafePickle(str(error)) from error
+            raise damaged(path, error) from error
+
+
+def _load_safetensors(path: Path, stream: BufferedIOBase) -> dict[str, Tensor]:
+    """In the order of the names. The library's own order differs from one call to the next."""
+    if isinstance(stream, BufferedReader):  # Not compressed, so it can be mapped into memory.
+        found = safetensors.torch.load_file(path)
+    else:
+        found = safetensors.torch.load(stream.read())
+    return {name: found[name] for name in sorted(found)}
+
+
+def _require_intact_zip(stream: BufferedIOBase, require_size: Callable[[int], None]) -> None:
+    """torch writes checksums, unless it is told to leave them zero, but does not read them."""
+    with zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        require_size(sum(member.file_size for member in members))
+        if any(member.CRC for member in members) and (wrong := archive.testzip()):
+            raise zipfile.BadZipFile(f"wrong checksum for {wrong}")
+
+
+def _require_whole_pickles(stream: BufferedIOBase) -> None:
+    """Parses them without running them, so a truncated file is not taken for one with code."""
+    for _ in range(_LEGACY_PICKLES):
+        deque(pickletools.genops(cast(BinaryIO, stream)), maxlen=0)
 
 
 def read_tensors(path: Path) -> Tensor | dict[str, Tensor]:
-    """The items of a tuple or list get NumPy's names: `arr_0`, `arr_1` and so on."""
-    content = _load(path)
+    """A data file's tensors. Those of a pair get NumPy's names: `arr_0` and `arr_1`."""
+    try:
+        content = load_saved(path, lambda size: require_room(path, [size // 4], 4), [TensorDataset])
+    except UnsafePickle as error:
+        raise FsdError(f"{path} holds more than torch can load safely. {_ADVICE}") from error
     if isinstance(content, Tensor):
         return content
     if isinstance(content, TensorDataset):
@@ -60,31 +129,3 @@ def as_array(path: Path, tensor: Tensor) -> Array:
     require_room(path, tensor.shape, tensor.itemsize)
     is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
     return (tensor.float() if is_narrow else tensor).detach().to_dense().numpy()
-
-
-def require_checksums(archive: zipfile.ZipFile) -> None:
-    """torch writes them, unless it is told to leave them zero, but does not read them."""
-    if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
-        raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
-
-
-def _load(path: Path) -> object:
-    with opened(path) as stream, warnings.catch_warnings(action="ignore"):
-        start = stream.read(32)
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(stream) as archive:
-                require_room(path, [sum(member.file_size for member in archive.infolist()) // 4], 4)
-                require_checksums(archive)
-        stream.seek(0)
-        try:
-            if is_safetensors(start):
-                return safetensors.torch.load(stream.read())
-            with torch.serialization.safe_globals([TensorDataset]):
-                return torch.load(stream, "cpu", weights_only=True)  # type: ignore[arg-type]
-        except pickle.UnpicklingError as error:
-            raise FsdError(f"{path} holds more than torch can load safely. {_ADVICE}") from error
-        except MemoryError:
-            raise
-        except Exception as error:  # A damaged pickle can raise anything.
-            cause = describe(error).partition("\n")[0][:120]
-            raise FsdError(f"{path} is truncated or damaged ({cause}).") from error

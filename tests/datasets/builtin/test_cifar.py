@@ -125,7 +125,7 @@ def test_a_cut_file_and_a_second_candidate_are_refused(tmp_path):
     with pytest.raises(FsdError, match=r"CIFAR-10\.npz and cifar10-few\.npz"):
         load_dataset("split-cifar", tmp_path)
     (tmp_path / "cifar10-few.npz").unlink()
-    with pytest.raises(FsdError, match=r"Cannot read .*CIFAR-10\.npz"):
+    with pytest.raises(FsdError, match=r"CIFAR-10\.npz is truncated"):
         load_dataset("split-cifar", tmp_path)
 
 

@@ -240,7 +240,7 @@ def test_damage_at_any_byte_is_refused_or_harmless(read, content):
 def test_too_much_is_refused_before_it_is_allocated(tmp_path, monkeypatch, pack, message):
     (path := tmp_path / "large").write_bytes(pack(np.zeros((4000, 1000), np.uint8)))
     if "limit" in message:
-        monkeypatch.setattr("fsdbench.datasets.readers.limits.MAX_VALUES", 10**6)
+        monkeypatch.setattr("fsdbench.datasets.readers.opening.MAX_VALUES", 10**6)
     else:
         monkeypatch.setattr("os.sysconf", lambda name: 1000, raising=False)
     tracemalloc.start()

@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 from workbooks import workbook
 
 from fsdbench.datasets.readers.files import read_data
+from fsdbench.datasets.readers.tensors import read_tensors
 from fsdbench.estimators import FsdError
 
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0)).relu()
@@ -118,6 +119,22 @@ def test_a_record_is_never_a_comment(read):
     assert len(read(frame.to_parquet(), **TARGET).inputs) == 12
 
 
+@pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, lines])
+def test_a_decimal_mark_applies_only_to_numbers_that_are_stored_as_text(read, save):
+    content = save(pd.DataFrame({"a": [1.234, 2.345], "b": ["0,5", "1.000,5"], "c": [True, False]}))
+    for options in ({}, {"decimal": ","}):
+        found = read(content, float64=True, **options).inputs
+        assert found.tolist() == [[1.234, 0.5, 1], [2.345, 1000.5, 0]]
+
+
+@pytest.mark.parametrize("pack", [bytes, bz2.compress])
+def test_safetensors_come_in_one_order(tmp_path, pack):
+    """The order of a model's named inputs goes into the data's fingerprint."""
+    named = {name: X.clone() for name in "hgfedcba"} | {"z": Y}
+    (tmp_path / "batch").write_bytes(pack(safetensors.torch.save(named)))
+    assert list(read_tensors(tmp_path / "batch")) == sorted(named)
+
+
 def database():
     (connection := sqlite3.connect(":memory:")).execute("create table t (a)")
     return connection.serialize()
@@ -144,6 +161,8 @@ REFUSED = {
     "a key twice": b'{"a": 1}\n{"a": 1, "a": 2}',
     "one JSON value": json.dumps({"x": X.tolist()}).encode(),
     "line 2: '\\ud83d' is a lone": b'{"a": 1, "b": "c"}\n{"a": 2, "b": "\\ud83d"}',
+    "line 2: are 'Cat' and 'cat' one class": b'{"x": [1], "y": "cat"}\n{"x": [2], "y": "Cat"}',
+    "more than torch can load": saved({"x": X, "y": Y.numpy()}),
     "looks like the labels": FLAT.to_parquet(),
     "no examples": FLAT[:0].to_parquet(),
     "Choose one with --array": xlsx(A=SHEET, B=SHEET),
@@ -173,6 +192,6 @@ def test_only_what_looks_like_utf_16_is_advised_to_be_read_so(read):
 
 
 def test_without_openpyxl_a_spreadsheet_names_it(read, monkeypatch):
-    monkeypatch.setattr("fsdbench.datasets.readers.spreadsheets.find_spec", lambda _: None)
+    monkeypatch.setattr("fsdbench.datasets.readers.tables.spreadsheets.find_spec", lambda _: None)
     with pytest.raises(FsdError, match="pip install openpyxl"):
         read(FILES["xlsx"][0])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fsdbench.datasets.readers import limits
+from fsdbench.datasets.readers import opening
 from fsdbench.datasets.readers.files import read_data
 from fsdbench.estimators import FsdError
 
@@ -118,7 +118,7 @@ def test_a_fault_is_named(tmp_path, spoil, message):
 
 @pytest.mark.parametrize(
     ("owner", "limit", "value"),
-    [(limits, "MAX_VALUES", 239), (limits, "MAX_IMAGES", 1), (Image, "MAX_IMAGE_PIXELS", 39)],
+    [(opening, "MAX_VALUES", 239), (opening, "MAX_IMAGES", 1), (Image, "MAX_IMAGE_PIXELS", 39)],
 )
 def test_limits_act_before_any_image_is_decoded(tmp_path, monkeypatch, owner, limit, value):
     for name in ("a.png", "b.png"):
@@ -187,7 +187,7 @@ def test_what_cannot_be_prepared_is_refused(tmp_path, monkeypatch):
     write(tmp_path / "b.png", PIXELS[:4])
     with pytest.raises(FsdError, match=r"b.png has the shape \(3, 4, 8\).*--resize"):
         read_data(tmp_path, prepare=prepare)
-    monkeypatch.setattr(limits, "MAX_VALUES", 239)
+    monkeypatch.setattr(opening, "MAX_VALUES", 239)
     with pytest.raises(FsdError, match="the limit"):
         read_data(tmp_path, prepare=prepare)
     write(tmp_path / "b.png", PIXELS[..., 0] * np.uint16(257))

@@ -9,7 +9,7 @@ from digits import REAL_DATA, needs_real_data
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsdbench.datasets.readers import limits
+from fsdbench.datasets.readers import opening
 from fsdbench.datasets.readers.files import read_data
 from fsdbench.estimators import FsdError
 
@@ -262,7 +262,7 @@ def test_a_decimal_mark_is_found_far_down(read):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_the_size_limit(read, monkeypatch, pack):
     content = ("a,b\n" + "5,3\n" * 99).encode()
-    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", len(content))
+    monkeypatch.setattr(opening, "MAX_TABLE_BYTES", len(content))
     assert len(read(pack(content)).inputs) == 99
     with pytest.raises(FsdError, match="more than 400 bytes"):
         read(pack(content + b"\n"))

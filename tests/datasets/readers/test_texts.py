@@ -17,9 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from workbooks import workbook
 
-from fsdbench.datasets.readers.chats import Chat
 from fsdbench.datasets.readers.reading import ReadOptions
-from fsdbench.datasets.readers.texts import Pair, read_texts, texts_of
+from fsdbench.datasets.readers.texts import Chat, Pair, read_texts, texts_of
 from fsdbench.estimators import FsdError
 
 TEXTS = ["PK was his name, they said", '"Go home" she said', "Nobody came to the café"]
@@ -451,11 +450,11 @@ def test_one_side_of_a_preference_needs_its_prompt_once(read):
 
 def test_a_formatted_cell_far_away_costs_nothing(read):
     book = workbook(Data=[["text"], *([text] for text in TEXTS)])
-    book["Data"]["Z1048576"].number_format = "0.00"
+    book["Data"]["Z100000"].number_format = "0.00"
     tracemalloc.start()
     try:
         assert read("a.xlsx", saved(book)).examples == TEXTS
-        assert tracemalloc.get_traced_memory()[1] < 20e6
+        assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
 

@@ -297,7 +297,7 @@ def test_the_size_limit_acts_before_anything_is_read(load, monkeypatch, kind):
         content = file.getvalue()
         assert len(content) < 10_000
     monkeypatch.setattr(checkpoint_files, "MAX_BYTES", 10_000)
-    for owner, reader in [(torch, "load"), (checkpoint_files, "load_file")]:
+    for owner, reader in [(torch, "load"), (safetensors.torch, "load_file")]:
         monkeypatch.delattr(owner, reader)
     with pytest.raises(FsdError, match="the limit is 10,000"):
         load(content)

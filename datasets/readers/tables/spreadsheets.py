@@ -10,9 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fsdbench.datasets.readers.limits import require_room
+from fsdbench.datasets.readers.opening import opened, require_room
 from fsdbench.datasets.readers.reading import listed
-from fsdbench.datasets.readers.streams import opened
 from fsdbench.estimators import FsdError
 
 _UNCALCULATED = "#UNCALCULATED!"
@@ -80,7 +79,7 @@ def _sheets(path: Path, formulas: bool = False) -> Iterator[dict[str, Any]]:
 
 
 def _cells(sheet: Any) -> Iterator[Any]:
-    """Those with a value, even a formula's empty text. A sheet's declared size is ignored."""
+    """The cells with a value, even a formula's empty text, whatever size the sheet declares."""
     sheet.reset_dimensions()
     for row in sheet.iter_rows():
         yield from (cell for cell in row if cell.value is not None or cell.data_type == "str")

@@ -1,13 +1,69 @@
-"""Which of a table's columns are the inputs, and which is the target."""
+"""A table's columns: their values by name, and which of them a flag means."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from fsdbench.datasets.readers.reading import NO_TARGET, ReadOptions, listed
+from fsdbench.datasets.readers.reading import (
+    NO_TARGET,
+    ReadOptions,
+    listed,
+)
 from fsdbench.estimators import FsdError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class RecordError(Exception):
+    """What is wrong with one record. `Records.error` adds where that record is."""
+
+    def __init__(self, fault: str, remedy: str = "Correct or delete it") -> None:
+        super().__init__(f"{fault}. {remedy}.")
+
+
+@dataclass(frozen=True)
+class Records:
+    """A table in memory, with a record of named values for each example."""
+
+    source: Path | str
+    columns: dict[str, list[Any]]
+    """A record that lacks a name has None there."""
+    places: Sequence[int]
+    """For messages: the number of each record's line, row or index, as `unit` says."""
+    unit: str = "line"
+    notes: list[str] = field(default_factory=list)
+    languages: Sequence[str] = ()
+    """The columns that came out of a `translation` dict."""
+    is_sheet: bool = False
+
+    @classmethod
+    def of(
+        cls, source: Path | str, rows: list[dict[str, Any]], lines: list[int] | None
+    ) -> "Records":
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        if lines is None:
+            return cls(source, columns, range(len(rows)), "index")
+        if len(set(lines)) == len(lines):
+            return cls(source, columns, lines)
+        unit = f"line {lines[0]}, record" if lines[0] == lines[-1] else "record"
+        return cls(source, columns, range(1, len(rows) + 1), unit)
+
+    def place(self, number: int) -> str:
+        return f"{self.source}, {self.unit} {self.places[number]}"
+
+    def error(self, number: int, fault: RecordError) -> FsdError:
+        return FsdError(f"{self.place(number)}: {fault}")
+
+
+def require_characters(text: str) -> None:
+    if found := _SURROGATE.search(text):
+        raise RecordError(
+            f"{found[0]!a} is a lone surrogate: half of a character, such as an emoji"
+        )
 
 
 @dataclass(frozen=True)
@@ -41,7 +97,7 @@ class Columns:
         return self.find("--target", wanted)
 
     def find_all(self, flag: str, lists: Sequence[str]) -> list[int]:
-        """Each item is a column, or several with commas between."""
+        """The columns that a flag names. Each of `lists` is one, or several joined by commas."""
         known = {self.plain_name(column) for column in range(self.width)}
         items = (part for i in lists for part in ([i] if plain(i) in known else i.split(",")))
         return [self.find(flag, item) for item in items]
@@ -77,5 +133,5 @@ class Columns:
 
 
 def plain(name: str) -> str:
-    """Without the differences that retyping makes: case, spaces, underscores and hyphens."""
+    """The name without what retyping changes: case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_\-\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -4,17 +4,15 @@ A column is taken unasked only by its name, or if no other could be meant.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fsdbench.datasets.readers.chats import is_conversation
 from fsdbench.datasets.readers.reading import ReadOptions, listed
-from fsdbench.datasets.readers.records import Records
-from fsdbench.datasets.readers.table_columns import plain
-from fsdbench.datasets.readers.table_numbers import is_missing, is_number
-from fsdbench.datasets.readers.table_text import Row, TableText
+from fsdbench.datasets.readers.tables.cells import is_missing, is_number
+from fsdbench.datasets.readers.tables.columns import Records, plain
+from fsdbench.datasets.readers.tables.delimited import Row, TextRows
 from fsdbench.estimators import FsdError
 
 # All names are as `plain` gives them.
@@ -36,7 +34,7 @@ _TWO_INPUTS = (
     *(("premise", "hypothesis"), ("query", "passage"), ("query", "document")),
 )
 _DOUBTFUL = re.compile(r".*(source|name|title)|src|tgt|targets?")
-"""As often said about a text as a text, so neither taken unasked nor passed over."""
+"""Names of columns that describe a text as often as they hold one. The user is asked."""
 _USUAL = {*_CHATS, *_TEXTS, "chosen", "rejected", "inputids"}.union(*_ANSWERED, *_TWO_INPUTS)
 _USUAL -= {"user", "human", "assistant"}  # As often a cell as a name.
 _ABOUT_A_TEXT = re.compile(
@@ -48,31 +46,30 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|
 _DATE = re.compile(rf"(?=.*\d)([\d\W年月日时時分秒tz]|{_MONTH}|[ap]m|utc|gmt|st|nd|rd|th)++", re.I)
 _CODE = re.compile(r"(?=.*[\d/_@])[!-~]+")
 _TOTAL = re.compile(r"(grand )?totals?:?", re.I)
+_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)""", re.DOTALL)
 _SAMPLE, _MAX_CLASSES = 1000, 20
 
 
-class Choice(NamedTuple):
+class TextColumns(NamedTuple):
     kind: Literal["tokens", "text", "chat", "answered", "two inputs"]
     names: list[str]
     """For a pair, its first and its second, and then any input that belongs to an instruction."""
 
 
-def choose_columns(records: Records, asked: Sequence[str]) -> Choice:
-    """`asked` are the one or two that flags name."""
+def choose_columns(records: Records, asked: Sequence[str]) -> TextColumns:
+    """The columns that make up an example. `asked` are those that flags name, if any."""
     if len(asked) == 2:
-        return Choice("answered", list(asked))
+        return TextColumns("answered", list(asked))
     if asked:
         return _single(records, asked[0])
     named = {plain(name): name for name in records.columns}
     if "input_ids" in records.columns:
         return _single(records, "input_ids")
     if "chosen" in named and "rejected" in named:
-        both = (
-            " or a prompt and one answer with --columns prompt,chosen" if "prompt" in named else ""
-        )
-        raise FsdError(
-            f"{records.source} holds preferences. Take one side with --array chosen{both}."
-        )
+        advice = "Take one side with --array chosen"
+        if "prompt" in named:
+            advice += " or a prompt and one answer with --columns prompt,chosen"
+        raise FsdError(f"{records.source} holds preferences. {advice}.")
     if {"role", "content"} <= set(named) or {"from", "value"} <= set(named):
         raise FsdError(
             f"Each record of {records.source} is one message. Save each conversation as "
@@ -89,11 +86,12 @@ def choose_columns(records: Records, asked: Sequence[str]) -> Choice:
     ]
     if not usual:
         texts = [name for name, cells in records.columns.items() if _could_be_meant(name, cells)]
-        texts = [] if all(_DOUBTFUL.fullmatch(plain(name)) for name in texts) else texts
+        if all(_DOUBTFUL.fullmatch(plain(name)) for name in texts):
+            texts = []
     return _only(records, texts)
 
 
-def _only(records: Records, names: list[str]) -> Choice:
+def _only(records: Records, names: list[str]) -> TextColumns:
     if len(names) != 1:
         raise FsdError(
             f"{records.source} has the columns {listed(list(records.columns), 20)}. Name the texts "
@@ -102,19 +100,30 @@ def _only(records: Records, names: list[str]) -> Choice:
     return _single(records, names[0])
 
 
-def _single(records: Records, name: str) -> Choice:
+def _single(records: Records, name: str) -> TextColumns:
     if name == "input_ids":
-        return Choice("tokens", [name])
-    return Choice("chat" if holds_chats(records, name) else "text", [name])
+        return TextColumns("tokens", [name])
+    return TextColumns("chat" if holds_chats(records, name) else "text", [name])
 
 
 def holds_chats(records: Records, name: str) -> bool:
-    """One text among others may look like a conversation, and is a text all the same."""
+    """Judged by the name or by most cells, since one text among others may look like a chat."""
     found = [is_conversation(cell) for cell in records.columns[name] if cell]
     return any(found) and (plain(name) in _CHATS or 2 * sum(found) > len(found))
 
 
-def _pair(records: Records, named: dict[str, str]) -> Choice | None:
+def is_conversation(cell: object) -> bool:
+    """Whether it is a list of messages, or one that was written out for a table's cell."""
+    if isinstance(cell, str):
+        return bool(_WRITTEN_OUT.match(cell))
+    return isinstance(cell, list) and any(map(_is_message, cell))
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= set(value))
+
+
+def _pair(records: Records, named: dict[str, str]) -> TextColumns | None:
     found = [
         (named[first], named[second])
         for first, second in (*_ANSWERED, *_TWO_INPUTS)
@@ -123,18 +132,18 @@ def _pair(records: Records, named: dict[str, str]) -> Choice | None:
     instructed = [pair for pair in found if plain(pair[0]) == "instruction"]
     if len(instructed) == 1:
         inputs = [named[name] for name in ("input", "context") if name in named]
-        return Choice("answered", [*instructed[0], *inputs])
+        return TextColumns("answered", [*instructed[0], *inputs])
     if len(found) > 1:
         flags = " or ".join(f"--columns {first},{second}" for first, second in found)
         raise FsdError(f"{records.source} holds several pairs of texts. Choose with {flags}.")
     if found:
         is_answer = tuple(map(plain, found[0])) in _ANSWERED
         if not is_answer:
-            return Choice("two inputs", list(found[0]))
+            return TextColumns("two inputs", list(found[0]))
         inputs = [named[name] for name in ("input", "context") if name in named]
-        return Choice("answered", list(dict.fromkeys([*found[0], *inputs])))
+        return TextColumns("answered", list(dict.fromkeys([*found[0], *inputs])))
     if len(records.languages) == 2 and set(records.languages) <= set(records.columns):
-        return Choice("answered", list(records.languages))
+        return TextColumns("answered", list(records.languages))
     return None
 
 
@@ -175,7 +184,7 @@ def _all_values(cells: Sequence[Any]) -> bool:
 
 
 def _could_be_meant(name: str, cells: list[Any]) -> bool:
-    """Not numbers, dates, codes such as `doc-17`, or a few short classes over and over."""
+    """Whether it may hold the texts: not numbers, dates, codes like `doc-17` or a few classes."""
     if _ABOUT_A_TEXT.fullmatch(name) or _all_values(cells):
         return False
     filled = _filled(cells)
@@ -192,10 +201,13 @@ def _could_be_meant(name: str, cells: list[Any]) -> bool:
 
 
 def table_records(path: Path, text: str, options: ReadOptions, usual: str) -> Records:
-    """A column without a name gets its number from 1. `usual` is the likeliest delimiter."""
+    """A delimited table of texts. `usual` is the likeliest delimiter.
+
+    A column without a name gets its number, from 1.
+    """
     if not options.delimiter and _is_usual(first_line(text, options)):
         options = replace(options, delimiter=usual)
-    rows = list(TableText(path, text, options, texts_between=usual))
+    rows = list(TextRows(path, text, options, usual))
     filled = [row for row in rows if any(map(str.strip, row.cells))]
     if not filled:
         raise FsdError(f"{path} has no text.")
@@ -227,7 +239,8 @@ def table_records(path: Path, text: str, options: ReadOptions, usual: str) -> Re
             f"{path}, line {filled[-1].line} looks like a total. Delete it, or move it up if it is "
             "an example."
         )
-    body = [row for row in rows if row.line >= top.line + has_header]
+    start = top.line + 1 if has_header else top.line
+    body = [row for row in rows if row.line >= start]
     columns = {
         name: [row.cells[column] if column < len(row.cells) else "" for row in body]
         for column, name in enumerate(names)

@@ -1,4 +1,7 @@
-"""Numbers as tables spell them. pandas' `thousands` will not do: it would read `1.5` as 15."""
+"""What a cell holds: a number, however it is spelled, a mark for a missing one, or text.
+
+pandas' `thousands` will not do for the numbers: it would read `1.5` as 15.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -36,7 +39,7 @@ def is_text(cell: str) -> bool:
 
 
 def parse(cells: list[str], mark: str) -> list[float] | None:
-    """None if any cell is no number under this decimal mark."""
+    """The cells as numbers, or None if any is no number under this decimal mark."""
     if _PLAIN[mark].fullmatch("".join(cells)):  # Several times as fast as a match for each cell.
         with suppress(ValueError):
             return list(map(float, cells if mark == "." else [c.replace(",", ".") for c in cells]))
@@ -51,10 +54,8 @@ def find_mark(
 ) -> str:
     """The decimal mark. Points and commas each need a cell that shows their role, as `1.5` does.
 
-    Args:
-        path: Names the table in messages.
-        rows: Gives each line's number and its cells, anew on each call.
-        usually_points: Whether `1.234` is a fraction unless another cell says otherwise.
+    `rows` gives each line's number and its cells, anew on each call. With `usually_points`,
+    `1.234` is a fraction unless another cell says otherwise.
     """
     shown, doubts = [], dict[str, tuple[int, str]]()
     for sign in ".,":

@@ -1,0 +1,1 @@
+"""Tables in delimited text, spreadsheets, JSON and Parquet. `numeric` makes arrays of them."""
