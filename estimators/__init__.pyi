@@ -3,8 +3,8 @@ from .basics.errors import FsdError as FsdError
 from .basics.errors import NotFiniteWarning as NotFiniteWarning
 from .basics.errors import Unsupported as Unsupported
 from .basics.plugins import load_plugin as load_plugin
-from .checks.reliability import Reliability as Reliability
-from .checks.reliability import reliability as reliability
+from .statistics.reliability import Reliability as Reliability
+from .statistics.reliability import reliability as reliability
 from .core.drift import Drift as Drift
 from .core.drift import drift as drift
 from .core.drift import true_fsd as true_fsd

@@ -21,10 +21,11 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import double, like, wide, widened
-from fsdbench.estimators.core.interface import Cache, Context, Estimator, State, Sum, Term, register
+from fsdbench.estimators.core.interface import Cache, Context, State, Sum, Term, register
 from fsdbench.estimators.curvature.quadratic import are_alike, origins, quadratic_form, stacked
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
+from fsdbench.estimators.statistics.reliability import CheckedEstimator
 from fsdbench.estimators.tracing.chain import Link, read_chain
 
 
@@ -40,7 +41,7 @@ class _Layer:
 
 @register("bgln-d")
 @dataclass(frozen=True)
-class BglnD(Estimator):
+class BglnD(CheckedEstimator):
     """Input moments and gate rates, propagated without sampling."""
 
     version = 2
@@ -57,7 +58,7 @@ class BglnD(Estimator):
         if not context.distance.provides("half_squared_error"):
             raise Unsupported("BGLN-D needs the Euclidean distance. BGLN-S takes any.")
         read_chain(anchor, data.sample())
-        return gather(anchor, data, context, self.spread, self.classwise)
+        return gather(anchor, data, context, self.spread, self.classwise, self.max_factor)
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         groups = len(state["share"])

@@ -5,6 +5,7 @@ ReLU. Every sample has its own masks, m ~ Bernoulli(μ), with a rate for each ch
 Pooling and normalization act on each network separately.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,33 +19,21 @@ from fsdbench.estimators.core.sampled import Probe, SampledEstimator, choose_row
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.statistics.moments import Spread, gate_rates, gather
+from fsdbench.estimators.statistics.reliability import CheckedEstimator
 from fsdbench.estimators.statistics.sampling import stratified
 from fsdbench.estimators.tracing.gating import Gate, mask_dtype, run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 
 
-@register("bgln-s")
 @dataclass(frozen=True)
-class BglnS(SampledEstimator):
-    """Gaussian inputs and Bernoulli gates, sampled."""
+class BernoulliGates(SampledEstimator):
+    """Base for those that differ in where the inputs come from."""
 
-    version = 2
-    keeps_examples = False
     wide_state = True
     blind_to_activations = True
     lasting_cache = True
-    paper_memory = "P + A + d + d²"
-    spread: ClassVar[Spread | None] = "covariance"
-    classwise: ClassVar[bool] = False
 
     samples: Count = 128
-
-    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        require_gateable(anchor, data.sample(), relu_only=True)
-        return gather(anchor, data, context, self.spread, self.classwise)
-
-    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
-        return {"roots": [_root(covariance) for covariance in state.get("covariance", [])]}
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         groups = stratified(state["share"], self.samples, context)
@@ -53,8 +42,30 @@ class BglnS(SampledEstimator):
         gates = tuple(Gate(_draw_masks(rate, groups, context)) for rate in gate_rates(state))
         return Probe(inputs, run_gated(anchor, inputs, gates), gates)
 
+    @abstractmethod
     def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
         """One input for each entry of `groups`, which is sorted."""
+
+
+@register("bgln-s")
+@dataclass(frozen=True)
+class BglnS(CheckedEstimator, BernoulliGates):
+    """Gaussian inputs and Bernoulli gates, sampled."""
+
+    version = 2
+    keeps_examples = False
+    paper_memory = "P + A + d + d²"
+    spread: ClassVar[Spread] = "covariance"
+    classwise: ClassVar[bool] = False
+
+    def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
+        require_gateable(anchor, data.sample(), relu_only=True)
+        return gather(anchor, data, context, self.spread, self.classwise, self.max_factor)
+
+    def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
+        return {"roots": [_root(covariance) for covariance in state.get("covariance", [])]}
+
+    def draw_inputs(self, state: State, groups: Tensor, context: Context) -> Tensor:
         means = state["mean"][groups]
         inputs = means.reshape(len(groups), -1)
         noise = context.normal(*inputs.shape)
@@ -91,19 +102,18 @@ class BglnSClasswise(BglnS):
 
 @register("bgln-s-coreset")
 @dataclass(frozen=True)
-class BglnSCoreset(BglnS):
+class BglnSCoreset(BernoulliGates):
     """Stored examples and Bernoulli gates, sampled."""
 
     version = 1
     keeps_examples = True
     paper_memory = "P + A + Nd"
-    spread = None
 
     size: Count = 200
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
-        rates = super().summarize(anchor, data, context)
-        return rates | pack(choose_coreset(data, self.size, context))
+        require_gateable(anchor, data.sample(), relu_only=True)
+        return gather(anchor, data, context) | pack(choose_coreset(data, self.size, context))
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"inputs": unpack(state)}

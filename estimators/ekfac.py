@@ -33,7 +33,7 @@ from fsdbench.estimators.curvature.factors import (
 )
 from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstimator
 from fsdbench.estimators.inputs.batches import Batches
-from fsdbench.estimators.kfac import MAX_FACTOR
+from fsdbench.estimators.kfac import MAX_FACTOR_ENTRIES
 from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 
@@ -49,7 +49,7 @@ class Ekfac(CurvatureEstimator):
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():
-            curvature = Curvature(anchor, data.sample(), context, self.probes, MAX_FACTOR)
+            curvature = Curvature(anchor, data.sample(), context, self.probes, MAX_FACTOR_ENTRIES)
             state = _eigenvectors(kronecker_factors(curvature, data), context)
             for key, value in _eigenvalues(curvature, data, state).items():
                 state[f"L/{key}"] = value.to(wide(context.dtype))

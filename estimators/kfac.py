@@ -40,7 +40,7 @@ from fsdbench.estimators.networks.displacement import displacement
 from fsdbench.estimators.networks.modes import plain_attention
 from fsdbench.estimators.statistics.moments import MATRIX_LIMIT
 
-MAX_FACTOR = MATRIX_LIMIT // 8
+MAX_FACTOR_ENTRIES = MATRIX_LIMIT // 8
 """The most entries of one factor. A matrix that would need more gets the diagonal."""
 
 
@@ -56,7 +56,7 @@ class Kfac(CurvatureEstimator):
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():
-            curvature = Curvature(anchor, data.sample(), context, self.probes, MAX_FACTOR)
+            curvature = Curvature(anchor, data.sample(), context, self.probes, MAX_FACTOR_ENTRIES)
             state = kronecker_factors(curvature, data)
         for key, value in state.items():
             state[key] = value.to(wide(context.dtype))

@@ -104,10 +104,8 @@ class Ngram(SampledEstimator):
         return state | calibration.calibrate(*different, _uncertainty(state, anchor, context))
 
     def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
-        if "uncertainty/lines" not in state:
-            return state
-        before, after = (_uncertainty(state, anchor, context) for anchor in (old, new))
-        return calibration.recalibrated(state, before, after)
+        measure = partial(_uncertainty, state, context=context)
+        return calibration.recalibrated(state, measure, old, new)
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         draw = partial(_plain_probe, state, anchor, context=context)

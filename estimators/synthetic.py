@@ -33,6 +33,7 @@ from fsdbench.estimators.statistics.calibration import (
     favouring_doubt,
 )
 from fsdbench.estimators.statistics.examples import pack
+from fsdbench.estimators.statistics.reliability import CheckedEstimator
 from fsdbench.estimators.statistics.responses import ChannelStatistics
 from fsdbench.estimators.statistics.sampling import chances_of, stratified
 from fsdbench.estimators.statistics.screening import screened, value_range
@@ -50,12 +51,13 @@ _FEWEST_DRAWS = 256
 
 @register("synthetic")
 @dataclass(frozen=True)
-class Synthetic(AugmentedExamples):
+class Synthetic(CheckedEstimator, AugmentedExamples):
     """Both real networks on inputs that were optimized to match the anchor's layer statistics."""
 
     version = 2
     fit_cost = 3
     keeps_examples = False
+    later_options = ("augment", "max_factor")
 
     size: Count = 64
     steps: NonNegativeInt = 80
@@ -64,7 +66,8 @@ class Synthetic(AugmentedExamples):
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         if not (sample := data.sample()).is_floating_point():
             raise Unsupported("synthetic needs real-valued inputs. For token ids, use ngram.")
-        data, is_image = screened(data), wants_texture(anchor, sample)
+        data = screened(data, anchor, context, max_factor=self.max_factor)
+        is_image = wants_texture(anchor, sample)
         response, mixture = ChannelStatistics(anchor, data), plain_mixture(data, context)
         expanded, held = expand(mixture, context), None
         low, high = value_range((inputs for inputs, _ in data), per_channel=is_image)

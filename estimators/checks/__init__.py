@@ -1,1 +1,1 @@
-"""Checks of an estimator: that it conforms, that it leaks no example, and how far off it is."""
+"""`fsdbench check`: whether an estimator conforms, and whether it leaks an example."""

@@ -125,8 +125,8 @@ def _windows(values: Tensor, length: int) -> Iterator[Tensor]:
 
 def _exposed(estimator: Estimator, distance: str, toy: toys.Toy) -> _Found:
     """All that a summary shows, by where it is."""
+    data = toy.inputs, toy.labels
     with warnings.catch_warnings(action="ignore", category=FarOffWarning):
-        data = toy.inputs, toy.labels
         summary = fit(estimator.accepting_any_error(), toy.anchor, data, distance=distance, seed=1)
     with tempfile.TemporaryDirectory() as folder:
         summary.save(path := Path(folder) / "summary.safetensors")

@@ -49,7 +49,7 @@ class Curvature(Tapped):
     """An anchor's a and g, for the columns of a distance's Hessian.
 
     A matrix that one linear layer or convolution has to itself is `factored`, if neither factor
-    has more than `max_factor` entries. Any other layer is kept only if each example's gradient
+    has more than `max_entries` entries. Any other layer is kept only if each example's gradient
     follows from its a and g. What remains is left to `others`.
     """
 
@@ -59,7 +59,7 @@ class Curvature(Tapped):
         sample: Tensor,
         context: Context,
         probes: int | None,
-        max_factor: int = 0,
+        max_entries: int = 0,
     ) -> None:
         if not context.distance.provides("hessian_root"):
             raise Unsupported(
@@ -78,7 +78,7 @@ class Curvature(Tapped):
             if layer.kind in ("linear", "convolution")
             and all(self.uses[name] == 1 for name in layer.parameters)
         ]
-        self.oversized = {one.weight for one in plain if self._largest_factor(one) > max_factor}
+        self.oversized = {one.weight for one in plain if self._largest_factor(one) > max_entries}
         self.factored = [layer for layer in plain if layer.weight not in self.oversized]
         by_weight = defaultdict(list)
         for layer in self.layers:

@@ -18,10 +18,10 @@ The modules `texture` and `quantiles` may add to the state, and then transform e
 Where the distance's Hessian varies, `statistics.calibration` adds to it, and weights the draws.
 """
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from dataclasses import dataclass
+from functools import partial
 
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 from torch import nn
 
 from fsdbench.estimators.basics.errors import Unsupported
@@ -33,11 +33,12 @@ from fsdbench.estimators.mixture.candidates import Candidates
 from fsdbench.estimators.mixture.draws import draw_probe, expand, uncertainty_of_draws
 from fsdbench.estimators.mixture.sizes import DEFAULT_EXAMPLES, SizeOptions
 from fsdbench.estimators.statistics.calibration import recalibrated
+from fsdbench.estimators.statistics.reliability import CheckedEstimator
 
 
 @register("mixture")
 @dataclass(frozen=True)
-class Mixture(SampledEstimator):
+class Mixture(CheckedEstimator, SampledEstimator):
     """Low-rank Gaussian mixture inputs, through both real networks."""
 
     version = 3
@@ -59,11 +60,6 @@ class Mixture(SampledEstimator):
     """Directions that the components share."""
     tuning_steps: NonNegativeInt = 100
     """For images under a CNN. Each runs the network forward and backward. 0: no tuning."""
-    max_factor: Annotated[float, Field(ge=1)] | None = 1.3
-    """A fit that its own check finds further off the true FSD is refused. None: any is accepted."""
-
-    def accepting_any_error(self) -> Self:
-        return replace(self, max_factor=None)
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         sample = data.sample()
@@ -77,11 +73,7 @@ class Mixture(SampledEstimator):
         )
 
     def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
-        if "uncertainty/lines" not in state:
-            return state
-        return recalibrated(
-            state, *(uncertainty_of_draws(state, one, context) for one in (old, new))
-        )
+        return recalibrated(state, partial(uncertainty_of_draws, state, context=context), old, new)
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         return {"expanded": expand(state, context)}

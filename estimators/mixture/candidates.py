@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.distinct import MIN_EXAMPLES
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import wide, widened
-from fsdbench.estimators.checks.reliability import Reference, Reliability
 from fsdbench.estimators.core.interface import Context, State
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.mixture.draws import (
@@ -27,6 +26,7 @@ from fsdbench.estimators.mixture.texture import texture_nbytes, wants_texture
 from fsdbench.estimators.mixture.tuning import tune
 from fsdbench.estimators.statistics import calibration
 from fsdbench.estimators.statistics.changes import Changes
+from fsdbench.estimators.statistics.reliability import Reference, Reliability
 from fsdbench.estimators.statistics.sampling import Classes
 from fsdbench.estimators.statistics.screening import Screened
 

@@ -76,8 +76,13 @@ def calibrate(wanted: Tensor, counts: Tensor, drawn: Tensor) -> State:
     return {name: torch.tensor(values, dtype=torch.float32) for name, values in state.items()}
 
 
-def recalibrated(state: State, before: Tensor, after: Tensor) -> State:
-    """For another anchor, from h on the same draws under both. They stand for the data."""
+def recalibrated(
+    state: State, measure: Callable[[nn.Module], Tensor], old: nn.Module, new: nn.Module
+) -> State:
+    """For a new anchor. `measure` gives an anchor's h on fixed draws, which stand for the data."""
+    if "uncertainty/lines" not in state:
+        return state
+    before, after = measure(old), measure(new)
     found = calibrate(after, calibrated_weights(state, before), after)
     return state | {name: tensor.to(state[name].device) for name, tensor in found.items()}
 

@@ -35,14 +35,19 @@ def require_matrix_fits(entries: int, what: str, remedy: str) -> None:
 
 
 def gather(
-    anchor: nn.Module, data: Batches, context: Context, spread: Spread | None, classwise: bool
+    anchor: nn.Module,
+    data: Batches,
+    context: Context,
+    spread: Spread | None = None,
+    classwise: bool = False,
+    max_factor: float | None = None,
 ) -> State:
     """The statistics of the screened data. With no `spread`, only all the data's gate rates."""
     if spread is not None:
         if not (sample := data.sample()).is_floating_point():
             raise Unsupported(f"Gaussian inputs cannot stand for data of type {sample.dtype}.")
         _require_room(1, sample, spread)
-        data = screened(data, by_class=classwise)
+        data = screened(data, anchor, context, by_class=classwise, max_factor=max_factor)
     groups: dict[int, _Sums] = {}
     for inputs, labels in data:
         members: dict[int, Tensor | slice] = {0: slice(None)}

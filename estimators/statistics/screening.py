@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdbench.estimators.basics.distinct import (
     MIN_EXAMPLES,
@@ -22,38 +22,57 @@ from fsdbench.estimators.basics.distinct import (
 )
 from fsdbench.estimators.basics.errors import FarOffWarning, Unsupported, warn
 from fsdbench.estimators.basics.precision import double, like, widened
+from fsdbench.estimators.core.interface import Context
 from fsdbench.estimators.inputs.batches import Batch, Batches
+from fsdbench.estimators.statistics.reliability import MAX_FACTOR, Reference
 
 _PIECE_VALUES = 2**21
-_NOTICEABLE = 0.05
-"""A share of the inputs' variance."""
+_NOTICEABLE = 1.1
 
 
-def screened(data: Batches, *, by_class: bool = False) -> Batches:
+def screened(
+    data: Batches,
+    anchor: nn.Module,
+    context: Context,
+    *,
+    by_class: bool = False,
+    max_factor: float | None = MAX_FACTOR,
+) -> Batches:
     """The data without anything that fewer than ten different examples decide.
 
     Far-out values are clipped, far-out rows are left out, and an example that is often repeated
-    counts fewer times. Ordinary data stays as it is. It takes two passes, warns if much has
-    changed, and refuses data of which little would be left.
+    counts fewer times. Ordinary data stays as it is. It takes two passes.
 
     Args:
         data: What `summarize` was given. The inputs must be real numbers.
+        anchor: Also from `summarize`. Small changes of it show how much of the FSD is lost.
+        context: Also from `summarize`. Its random numbers are not used up.
         by_class: Whether this must hold within each class. Small classes are then merged, and the
             labels are numbered anew.
+        max_factor: Data is refused if screening changes its true FSD by more. None: it never is.
     """
     result = Screened(data, by_class)
-    if result.lost_variance > _NOTICEABLE:
-        warn(
-            f"The summary leaves out {result.lost_variance:.0%} of the inputs' variance, which is "
-            f"due to fewer than {MIN_EXAMPLES} examples at a time and would give them away. So its "
-            "estimates lack that part of the FSD. balanced has it, and stores examples.",
-            FarOffWarning,
+    if max_factor is None or not result.has_changed:
+        return result
+    whole = Reference.of(anchor, data, context)
+    found = whole.compare_with(Reference.of(anchor, result, context, whole.models))
+    if found is None or found.min_factor <= min(max_factor, _NOTICEABLE):
+        return result
+    fact = (
+        f"A few unusual examples are left out, since statistics would give them away. That changes "
+        f"the true FSD by a factor of {found.factor:.2f}, under small changes of the anchor."
+    )
+    if found.min_factor > max_factor:
+        raise Unsupported(
+            f"{fact} This is beyond max_factor={max_factor:g}. Use balanced, which stores such "
+            "examples, or accept the error with max_factor=None."
         )
+    warn(f"{fact} balanced has no such error, and stores examples.", FarOffWarning)
     return result
 
 
 class Screened(Batches):
-    """`screened` without the warning, for an estimator that measures its own error."""
+    """`screened` without its check, for an estimator that measures its whole error."""
 
     def __init__(self, data: Batches, by_class: bool = False) -> None:
         vars(self).update(vars(data))
@@ -70,8 +89,7 @@ class Screened(Batches):
                 "of them, so statistics would give them away. Use balanced, which stores examples."
             )
         self._count = sum(one.rows for one in filters)
-        variance = sum(one.variance for one in filters)
-        self.lost_variance = sum(one.lost_variance for one in filters) / (variance or 1)
+        self.has_changed = any(one.lost_rows for one in filters)
 
     def __iter__(self) -> Iterator[Batch]:
         """A loader may give other rows in each pass, so `count` is that of the last."""
@@ -272,8 +290,6 @@ class _Filter:
     """Different examples."""
     lost_rows: float = 0
     """A row that has changed counts in proportion."""
-    variance: float = 0
-    lost_variance: float = 0
 
     def __call__(self, rows: Tensor, copies: Counter[int]) -> tuple[Tensor, Tensor]:
         """The clipped rows, and which of them stay. `copies` counts the repeats of one pass."""
@@ -302,7 +318,6 @@ class _Filter:
         lost = 1 - staying * (1 - (change / whole).nan_to_num(0).clamp_max(1))
         self.rows, self.kept = int(allowed.sum()), int(allowed.count_nonzero())
         self.lost_rows = float(lost.sum())
-        self.variance, self.lost_variance = float(whole.sum()), float(whole @ lost)
 
     def _clipped(self, rows: Tensor) -> Tensor:
         rows = widened(rows)

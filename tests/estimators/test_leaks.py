@@ -1,7 +1,5 @@
 """Nothing that fewer than ten different examples decide can be read from a summary."""
 
-import warnings
-
 import pytest
 import torch
 from expectations import first_probe
@@ -18,20 +16,22 @@ from fsdbench.estimators import (
     create,
     fit,
     load_plugin,
-    screened,
 )
 from fsdbench.estimators.checks.conformance import _check_leaks
 from fsdbench.estimators.inputs.tokens import TokenRows
-from fsdbench.estimators.statistics.screening import value_range
+from fsdbench.estimators.statistics.screening import Screened, value_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::fsdbench.estimators.FarOffWarning")
 
-GAUSSIAN = ["bgln-s", "bgln-s-var", "bgln-s-cw", "mixture[max_factor=none]", "synthetic[steps=5]"]
+GAUSSIAN = [
+    *(f"{name}[max_factor=none]" for name in ("bgln-s", "bgln-s-var", "bgln-s-cw", "mixture")),
+    "synthetic[steps=5,max_factor=none]",
+]
 
 
 def screen(inputs, labels=None, rows=512, **options):
     data = Batches((inputs, labels), inputs.dtype, inputs.device, rows)
-    parts = list(screened(data, **options))
+    parts = list(Screened(data, **options))
     return torch.cat([x for x, _ in parts]), None if labels is None else torch.cat(
         [y for _, y in parts]
     )
@@ -62,14 +62,39 @@ def test_far_rows_go_and_far_values_are_clipped_in_any_unit(rows):
     assert found[0, 5] == planted[:, 5].topk(10).values[-1]
 
 
-def test_a_warning_says_how_much_is_left_out():
-    inputs = torch.randn(1000, 10)
-    inputs[0] = 1000**0.5
-    with pytest.warns(FarOffWarning, match=r"leaves out (49|50|51)% .*balanced") as caught:
-        fit("bgln-d", mlp(10, 2), inputs)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["bgln-d", "bgln-s-cw", "synthetic[steps=1]"])
+def test_data_is_refused_if_what_is_left_out_makes_up_much_of_the_fsd(name):
+    """For a linear model, the FSD is in proportion to the inputs' mean square."""
+    anchor, inputs = nn.Linear(200, 20, bias=False), torch.randn(1000, 200)
+    data = inputs, torch.zeros(1000)
+    inputs[0] *= 5
+    fit(name, anchor, data)
+    inputs[0] *= 2.5
+    with pytest.warns(FarOffWarning, match=r"factor of 1\.[12]") as caught:
+        fit(name, anchor, data)
     assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        fit("bgln-d", mlp(10, 2), inputs[1:])
+    inputs[0] *= 5
+    with pytest.raises(Unsupported, match=r"factor of [4-6]\..*balanced.*max_factor=None"):
+        fit(name, anchor, data)
+    fit(name, anchor, data, max_factor=None)
+
+
+def test_what_counts_is_the_fsd_and_not_the_inputs_variance():
+    anchor, inputs = nn.Linear(2, 20), torch.randn(1000, 2)
+    nn.init.zeros_(anchor.bias)
+    inputs[0, 0] = 1000
+    with pytest.raises(Unsupported, match="unusual examples"):
+        fit("bgln-s", anchor, inputs)
+    ignoring = nn.Sequential(nn.ConstantPad1d((-1, 1), 0), anchor)
+    fit("bgln-s", ignoring, inputs)
+
+
+def test_the_check_changes_no_draw():
+    anchor, inputs = mlp(10, 2), torch.randn(1000, 10)
+    inputs[0] *= 8
+    states = [fit("synthetic", anchor, inputs, steps=1, max_factor=f).state for f in (9, None)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", GAUSSIAN)
@@ -201,7 +226,8 @@ def test_a_shuffled_loader_loses_its_outlier_in_every_pass():
     inputs[3] *= 100
     loader = DataLoader(TensorDataset(inputs), 32, shuffle=True)
     expected = torch.cat([inputs[:3], inputs[4:]]).double().var(0, correction=0)
-    torch.testing.assert_close(fit("bgln-d-var", mlp(20, 2), loader).state["variance"][0], expected)
+    summary = fit("bgln-d-var", mlp(20, 2), loader, max_factor=None)
+    torch.testing.assert_close(summary.state["variance"][0], expected)
 
 
 STORED = {
@@ -215,12 +241,12 @@ STORED = {
         "a class of one",
     ),
     "screened class means": (
-        "every, labels = map(torch.cat, zip(*screened(data, by_class=True)));"
+        "every, labels = map(torch.cat, zip(*screen(data, anchor, context, by_class=True)));"
         "inputs = torch.stack([every[labels == k].mean(0) for k in labels.unique()])",
         None,
     ),
     "screened ranges": (
-        "every = torch.cat([x for x, _ in screened(data)]);"
+        "every = torch.cat([x for x, _ in screen(data, anchor, context)]);"
         "inputs = torch.stack([every.amin(0), every.amax(0)])",
         None,
     ),
@@ -239,7 +265,10 @@ def failures(tmp_path, code, takes_text):
         "every, labels = map(torch.cat, zip(*data))\n"
         f"        if every.is_floating_point() == {takes_text}: raise Unsupported('no')\n        "
     )
-    preamble = "from fsdbench.estimators import screened"
+    preamble = (
+        "import functools; from fsdbench.estimators import screened\n"
+        "screen = functools.partial(screened, max_factor=None)"
+    )
     load_plugin(write_plugin(tmp_path / "plugin.py", preamble=preamble, summarize=start + code))
     findings = list(_check_leaks(create("first-rows"), "euclidean"))
     assert len(findings) == 2

@@ -40,7 +40,7 @@ def test_between_refills_a_call_reads_no_value_back(name):
 def test_ten_times_the_rows_take_no_more_working_memory(name, monkeypatch):
     # The mixture's samples grow up to these.
     monkeypatch.setattr(mixture_fit, "_MAX_COORDINATES", 8000)
-    monkeypatch.setattr("fsdbench.estimators.checks.reliability._MAX_ROWS", 512)
+    monkeypatch.setattr("fsdbench.estimators.statistics.reliability._MAX_ROWS", 512)
     monkeypatch.setattr("fsdbench.estimators.mixture.candidates._HELD_VALUES", 8000)
     anchor, peaks = mlp(64, 32, 3), []
     for rows in (2048, 20480):

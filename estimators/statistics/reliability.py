@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Self
+from typing import Annotated, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.basics.randomness import private_randomness
-from fsdbench.estimators.core.interface import Context
+from fsdbench.estimators.core.interface import Context, Estimator
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.inspection import inspect_like
@@ -23,8 +24,25 @@ from fsdbench.estimators.statistics.changes import Changes, SmallChanges
 from fsdbench.estimators.statistics.sampling import priority_sample
 from fsdbench.estimators.statistics.uncertainty import hessian_varies
 
+MAX_FACTOR = 1.3
+"""How far off the true FSD a fit may be by default."""
+
+_CALLS = 16
 # The sample holds about this many input or output values, within these numbers of rows.
 _VALUES, _MIN_ROWS, _MAX_ROWS = 2**21, 64, 8192
+
+
+@dataclass(frozen=True)
+class CheckedEstimator(Estimator):
+    """Base for those whose fit measures an error against the true FSD."""
+
+    later_options = ("max_factor",)
+
+    max_factor: Annotated[float, Field(ge=1)] | None = field(default=MAX_FACTOR, kw_only=True)
+    """A fit that its own check finds further off the true FSD is refused. None: any is accepted."""
+
+    def accepting_any_error(self) -> Self:
+        return replace(self, max_factor=None)
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,8 @@ class Reliability:
 
 @dataclass(frozen=True)
 class Reference:
+    """The true FSD of a few models on a sample of the data, to check estimates against."""
+
     models: Iterable[nn.Module]
     truths: list[tuple[float, float]]
     """For each model, with the standard error."""
@@ -120,8 +140,15 @@ class Reference:
                 found.errors.append(math.hypot(error / truth, scatter / math.sqrt(len(values))))
         return found if found.truths else None
 
-
-_CALLS = 16
+    def compare_with(self, other: "Reference") -> Reliability | None:
+        """With the truths of the same models on other data as the estimates."""
+        found = Reliability([], [], [])
+        for (truth, error), (value, scatter) in zip(self.truths, other.truths, strict=True):
+            if 0 < truth < math.inf:
+                found.truths.append(truth)
+                found.estimates.append(value)
+                found.errors.append(math.hypot(error / truth, scatter / (value or 1)))
+        return found if found.truths else None
 
 
 def reliability(
@@ -140,8 +167,8 @@ def reliability(
         data: What it was fitted to, in any form that `fit` takes.
         models: The networks to compare with the anchor. None: five small changes of the anchor.
         rows: How many examples the truth is taken from. None: up to 8,192, fewer if they are large.
-        input_key: As in `fit`.
-        label_key: As in `fit`.
+        input_key: The name or position of the inputs in a batch; a list, for several inputs.
+        label_key: The name or position of the labels in a batch.
     """
     if not isinstance(summary, Summary):
         raise FsdError(f"reliability takes what fit returned, not a {type(summary).__name__}.")
