@@ -1,7 +1,10 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its tables are up to date, and its links lead somewhere."""
 
 import re
+import runpy
+from functools import cache
 
+import pandas as pd
 import pytest
 from digits import ROOT
 
@@ -24,16 +27,25 @@ def test_the_readmes_penalty_holds_the_fsd_down(tmp_path, monkeypatch):
     assert 0 < reached[0] < reached[1] / 3
 
 
-def test_the_page_on_python(tmp_path, monkeypatch):
+def test_running_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(example("docs/python.md"), names := {})
+    exec(example("docs/running.md"), names := {})
     assert set(names["scores"]["label"]) == {"ntk", "ewc"}
     assert b"/Type3" not in (tmp_path / "ntk.pdf").read_bytes()
 
 
 def test_every_page_is_in_the_index():
-    index = (ROOT / "docs/README.md").read_text("utf-8")
-    assert [page.name for page in PAGES if f"{page.name})" not in index] == []
+    index = (ROOT / "README.md").read_text("utf-8").partition("## The manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in index] == []
+
+
+def test_the_tables_of_results_are_up_to_date():
+    with_tables = runpy.run_path(ROOT / "docs/tables.py")["with_tables"]
+    # The stored scores, since scoring the folder again takes many seconds.
+    read = cache(lambda name: pd.read_csv(ROOT / f"docs/results/tables/{name}.csv"))
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        assert text == with_tables(text, read), f"{page.name}: run `python docs/tables.py`"
 
 
 def test_the_example_plugin_conforms(tmp_path):
