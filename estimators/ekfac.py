@@ -90,7 +90,9 @@ def _eigenvalues(curvature: Curvature, data: Batches, state: State) -> State:
         right = state[f"V/{key}"]
         shape = *right.shape[:-2], layer.width // layer.groups, right.shape[-1]
         sums[key] = double_zeros(right, *shape)
-    for inputs in curvature.pieces(data) if keys else ():
+    if not keys:
+        return {}
+    for inputs in curvature.pieces(data):
         _, activations, chunks = curvature.signals(inputs)
         turned = {
             layer: _turned(with_ones(a, layer), state[f"V/{keys[layer]}"])

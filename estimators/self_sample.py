@@ -117,9 +117,8 @@ class SelfSample(SampledEstimator):
 
     def draw(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         length, damp = int(state["length"]), partial(_damped, state)
-        step = max(
-            1, _TOKENS_AT_ONCE // (self.prompt * ("prompt/ids" in state) + self.skip + length)
-        )
+        prompt = self.prompt if "prompt/ids" in state else 0
+        step = max(1, _TOKENS_AT_ONCE // (prompt + self.skip + length))
         counts = [min(step, self.samples - done) for done in range(0, self.samples, step)]
         inputs = torch.cat([self._generate(state, anchor, rows, damp, context) for rows in counts])
         outputs, head = compact_outputs(anchor, inputs)

@@ -14,13 +14,7 @@ class FsdError(Exception):
 
     @staticmethod
     def unknown(kind: str, name: str, known: Iterable[str]) -> "FsdError":
-        """The error for a name that is not known, with the nearest one as a suggestion.
-
-        Args:
-            kind: What the name is of, such as "estimator".
-            name: The name that was given.
-            known: The names that there are.
-        """
+        """The error for an unknown name of a `kind`, with the nearest as a suggestion."""
         choices = sorted(known)
         nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

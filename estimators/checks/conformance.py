@@ -49,8 +49,9 @@ def check(estimator: Estimator) -> list[Finding]:
         findings = [f for name in DISTANCES.available() for f in _check(estimator, name, toy)]
         if taken := [finding.distance for finding in findings if finding.status != "skipped"]:
             distance = "euclidean" if "euclidean" in taken else taken[0]
-            claims = estimator.keeps_examples is False
-            return [*findings, *(_check_leaks(estimator, distance) if claims else ())]
+            if estimator.keeps_examples is False:
+                findings += _check_leaks(estimator, distance)
+            return findings
         refusals.append(findings[0])
     reason = "It refuses an MLP, a CNN and a language model, so nothing was checked."
     return [*refusals, Finding("fits", "any", "failed", reason)]

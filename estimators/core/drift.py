@@ -85,21 +85,13 @@ class Drift:
         return self.sums / self.counts.clamp_min(1)
 
     def quantile(self, share: float) -> float:
-        """The distance that this share of the positions, or of the examples, stays below.
-
-        Args:
-            share: From 0 to 1.
-        """
+        """The distance that this share of the positions, or of the examples, stays below."""
         if not 0 <= share <= 1:
             raise FsdError(f"A quantile needs a share from 0 to 1, not {share}.")
         return float(np.quantile(self.values.numpy(), share))
 
     def worst(self, count: int = 5) -> Tensor:
-        """The numbers of the examples that moved most, counting from 0, the worst first.
-
-        Args:
-            count: How many.
-        """
+        """The numbers of the examples that moved most, counting from 0, the worst first."""
         if count < 0:
             raise FsdError(f"worst needs a count from 0 up, not {count}.")
         return self.per_example.argsort(descending=True, stable=True)[:count]
@@ -131,23 +123,13 @@ def drift(
     """The true FSD with its standard error, its quantiles and the examples that moved most.
 
     Each network runs in eval mode, in its own dtype and on its own device. Distances are taken and
-    summed in float64.
+    summed in float64. `fit` describes the arguments that are not listed here.
 
     Args:
         anchor: The network to measure from.
         model: Any network whose outputs have the same shape.
         data: In any form that `fit` takes.
-        distance: As in `fit`.
-        temperature: As in `fit`.
-        input_key: As in `fit`.
-        label_key: As in `fit`.
-        output_key: As in `fit`.
-        mask_key: As in `fit`.
-        per: As in `fit`.
-        class_axis: As in `fit`.
-        layer: As in `fit`.
         batch_size: The most rows in a pass. None: as many as suit the size of the outputs.
-        progress: As in `fit`.
     """
     keys = input_key, label_key, output_key, mask_key
     options = InputOptions(distance, temperature, *keys, per, class_axis, layer, batch_size)
@@ -186,24 +168,7 @@ def true_fsd(
     batch_size: int | None = None,
     progress: bool = True,
 ) -> float:
-    """The mean distance between the two networks' outputs over all the data: `drift`'s mean.
-
-    Args:
-        anchor: The network to measure from.
-        model: Any network whose outputs have the same shape.
-        data: In any form that `fit` takes.
-        distance: As in `drift`.
-        temperature: As in `drift`.
-        input_key: As in `drift`.
-        label_key: As in `drift`.
-        output_key: As in `drift`.
-        mask_key: As in `drift`.
-        per: As in `drift`.
-        class_axis: As in `drift`.
-        layer: As in `drift`.
-        batch_size: As in `drift`.
-        progress: As in `drift`.
-    """
+    """The mean distance between the outputs over all the data. The arguments are `drift`'s."""
     return drift(**locals()).mean
 
 

@@ -101,7 +101,7 @@ def fit(
     anchor = unwrapped(anchor)
     require_whole(anchor, "an anchor")
     keys = input_key, label_key, output_key, mask_key
-    choices = InputOptions(distance, temperature, *keys, per, class_axis, layer, batch_size)
+    input_options = InputOptions(distance, temperature, *keys, per, class_axis, layer, batch_size)
     if data is None and chosen.needs_data:
         raise FsdError(f"{name_of(chosen)} needs data. Only self-sample does without.")
     rows = batch_size or BATCH_ROWS
@@ -110,7 +110,13 @@ def fit(
     shared = shareable(anchor) if share_frozen else []
     with showing(f"Fitting {name_of(chosen)}" if progress else None):
         return fit_batches(
-            chosen, anchor, batches, int(seed), choices, tuple(shared), is_stand_in=data is None
+            chosen,
+            anchor,
+            batches,
+            int(seed),
+            input_options,
+            tuple(shared),
+            is_stand_in=data is None,
         )
 
 
@@ -119,7 +125,7 @@ def fit_batches(
     anchor: nn.Module,
     batches: Batches,
     seed: int,
-    choices: InputOptions,
+    input_options: InputOptions,
     shared: tuple[str, ...] = (),
     is_stand_in: bool = False,
 ) -> Summary:
@@ -133,9 +139,9 @@ def fit_batches(
         evaluating(anchor, device),
         private_randomness(derive_seed(seed, "data"), device),
     ):
-        given = layout = padded(anchor, inspect(anchor, batches, choices))
+        given = layout = padded(anchor, inspect(anchor, batches, input_options))
         if not estimator.needs_data:
-            layout = _standing_in(estimator, anchor, given, choices)
+            layout = _standing_in(estimator, anchor, given, input_options)
         batches, selection, distance = layout.batches, layout.selection, layout.distance
         if selection.unpadded and (estimator.blind_to_activations or not shares_passes(estimator)):
             raise Unsupported(
@@ -174,18 +180,18 @@ def _require_no_clash(text: str, estimator: Estimator, arguments: Mapping[str, o
 
 
 def _standing_in(
-    estimator: Estimator, anchor: nn.Module, given: Inspection, choices: InputOptions
+    estimator: Estimator, anchor: nn.Module, given: Inspection, input_options: InputOptions
 ) -> Inspection:
     """The estimator's own inputs, in place of those that were given."""
     are_real = any(one.is_floating_point() for one in given.first.inputs.values())
-    if choices.mask_key not in (None, False, ATTENTION_MASK) or are_real:
+    if input_options.mask_key not in (None, False, ATTENTION_MASK) or are_real:
         raise Unsupported(
             f"{name_of(estimator)} makes up token ids, and counts all their positions. It cannot "
             "stand for real-valued inputs, or follow a mask_key."
         )
     count = given.batches.count()
     inputs = estimator.stand_in(anchor, count_positions(anchor, given) / count)
-    plain = replace(choices, input_key=None, label_key=None, mask_key=None)
+    plain = replace(input_options, input_key=None, label_key=None, mask_key=None)
     return padded(anchor, inspect(anchor, Batches(inputs, *placement(anchor)), plain))
 
 

@@ -58,6 +58,8 @@ class ModelLayout:
             if parameter is not None
         ]
         """While these stay the same, a model that was comparable with an anchor still is."""
+        self.has_no_checkpoints = False
+        """Set once a guard has run the model to see that, which saves the others the pass."""
         self._settings: Settings | None = None
 
     @property
@@ -245,15 +247,17 @@ class Guard:
         before = self._read_outside()
         self.require_same_anchor()
         results = self._require_same_function(model) if self._blind else set()
-        if self._runs_model:
-            self._require_no_checkpoints(model)
+        if self._runs_model and not layout.has_no_checkpoints:
+            self._require_no_checkpoints(layout)
         # What the passes themselves have changed is a log or a count.
         outside = {k: v for k, v in self._read_outside().items() if [v] == [before[k]]}
         self._accepted[model] = _Accepted(_without(settings, results), outside, results)
 
     def _still_holds(self, known: _Accepted, settings: Settings) -> bool:
-        outside = {key: token(self._outside[key]()) for key in known.outside}
-        return _without(settings, known.results) == known.settings and outside == known.outside
+        for key, before in known.outside.items():
+            if [token(self._outside[key]())] != [before]:  # In a list, NaN equals itself.
+                return False
+        return _without(settings, known.results) == known.settings
 
     @cached_property
     def _outside(self) -> dict[str, Callable[[], object]]:
@@ -286,14 +290,16 @@ class Guard:
             )
         return results
 
-    def _require_no_checkpoints(self, model: nn.Module) -> None:
+    def _require_no_checkpoints(self, layout: ModelLayout) -> None:
         """`fit` has looked at the anchor, but they may have been switched on since."""
+        model = layout.model
         is_plain = not torch._C._are_functorch_transforms_active() and not _is_scripted(model)
         if self.signature and self._spans and is_plain and type(model) is type(self._anchor):
             view = self._selection.view(model)
             inputs = made_up_inputs(view, self._spans, self._selection.parts, 2)
             with _borrowing(model, {}), evaluating(view, inputs.device):
                 require_no_checkpoints(view, inputs)
+            layout.has_no_checkpoints = view is model
 
     def _signature_with(
         self, network: nn.Module, weights: Mapping[str, Tensor]

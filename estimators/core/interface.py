@@ -43,7 +43,7 @@ class Context:
     """What `Estimator.prepare` returned."""
 
     def at(self, draw: int) -> "Context":
-        """The same for the call of another number. It shares the cache."""
+        """The context of the call with this number. It shares the cache."""
         dtype, device = self.dtype, self.device
         return Context(self.distance, dtype, device, self.seed, self.stream, draw, self.cache)
 
@@ -61,9 +61,6 @@ class Context:
         """Standard normal numbers from `generator`, in float32 or float64.
 
         They are drawn in float32 either way, so that a summary keeps its draws when it is cast.
-
-        Args:
-            *shape: Of the result.
         """
         drawn = torch.randn(
             shape, generator=self.generator, dtype=torch.float32, device=self.device
@@ -71,12 +68,7 @@ class Context:
         return drawn.to(wide(self.dtype))
 
     def uniform(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Numbers in [0, 1) from `generator`.
-
-        Args:
-            *shape: Of the result.
-            dtype: Its type.
-        """
+        """Numbers in [0, 1) from `generator`."""
         return torch.rand(shape, generator=self.generator, dtype=dtype, device=self.device)
 
 
@@ -143,7 +135,7 @@ class Estimator(ABC):
         require_bounds(self)
 
     def accepting_any_error(self) -> Self:
-        """The same, for a caller that measures the error itself, if a fit can refuse for that."""
+        """A copy whose fit is never refused for its error, for a caller that measures that."""
         return self
 
     @abstractmethod
@@ -168,36 +160,20 @@ class Estimator(ABC):
     def follow_text(
         self, state: State, anchor: nn.Module, texts: Iterable[list[int]], context: Context
     ) -> State:
-        """The state of an estimator that needs no data, when `fit` was given some.
+        """For an estimator that needs no data but was given some: the state that follows it.
 
-        Args:
-            state: What `summarize` returned.
-            anchor: As in `summarize`.
-            texts: Each example's token ids, without padding.
-            context: As in `summarize`.
+        `texts` has each example's token ids, without padding.
         """
         return state
 
     def for_anchor(self, state: State, old: nn.Module, new: nn.Module, context: Context) -> State:
-        """The state for `Summary.with_anchor`, if a part of it must follow the anchor.
-
-        Args:
-            state: What `summarize` returned.
-            old: The anchor that it holds for.
-            new: The one that takes its place.
-            context: As in `summarize`.
-        """
+        """The state for `Summary.with_anchor`, if a part of it must follow the new anchor."""
         return state
 
     def prepare(self, state: State, anchor: nn.Module, context: Context) -> Cache:
         """Working caches derived from the state, which `estimate` finds in `context.cache`.
 
         They are not saved, and are built again after loading or moving a summary.
-
-        Args:
-            state: What `summarize` returned.
-            anchor: The frozen anchor.
-            context: As in `summarize`.
         """
         return {}
 
@@ -211,11 +187,13 @@ class Estimator(ABC):
             state: What `summarize` returned.
             anchor: The frozen anchor.
             model: The network to compare with it. Only call it or read its parameters.
-            context: As in `summarize`, with the call's number and the caches.
+            context: The distance, the call's number and random numbers, and the caches.
         """
 
     def combine(self, terms: Sequence[Term]) -> Sum | None:
-        """A quicker way to the sum over several old tasks. None: each is estimated on its own.
+        """A quicker way to the weighted sum of several summaries. None: each is estimated alone.
+
+        A `Penalty` does not use a sum that draws random numbers, since it could not resume it.
 
         Args:
             terms: Their anchors have the same parameters, and may have different heads.

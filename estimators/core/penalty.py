@@ -69,11 +69,7 @@ class Penalty(nn.Module):
         return list(self._summaries)
 
     def forward(self, model: nn.Module) -> Tensor:
-        """A 0-dim tensor. Without any summary it is 0.
-
-        Args:
-            model: The network to compare with each anchor.
-        """
+        """The sum for this model, as a 0-dim tensor. Without any summary it is 0."""
         if self._saved:
             self._revive([self._architecture[0] or model] * len(self._saved))
         if len(self.strengths) != len(self._summaries):
@@ -100,11 +96,7 @@ class Penalty(nn.Module):
         return _as_tensor(archive_bytes(tensors, header))
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Replaces all summaries. Those that share frozen tensors find them in the model again.
-
-        Args:
-            state: What `get_extra_state` gave.
-        """
+        """Replaces all summaries. Any that share frozen tensors find them in the model."""
         tensors, header = parse_archive(state.cpu().numpy().tobytes(), "The penalty's state")
         version = header.get("format_version")
         if header.get("kind") != "penalty" or version not in range(1, _FORMAT_VERSION + 1):

@@ -111,14 +111,11 @@ class Probe:
     def distance(self, model: nn.Module, size: int, distance: Distance) -> Tensor:
         """The mean distance between the anchor and the model on these inputs, in bounded memory.
 
-        Args:
-            model: The network to run on the inputs.
-            size: How many numbers it computes for each row.
-            distance: Between outputs.
+        `size` is how many numbers the model computes for each row.
         """
         if (head := self.head) is None:
             return distance(self.outputs, self.run_bounded(model, size), self.weights)
-        if fits_at_once(len(self.inputs), size):
+        if fits_at_once(self.inputs.shape[0], size):
             return distance(head(self.outputs), self.run(model), self.weights)
         network = pinned(model, self.inputs.device)
 
@@ -130,11 +127,7 @@ class Probe:
         return in_passes(total, len(self.inputs), size).sum() / len(self.inputs)
 
     def run(self, model: Network) -> Tensor:
-        """The model's counterpart of `outputs`.
-
-        Args:
-            model: The network to run on the inputs.
-        """
+        """The model's counterpart of `outputs`."""
         gates = self.gates
         if self.gates_from is not None:
             with evaluating(self.gates_from, self.inputs.device):
@@ -145,17 +138,13 @@ class Probe:
 
     def run_bounded(self, model: nn.Module, size: int) -> Tensor:
         """`run`, on a few rows at a time if need be. `size` is the numbers computed for a row."""
-        if fits_at_once(len(self.inputs), size):
+        if fits_at_once(self.inputs.shape[0], size):
             return self.run(model)
         network = pinned(model, self.inputs.device)
         return in_passes(lambda rows: self.select(rows).run(network), len(self.inputs), size)
 
     def select(self, rows: Tensor | slice) -> "Probe":
-        """A part of the probe. Its rows keep their weights, so that a random part is unbiased.
-
-        Args:
-            rows: Which rows to keep.
-        """
+        """Some of the rows. They keep their weights, so that a random part is unbiased."""
         gates = self.gates and tuple(gate.select(rows) for gate in self.gates)
         weights = None if self.weights is None else self.weights[rows]
         inputs, outputs = self.inputs[rows], self.outputs[rows]
@@ -217,17 +206,15 @@ class SampledEstimator(Estimator):
         """
 
     def probe(self, state: State, anchor: nn.Module, context: Context) -> Probe:
-        """A call's probe, from the pool.
+        """The probe of the call that `context` is for, from the pool."""
+        if "pool" not in context.cache:
+            context.cache["pool"] = Pool(self.cycle // self.reuse, self.reuse)
+        pool: Pool[Probe] = context.cache["pool"]
 
-        Args:
-            state: What `summarize` returned.
-            anchor: The frozen anchor.
-            context: Its `draw` is the call's number.
-        """
-        slots = self.cycle // self.reuse
-        pool: Pool[Probe] = context.cache.setdefault("pool", Pool(slots, self.reuse))
-        numbered = partial(replace, context, stream="pool")
-        return pool.take(context.draw, lambda k: self.draw(state, anchor, numbered(draw=k)))
+        def draw(number: int) -> Probe:
+            return self.draw(state, anchor, replace(context, stream="pool", draw=number))
+
+        return pool.take(context.draw, draw)
 
     def estimate(
         self, state: State, anchor: nn.Module, model: nn.Module, context: Context

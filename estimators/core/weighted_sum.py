@@ -216,11 +216,12 @@ def _in_shared_passes(summaries: Mapping[int, Summary], model: nn.Module) -> dic
                 (anchor, view, context, _), probes = calls[next(iter(group))], [*group.values()]
                 size = row_size(anchor, probes[0].inputs, context)
                 rows = [len(probe.inputs) for probe in probes]
-                together = probes[0].head is None and fits_at_once(sum(rows), size)
-                outputs = iter(join_probes(probes).run(view).split(rows) if together else ())
+                outputs = None
+                if probes[0].head is None and fits_at_once(sum(rows), size):
+                    outputs = iter(join_probes(probes).run(view).split(rows))
                 for key, probe in group.items():
                     distance = summaries[key].distance
-                    if together:
+                    if outputs is not None:
                         value = distance(probe.outputs, next(outputs), probe.weights)
                     else:
                         value = probe.distance(view, size, distance)

@@ -32,7 +32,10 @@ def add_squares(total: Tensor, a: Tensor, g: Tensor) -> Tensor:
     """
     if a.shape[-2] == 1:
         # With one position, the square of gaᵀ is g²(a²)ᵀ: no example needs its own gradient.
-        g_squared = g.squeeze(-2).square().sum(0)
+        first, *others = g.squeeze(-2)
+        g_squared = first.square()
+        for column in others:  # Squaring all at once would leave the cache.
+            g_squared.addcmul_(column, column)
         add_to(total, g_squared.mT @ a.squeeze(-2).square())
         return g_squared.sum(-2)
     height = max(1, _BLOCK // total[..., 0, :].numel())
@@ -157,7 +160,9 @@ class Diagonal:
         totals = {name: torch.zeros_like(self.sums[name]) for name in parameters}
         for example, vectors in zip(examples, columns.unbind(1), strict=True):
             outputs = run(watched, example)
-            for column in vectors if outputs.requires_grad else ():
+            if not outputs.requires_grad:
+                continue
+            for column in vectors:
                 gradients = torch.autograd.grad(
                     outputs, list(watched.values()), column, retain_graph=True, allow_unused=True
                 )

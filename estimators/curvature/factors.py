@@ -119,7 +119,7 @@ _TRANSPOSED = "^T"
 
 def key_of(layer: Layer) -> str:
     weight, *bias = layer.parameters
-    return "|".join([weight + _TRANSPOSED * layer.transposed, *bias])
+    return "|".join([weight + _TRANSPOSED if layer.transposed else weight, *bias])
 
 
 def joined(tensors: Mapping[str, Tensor], key: str, width: int, leading: int = 0) -> Tensor:

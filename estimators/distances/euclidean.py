@@ -23,5 +23,7 @@ class Euclidean(OutputDistance):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).square() / 2
 
-    def _total(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        return functional.mse_loss(outputs, anchor_outputs, reduction="sum") / 2
+    def _mean(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        return functional.mse_loss(outputs, anchor_outputs, reduction="sum") / (
+            2 * outputs.shape[0]
+        )

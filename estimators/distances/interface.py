@@ -63,8 +63,8 @@ class OutputDistance(ABC):
 
     # Shortcuts. Each gives what the methods above would, at less cost.
 
-    def _total(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        """The sum of `pointwise`, in one reduction."""
+    def _mean(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """The sum of `pointwise` over the number of examples, in as few operations as can be."""
         raise NotImplementedError
 
     def _values(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
@@ -172,8 +172,10 @@ class Distance:
     ) -> Tensor:
         """The mean over the examples, each multiplied by its weight if there are any."""
         self.require_alike(anchor_outputs, outputs)
-        dtype = torch.promote_types(outputs.dtype, torch.float32)
-        z0, z1 = anchor_outputs.to(dtype), outputs.to(dtype)
+        z0, z1, dtype = anchor_outputs, outputs, outputs.dtype
+        if not dtype == z0.dtype == torch.float32:  # Even an idle cast shows in a small step.
+            dtype = torch.promote_types(dtype, torch.float32)
+            z0, z1 = z0.to(dtype), z1.to(dtype)
         if dtype == torch.float32 and self._has_vocabulary(z0, z1):
             return self._mean_in_chunks(z0, z1, weights)
         value = self._mean(z0, z1, weights)
@@ -210,17 +212,19 @@ class Distance:
         z0, z1 = self._arranged(z0), self._arranged(z1)
         if weights is not None:
             return _weighted_mean(self._pointwise(z0, z1), weights)
-        total = self.definition._total(z0, z1) if self._has_total else self._pointwise(z0, z1).sum()
-        return total / z0.shape[0]
+        if self._has_mean:
+            return self.definition._mean(z0, z1)
+        return self._pointwise(z0, z1).sum() / z0.shape[0]
 
     @cached_property
-    def _has_total(self) -> bool:
-        return self.provides("_total")
+    def _has_mean(self) -> bool:
+        return self.provides("_mean")
 
     def _has_vocabulary(self, z0: Tensor, z1: Tensor) -> bool:
-        is_large = z1.ndim > 1 and z1.shape[-1] >= LARGE_VOCABULARY and z1.numel() > 0
+        if z1.ndim < 2 or z1.shape[-1] < LARGE_VOCABULARY or not z1.numel():
+            return False
         is_plain = not z0.requires_grad and not torch._C._are_functorch_transforms_active()
-        return is_large and is_plain and self.provides("_gradient")
+        return is_plain and self.provides("_gradient")
 
     def _mean_in_chunks(self, z0: Tensor, z1: Tensor, weights: Tensor | None) -> Tensor:
         """The value in float64, a few positions at a time, and the gradient in closed form."""

@@ -41,8 +41,9 @@ class Kl(OutputDistance):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return -outputs.log_softmax(-1).gather(-1, labels.long()[..., None])
 
-    def _total(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
-        return divergence_terms(anchor_outputs.log_softmax(-1), outputs.log_softmax(-1)).sum()
+    def _mean(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
+        terms = divergence_terms(anchor_outputs.log_softmax(-1), outputs.log_softmax(-1))
+        return terms.sum() / outputs.shape[0]
 
     def _gradient(self, anchor_outputs: Tensor, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) - anchor_outputs.softmax(-1)

@@ -49,8 +49,8 @@ def self_influence(
         steps: Its steps. None: as many as 20 epochs with batches of 128 would be.
         chains: If given, all examples share this many optimizations, which estimate the scores'
             first-order limit to within about √(2/chains) of each.
-        input_key: As in `fit`.
-        label_key: As in `fit`.
+        input_key: The name or position of the inputs in a batch; a list, for several inputs.
+        label_key: The name or position of the labels in a batch.
     """
     if not isinstance(summary, Summary):
         raise FsdError(

@@ -38,8 +38,8 @@ class Batches:
         dtype: What floating-point inputs are cast to.
         device: Where all tensors go.
         rows: Examples in a batch.
-        input_key: As in `fit`.
-        label_key: As in `fit`.
+        input_key: The name or position of the inputs in a batch; a list, for several inputs.
+        label_key: The name or position of the labels in a batch.
     """
 
     def __init__(
@@ -84,11 +84,7 @@ class Batches:
         self._count = seen
 
     def using(self, picker: Picker) -> "Batches":
-        """The same data, read in another way.
-
-        Args:
-            picker: That way.
-        """
+        """The same data, read by another picker."""
         twin = copy.copy(self)
         twin.picker = picker
         return twin

@@ -78,7 +78,7 @@ def choose_sizes(shape: Shape, size_options: SizeOptions) -> Sizes:
     for sizes in plans:
         if shape.nbytes(sizes) <= budget:
             return sizes
-    given = " with the sizes given" * ({basis, components, rank} != {None})
+    given = "" if basis is components is rank is None else " with the sizes given"
     raise Unsupported(
         f"A budget of {budget:,} bytes is too small: on this data, mixture needs "
         f"{shape.nbytes(plans[-1]):,}{given}."

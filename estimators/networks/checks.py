@@ -40,7 +40,8 @@ def require_deterministic(
             "noise, or call dropout without training=self.training?"
         )
     batches = [(row, inputs[[row] * count]) for row in {0, count - 1}]
-    batches += [(0, inputs[: count // 2 + 1])] * (rebuilt is not None)
+    if rebuilt is not None:
+        batches.append((0, inputs[: count // 2 + 1]))
     others = ((row, thinned(forward(network, batch))) for row, batch in batches)
     if any(differ(outputs[row], found[row], share) for row, found in others):
         raise Unsupported(

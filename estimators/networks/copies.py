@@ -56,7 +56,7 @@ def frozen_copy(network: nn.Module, shared: Collection[str] = ()) -> nn.Module:
             # `deepcopy` refuses results that a module has kept, such as a pruned weight.
             kept = tensors_in([vars(module) for module in network.modules()])
             memo: dict[int, Any] = {id(t): t.clone() for t in kept if not t.is_leaf}
-            for name, tensor in tensors_of(network).items() if shared else ():
+            for name, tensor in tensors_of(network).items():
                 if name in shared:
                     alias, is_parameter = tensor.detach(), isinstance(tensor, nn.Parameter)
                     memo[id(tensor)] = nn.Parameter(alias, False) if is_parameter else alias

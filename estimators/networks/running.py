@@ -1,4 +1,4 @@
-"""Running the caller's networks without changing them."""
+"""Running the caller's networks without changing them, and finding their parts."""
 
 import dataclasses
 import math
@@ -68,7 +68,7 @@ def checked_forward(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
 
 
 def checked_call(network: nn.Module, inputs: Tensor, role: str) -> Tensor:
-    """The same on the very rows that are given."""
+    """One call on exactly these rows, with a clear error if the network or its outputs fail."""
     try:
         outputs: object = network(inputs)
     except CALL_FAULTS as error:

@@ -156,7 +156,7 @@ def _record(anchor: nn.Module, inputs: Tensor, sites: Sites) -> tuple[Tensor, li
 
 def run_gated(network: Network, inputs: Tensor, gates: Sequence[Gate]) -> Tensor:
     """The network's outputs with each activation replaced by its gate."""
-    if len(inputs) == 1:
+    if inputs.shape[0] == 1:
         return run_gated(network, two_or_more(inputs), join_gates([gates, gates]))[:1]
     size = sum(gate.slope.numel() for gate in gates)
     if size > _PASS_LIMIT and len(inputs) > 2:
