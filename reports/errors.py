@@ -1,5 +1,5 @@
-"""The one error that reports raise."""
+"""Reports raise `FsdError`. The harness still imports it under this name."""
 
+from fsdbench.estimators.basics.errors import FsdError
 
-class ReportError(Exception):
-    """A folder that cannot be read or written. The message names the file and the cause."""
+ReportError = FsdError

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports.errors import ReportError
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.folder.ownership import MEASURE_RECORD, OwnedFiles, Written
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
@@ -166,9 +166,9 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
     files, inputs = _files_in(folder), [path for path in inputs if path.exists()]
     for name in FILES:
         if (path := folder / name).exists() and any(map(path.samefile, inputs)):
-            raise ReportError(f"{path} is an input, and would be replaced. Choose another --out.")
+            raise FsdError(f"{path} is an input, and would be replaced. Choose another --out.")
     if taken := [name for name in FILES if not files.is_free(name)]:
-        raise ReportError(
+        raise FsdError(
             f"The results would replace {', '.join(taken)} in {folder}, which you have edited or "
             "fsdbench did not write. Move what is yours away, or choose another --out."
         )

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from pydantic import AliasPath, BaseModel, Field
 
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.core import verdicts
 from fsdbench.reports.core.section import Section, all_sections
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.core.verdicts import Change, NoMatchError, Verdict
-from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.reading import read_json, read_manifest, read_rows, unlisted_rows
 from fsdbench.reports.folder.schema import STUDY
 
@@ -48,14 +48,12 @@ def compare_paths(old: Path, new: Path, slowdown: float) -> tuple[list[Verdict],
     """
     for path in (old, new):
         if not path.exists():
-            raise ReportError(f"There is no {path}.")
+            raise FsdError(f"There is no {path}.")
     if old.is_dir() != new.is_dir():
-        raise ReportError("Give two result folders, or two files that `make bench` wrote.")
+        raise FsdError("Give two result folders, or two files that `make bench` wrote.")
     found, remarks = (_folders if old.is_dir() else _benchmarks)(old, new, slowdown)
     if not found:
-        raise ReportError(
-            " ".join([f"{old} and {new} have nothing in common to compare.", *remarks])
-        )
+        raise FsdError(" ".join([f"{old} and {new} have nothing in common to compare.", *remarks]))
     return found, remarks
 
 
@@ -69,7 +67,7 @@ def _benchmarks(old: Path, new: Path, slowdown: float) -> tuple[list[Verdict], l
 def _read_benchmarks(path: Path) -> dict[str, Values]:
     found = read_json(path, _Benchmarks, f"{path} is not a whole file from `make bench`")
     if uneven := [one.name for one in found.benchmarks if len(one.seconds) != len(one.reference)]:
-        raise ReportError(f"{path} lacks a reference time for some rounds of {uneven[0]}.")
+        raise FsdError(f"{path} lacks a reference time for some rounds of {uneven[0]}.")
     return {one.name: np.divide(one.seconds, one.reference) for one in found.benchmarks}
 
 
@@ -102,7 +100,7 @@ def _folders(old: Path, new: Path, slowdown: float) -> tuple[list[Verdict], list
 def _methods(folder: Path, manifest: dict[str, Any], table: str) -> dict[_Key, pd.DataFrame]:
     found = read_rows(folder, table)
     if fault := unlisted_rows(table, found, manifest["pieces"]):  # Lost rows would hide a change.
-        raise ReportError(f"In {folder}, {fault}")
+        raise FsdError(f"In {folder}, {fault}")
     rows = defaultdict(list)
     for row in found:
         rows[tuple(row[column] for column in (*STUDY, "label", "options"))].append(row)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.claims.checks import check_claims
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.core.subjects import draw, require_methods, studies_of
-from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.reading import read_manifest, read_rows, table_names
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.page import render_beside
@@ -62,9 +62,7 @@ class Results:
         if name in self._scores:
             return pd.concat(self._scores[name], ignore_index=True)
         if name not in self.tables:
-            raise ReportError(
-                f"{self.folder} has no table {name!r}, only {', '.join(self.tables)}."
-            )
+            raise FsdError(f"{self.folder} has no table {name!r}, only {', '.join(self.tables)}.")
         return pd.DataFrame(read_rows(self.folder, name))
 
     def figure(
@@ -94,7 +92,7 @@ class Results:
         style = FigureStyle(estimators, dict(names or {}), columns, stamp)
         require_methods(style, self._studies)
         if name not in self.figures:
-            raise ReportError(f"{self.folder} has no {name!r}, only {', '.join(self.figures)}.")
+            raise FsdError(f"{self.folder} has no {name!r}, only {', '.join(self.figures)}.")
         wanted = {"dataset": dataset, "profile": profile, "distance": distance}
         kept = [
             study
@@ -116,7 +114,7 @@ class Results:
             key: value for key, value in (wanted | {"estimators": estimators}).items() if value
         }
         lacking = f"with {asked}" if asked else "with all the methods that it shows by default"
-        raise ReportError(f"{self.folder} has no results for {name} {lacking}.")
+        raise FsdError(f"{self.folder} has no results for {name} {lacking}.")
 
     def __repr__(self) -> str:
         return f"Results({str(self.folder)!r})"

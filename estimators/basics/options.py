@@ -43,14 +43,22 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     if match is None:
         raise FsdError(f"Cannot read the estimator {spec!r}. Write name or name[key=value,...].")
     options: dict[str, str] = {}
-    for item in filter(str.strip, (match[2] or "").split(",")):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals:
+    for key, value in split_options(match[2] or ""):
+        if value is None:
             raise FsdError(f"The option {key!r} in {spec!r} has no value. Write {key}=VALUE.")
         if key in options:
             raise FsdError(f"The option {key!r} appears twice in {spec!r}.")
         options[key] = value
     return match[1].strip(), options
+
+
+def split_options(text: str) -> list[tuple[str, str | None]]:
+    """`key=value,...` as pairs. A key without `=` gets None.
+
+    Nothing is refused, since a stored table may have a plugin's default with a comma in it.
+    """
+    items = (item.partition("=") for item in text.split(",") if item.strip())
+    return [(key.strip(), value.strip() if equals else None) for key, equals, value in items]
 
 
 def format_options(options: Mapping[str, Option]) -> str:
@@ -118,7 +126,8 @@ def checked(what: str, hint: Any, *readings: object) -> Any:
         except ValidationError as error:
             faults.append(error.errors())
     wanted = [_WANTED.get(f["type"], "valid").format_map(f.get("ctx", {})) for f in faults[0]]
-    wanted += ["none"] * (type(None) in get_args(hint))
+    if type(None) in get_args(hint):
+        wanted.append("none")
     raise FsdError(f"{what} must be {' or '.join(wanted)}, not {faults[0][0]['input']!r}.")
 
 

@@ -1,4 +1,4 @@
-"""Things by name: estimators, distances, learners, experiments, data sets and networks."""
+"""Things by name: estimators, distances, learners, experiments, data sets, networks, sections."""
 
 import inspect
 import pkgutil

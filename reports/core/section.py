@@ -9,9 +9,7 @@ import pandas as pd
 from fsdbench.reports.core.chapter import Chapter, StudyChapter
 from fsdbench.reports.core.notes import Note, with_places
 from fsdbench.reports.core.verdicts import Change, Verdict
-from fsdbench.reports.discovery import find_subclasses
-from fsdbench.reports.errors import ReportError
-from fsdbench.reports.folder.schema import HasRawTables
+from fsdbench.reports.folder.schema import SECTIONS, RawTable, section_classes
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.tables import Printed
 
@@ -30,8 +28,8 @@ class Output(NamedTuple):
     caption: str = ""
 
 
-class Section(HasRawTables):
-    """A subclass anywhere in `reports/sections` joins the report.
+class Section:
+    """A subclass in `reports/sections` that sets a `name` joins the report.
 
     The page shows its title, figures and tables. For another layout, put `NAME.jinja` beside
     its module: that gets `section`, `chapter`, `subject`, `tables` and `figures`.
@@ -51,6 +49,7 @@ class Section(HasRawTables):
 
     name: str
     title = ""
+    raw_tables: Sequence[RawTable] = ()
     tables: Sequence[Output] = ()
     figures: Sequence[Output] = ()
     chapter: type[Chapter] = StudyChapter
@@ -58,6 +57,10 @@ class Section(HasRawTables):
     position = 1000
     unfolded = False
     method_column: str | None = "label"
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            SECTIONS.add(cls.name, cls)
 
     @property
     def source(self) -> str:
@@ -109,11 +112,5 @@ class Section(HasRawTables):
 
 
 def all_sections() -> list[Section]:
-    sections = [kind() for kind in find_subclasses(Section)]
-    for what, names in {
-        "section": [section.name for section in sections],
-        "raw table": [table.name for section in sections for table in section.raw_tables],
-    }.items():
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ReportError(f"More than one {what} is named {repeated[0]!r}.")
-    return sorted(sections, key=lambda section: (section.position, section.name))
+    """In the page's order."""
+    return [kind() for kind in section_classes()]

@@ -13,9 +13,9 @@ from typing import TypeAlias
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.section import Output, Section
-from fsdbench.reports.errors import ReportError
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.style import FigureStyle, current_style
 
@@ -44,9 +44,7 @@ def require_methods(style: FigureStyle, studies: Iterable[Study]) -> None:
     known = {name for table in tables for key in ("label", "estimator") for name in table[key]}
     for name in (*(style.estimators or ()), *style.names):
         if name not in known and not any(table["name"].eq(name).any() for table in tables):
-            raise ReportError(
-                f"There are no results of {name!r}, only of {', '.join(sorted(known))}."
-            )
+            raise FsdError(f"There are no results of {name!r}, only of {', '.join(sorted(known))}.")
 
 
 def fingerprint(section: Section, subject: Subject) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from fsdbench.reports.folder.writing import replace_together
+from fsdbench.estimators.basics.files import replace_together
 
 REPORT_RECORD, MEASURE_RECORD = ".fsdbench-report", ".fsdbench-measure"
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fsdbench.reports.errors import ReportError
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.folder.ownership import REPORT_RECORD
 from fsdbench.reports.folder.schema import (
     COMMON,
@@ -51,19 +51,19 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     if not path.is_file():
         if has_results(folder):
-            raise ReportError(f"{folder} has results but no run.json. To rebuild it, {_REBUILD}")
-        raise ReportError(f"{folder} is not a result folder: it has no run.json.")
+            raise FsdError(f"{folder} has results but no run.json. To rebuild it, {_REBUILD}")
+        raise FsdError(f"{folder} is not a result folder: it has no run.json.")
     damaged = f"{path} is damaged"
     try:
         if (version := read_json(path, Version, damaged).format_version) <= FORMAT_VERSION:
             manifest = read_json(path, Manifest, damaged)
             if lacking := {piece.run for piece in manifest.pieces} - manifest.runs.keys():
-                raise ReportError(f"{damaged}: it lacks the run {min(lacking)!r}.")
+                raise FsdError(f"{damaged}: it lacks the run {min(lacking)!r}.")
             return dict(json.loads(path.read_bytes()))
-    except ReportError as error:
+    except FsdError as error:
         advice = f"To rebuild it, rename or delete it, and {_REBUILD}"
-        raise ReportError(f"{str(error).removesuffix('.')}. {advice}") from error
-    raise ReportError(
+        raise FsdError(f"{str(error).removesuffix('.')}. {advice}") from error
+    raise FsdError(
         f"{path} has format version {version}, and this fsdbench reads up to version "
         f"{FORMAT_VERSION}. Upgrade fsdbench."
     )
@@ -85,9 +85,9 @@ def read_json(path: Path, model: type[_Model], complaint: str) -> _Model:
         fault = f"{key or 'its content'} is not valid. {first['msg']}"
         if first["type"] == "missing":
             fault = f"it lacks the key {key!r}"
-        raise ReportError(f"{complaint}: {fault}.") from error
+        raise FsdError(f"{complaint}: {fault}.") from error
     except (OSError, ValueError) as error:
-        raise ReportError(f"{complaint}: {error}") from error
+        raise FsdError(f"{complaint}: {error}") from error
 
 
 def table_names(folder: Path) -> list[str]:
@@ -111,21 +111,21 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         reader = csv.reader(io.StringIO(text), strict=True)
         lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except (OSError, ValueError, csv.Error) as error:
-        raise ReportError(f"Cannot read {path} as CSV in UTF-8: {error}") from error
+        raise FsdError(f"Cannot read {path} as CSV in UTF-8: {error}") from error
     table = declared_tables().get(experiment, RawTable(experiment, {}))
     kinds, header = {**COMMON, **table.columns}, lines[0][1] if lines else []
     header = [name.strip().lower() if name.strip().lower() in kinds else name for name in header]
     if missing := [column for column in kinds if header.count(column) != 1]:
-        raise ReportError(
+        raise FsdError(
             f"The first line of {path} must name the column {missing[0]!r} once, between commas."
         )
     if not text.endswith("\n"):
-        raise ReportError(f"{path} may be cut short: its last line has no line break.")
+        raise FsdError(f"{path} may be cut short: its last line has no line break.")
     rows = []
     for number, cells in lines[1:]:
         where = f"{path}, line {number}"
         if len(cells) != len(header):
-            raise ReportError(f"{where} has {len(cells)} cells, not {len(header)}.")
+            raise FsdError(f"{where} has {len(cells)} cells, not {len(header)}.")
         row = dict(zip(header, cells, strict=True))
         present = kinds | {name: kind for name, kind in table.added.items() if name in row}
         typed = {name: _cell(table, row, name, kind, where) for name, kind in present.items()}
@@ -156,4 +156,4 @@ def _cell(table: RawTable, row: dict[str, str], column: str, kind: type, where: 
             return value
     except (KeyError, ValueError):
         pass
-    raise ReportError(f"{where}: {column} must be {_KINDS[kind]}, not {text!r}.")
+    raise FsdError(f"{where}: {column} must be {_KINDS[kind]}, not {text!r}.")

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from fsdbench.reports.discovery import find_subclasses
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.registry import Registry
 
 STUDY = ["profile", "dataset", "distance"]
 """Results are compared within one study only."""
@@ -55,15 +56,25 @@ class RawTable:
         return f"has a row of {repeated.iloc[0]} twice" if len(repeated) else ""
 
 
-class HasRawTables:
-    """The part of a section that reading needs."""
+SECTIONS: Registry[Any] = Registry("section", package="fsdbench.reports.sections", recurse=True)
+"""The subclasses of `Section`. It is here because they declare the raw tables."""
 
-    raw_tables: Sequence[RawTable] = ()
+
+def section_classes() -> list[Any]:
+    """A module that fails to import is an error, as its tables would otherwise go unchecked."""
+    if failures := SECTIONS.discover():
+        raise FsdError(" ".join(failures))
+    return sorted(SECTIONS.values(), key=lambda section: (section.position, section.name))
 
 
 def declared_tables() -> dict[str, RawTable]:
-    sections = find_subclasses(HasRawTables)
-    return {table.name: table for section in sections for table in section.raw_tables}
+    tables = {}
+    for section in section_classes():
+        for table in section.raw_tables:
+            if table.name in tables:
+                raise FsdError(f"More than one raw table is named {table.name!r}.")
+            tables[table.name] = table
+    return tables
 
 
 class Anchor(BaseModel):

@@ -9,7 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from fsdbench.reports.errors import ReportError
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import split_options
 from fsdbench.reports.folder.reading import read_rows, table_path
 from fsdbench.reports.folder.schema import STUDY, RawTable
 
@@ -69,7 +70,7 @@ class Study:
         """The rows per call that an experiment gave to estimators that set no number."""
         rows = self.tables[table]
         options = set(rows["options"][rows["headline"]])
-        counts = {read_options(text).get("samples", "") for text in options}
+        counts = {dict(split_options(text)).get("samples") or "" for text in options}
         return " or ".join(f"{int(count):,}" for count in sorted(counts) if count.isdecimal())
 
 
@@ -88,7 +89,7 @@ def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTab
             filled = [r | {n: r.get(n) or value for n, value in blank.items()} for r in records]
             frames[key][table.name] = pd.DataFrame(filled).astype(numbers)
             if fault := table.fault(frames[key][table.name]):
-                raise ReportError(f"{table_path(folder, table.name)} {fault}.")
+                raise FsdError(f"{table_path(folder, table.name)} {fault}.")
     for piece in manifest["pieces"]:
         if any(piece["experiment"] == table.name for table in tables):
             pieces[_study_key(piece)].append(piece)
@@ -97,10 +98,6 @@ def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTab
         runs = {name: manifest["runs"][name] for name in sorted({p["run"] for p in pieces[key]})}
         studies.append(Study(key[0], key[1], key[2], frames[key], pieces=pieces[key], runs=runs))
     return sorted(studies, key=_precedence)
-
-
-def read_options(text: str) -> dict[str, str]:
-    return dict(item.partition("=")[::2] for item in text.split(",") if item)
 
 
 def _study_key(record: dict[str, Any]) -> tuple[str, ...]:
@@ -125,7 +122,7 @@ def add_names(tables: Sequence[pd.DataFrame], columns: Sequence[str] = ()) -> No
     by_label = defaultdict(list)
     for index, rows in enumerate(keys):
         for key in set(rows):
-            setting = read_options(key[1]) | dict(zip(columns, key[2:], strict=True))
+            setting = dict(split_options(key[1])) | dict(zip(columns, key[2:], strict=True))
             by_label[key[0]].append((index, key, setting))
     names = {}
     for label, runs in by_label.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from fsdbench.reports.errors import ReportError
+from fsdbench.estimators.basics.errors import FsdError
 
 _INCHES = {1: 3.4, 2: 7.0}
 
@@ -29,11 +29,11 @@ class FigureStyle:
 
     def __post_init__(self) -> None:
         if self.columns not in _INCHES:
-            raise ReportError(f"A figure is 1 or 2 columns wide, not {self.columns!r}.")
+            raise FsdError(f"A figure is 1 or 2 columns wide, not {self.columns!r}.")
         if isinstance(self.estimators, str) or (
             self.estimators is not None and not self.estimators
         ):
-            raise ReportError(f"estimators is a list of labels, not {self.estimators!r}.")
+            raise FsdError(f"estimators is a list of labels, not {self.estimators!r}.")
 
     @property
     def width(self) -> float:

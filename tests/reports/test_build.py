@@ -8,7 +8,7 @@ import pytest
 from disks import files_in, size_limit
 from folders import ANCHOR, CURVE, Page, continual, cost, fidelity, minimization
 
-from fsdbench.reports import ReportError
+from fsdbench.estimators import FsdError
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.render.terminal import print_report
@@ -65,7 +65,7 @@ def test_a_users_files_stay_and_a_full_disk_keeps_the_earlier_report(tmp_path):
     assert list(scores["factor"]) == pytest.approx([3])
 
     before = files_in(folders.write(tmp_path, fidelity("a", 4)))
-    with pytest.raises(ReportError, match=r"figure-3a\.p..: File too large"), size_limit(15000):
+    with pytest.raises(FsdError, match=r"figure-3a\.p..: File too large"), size_limit(15000):
         build_report(tmp_path)
     assert files_in(tmp_path) == before
 

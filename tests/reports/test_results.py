@@ -6,8 +6,9 @@ from disks import files_in
 from folders import CURVE, cost, fidelity, minimization
 from matplotlib.text import Text
 
+from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import main
-from fsdbench.reports import ReportError, open_results
+from fsdbench.reports import open_results
 from fsdbench.reports.build import build_report
 from fsdbench.reports.render import files
 from fsdbench.reports.render.style import FigureStyle
@@ -82,7 +83,7 @@ def test_a_figure_is_of_the_data_that_has_the_methods(folder):
     ],
 )
 def test_a_wrong_choice_is_named(folder, name, choices, message):
-    with pytest.raises(ReportError, match=message):
+    with pytest.raises(FsdError, match=message):
         open_results(folder).figure(name, **choices)
 
 

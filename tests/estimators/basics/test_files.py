@@ -1,4 +1,4 @@
-"""Writing one file, as `Summary.save`, `tune` and `baseline` do."""
+"""Writing one file, as `Summary.save`, `tune` and `baseline` do, and several together."""
 
 import os
 import stat
@@ -10,6 +10,7 @@ from problems import labelled, mlp
 from safetensors.torch import save_file
 
 from fsdbench.estimators import FsdError, fit, load
+from fsdbench.estimators.basics.files import SCRATCH_PATTERN, replace_together, replacing
 
 
 @pytest.fixture
@@ -57,3 +58,21 @@ def test_what_cannot_be_a_file_is_refused(summary, tmp_path, name):
     with pytest.raises(FsdError, match=f"Cannot write .*{name}"):
         summary.save(tmp_path / name)
     assert files_in(tmp_path) == {"file": b""}
+
+
+def test_together_a_link_is_replaced_and_its_target_is_untouched(tmp_path):
+    (target := tmp_path / "target").write_bytes(b"theirs")
+    (link := tmp_path / "link").symlink_to(target)
+    replace_together([(link, b"ours")])
+    assert files_in(tmp_path) == {"target": b"theirs", "link": b"ours"}
+
+
+def test_together_only_the_leftovers_of_the_same_files_are_removed(tmp_path):
+    longest, leftovers = "a" * 255, []
+    for name in (longest, "other"):
+        with replacing(tmp_path / name) as scratch:
+            scratch.touch()
+        scratch.touch()  # As if the process had been killed.
+        leftovers.append(scratch)
+    replace_together([(tmp_path / longest, b"new")])
+    assert list(tmp_path.glob(SCRATCH_PATTERN)) == leftovers[1:]

@@ -7,10 +7,12 @@ import pandas as pd
 import pytest
 from folders import Page, fidelity, piece
 
+from fsdbench.estimators import FsdError
 from fsdbench.harness.runs.results import held_pieces
-from fsdbench.reports import ReportError, sections
+from fsdbench.reports import sections
 from fsdbench.reports.build import build_report
 from fsdbench.reports.folder.reading import read_rows
+from fsdbench.reports.folder.schema import SECTIONS
 from fsdbench.reports.render.terminal import print_report
 
 SPREAD = '''
@@ -49,12 +51,14 @@ class Spread(Section):
 
 @pytest.fixture
 def add_section(tmp_path_factory, monkeypatch):
-    """Makes a module part of `reports.sections`, and gives its folder."""
+    """Puts a module into `reports.sections` for the next look-up to find, and gives its folder."""
     folder = tmp_path_factory.mktemp("sections")
     monkeypatch.setattr(sections, "__path__", [*sections.__path__, str(folder)])
 
     def add(source):
         (folder / "spread.py").write_text(source, encoding="utf-8")
+        monkeypatch.setattr(SECTIONS, "_package", sections.__name__)
+        monkeypatch.setattr(SECTIONS, "_failures", [])
         return folder
 
     yield add
@@ -92,21 +96,22 @@ def test_a_template_beside_the_module_lays_the_section_out(add_section, tmp_path
 def test_a_sections_columns_are_checked(add_section, tmp_path):
     folders.write(tmp_path, spread("a", "wide"))
     add_section(SPREAD)
-    with pytest.raises(ReportError, match=r"spread\.csv, line 2: value must be a finite number"):
+    with pytest.raises(FsdError, match=r"spread\.csv, line 2: value must be a finite number"):
         build_report(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "what"),
+    ("old", "new", "message"),
     [
-        ('name = "spread"', 'name = "cost"', "section"),
-        ('RawTable("spread"', 'RawTable("cost"', "raw table"),
+        ('name = "spread"', 'name = "cost"', "The section name 'cost' is taken"),
+        ('RawTable("spread"', 'RawTable("cost"', "More than one raw table is named 'cost'"),
+        ("import pandas", "import no_pandas", r"sections\.spread failed to import.*no_pandas"),
     ],
 )
-def test_a_name_that_is_taken_is_refused(add_section, tmp_path, old, new, what):
+def test_a_taken_name_or_a_broken_module_stops_the_report(add_section, tmp_path, old, new, message):
     folders.write(tmp_path)
     add_section(SPREAD.replace(old, new))
-    with pytest.raises(ReportError, match=f"More than one {what} is named 'cost'"):
+    with pytest.raises(FsdError, match=message):
         build_report(tmp_path)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from disks import files_in, size_limit
 
-from fsdbench.reports import ReportError
+from fsdbench.estimators import FsdError
 from fsdbench.reports.folder.ownership import OwnedFiles
 
 OLD = {"figures/gone.pdf": b"/Creator (Matplotlib", "index.html": b"<title>fsdbench\nold\n"}
@@ -132,6 +132,6 @@ def test_wherever_the_process_is_killed_the_next_one_knows_its_files(write, tmp_
 def test_a_full_disk_changes_nothing_and_the_file_is_named(write, tmp_path):
     write(OLD)
     before = files_in(tmp_path)
-    with pytest.raises(ReportError, match=r"index\.html: File too large"), size_limit(1000):
+    with pytest.raises(FsdError, match=r"index\.html: File too large"), size_limit(1000):
         write(NEW | {"index.html": bytes(2000)})
     assert files_in(tmp_path) == before

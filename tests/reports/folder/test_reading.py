@@ -6,7 +6,7 @@ import folders
 import pytest
 from folders import fidelity, notes_of
 
-from fsdbench.reports import ReportError
+from fsdbench.estimators import FsdError
 from fsdbench.reports.build import build_report
 from fsdbench.reports.folder.reading import read_manifest, read_rows
 
@@ -42,7 +42,7 @@ class TestReading:
     )
     def test_a_damaged_table_is_refused(self, table, tmp_path, edit, message):
         table.write_text(edit(table.read_text()))
-        with pytest.raises(ReportError, match=message):
+        with pytest.raises(FsdError, match=message):
             build_report(tmp_path)
 
     def test_lost_rows_are_noted(self, table, tmp_path):
@@ -60,7 +60,7 @@ class TestReading:
     )
     def test_a_damaged_or_newer_manifest_is_refused(self, table, tmp_path, edit, message):
         (tmp_path / "run.json").write_text(json.dumps(edit(read_manifest(tmp_path))))
-        with pytest.raises(ReportError, match=message):
+        with pytest.raises(FsdError, match=message):
             build_report(tmp_path)
 
     @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ class TestReading:
         manifest = read_manifest(tmp_path)
         manifest["pieces"][0][key] = value
         (tmp_path / "run.json").write_text(json.dumps(manifest))
-        with pytest.raises(ReportError, match=message):
+        with pytest.raises(FsdError, match=message):
             read_manifest(tmp_path)
 
     def test_unknown_keys_are_kept_through_a_later_run(self, table, tmp_path):

@@ -72,3 +72,8 @@ def test_each_time_follows_the_scores_of_its_own_setting(tmp_path):
     measure, penalty = advise(leaderboard(study))
     assert "30 ms an estimate" in measure.price
     assert "2.0 ms a gradient as a penalty" in penalty.price
+
+
+def test_stored_options_that_no_command_line_would_take_are_read(tmp_path):
+    folders.write(tmp_path, *(fidelity("a", 2, options=f"layers=[x,{last}") for last in "yz"))
+    assert leaderboard(study_of(tmp_path))["name"].nunique() == 2

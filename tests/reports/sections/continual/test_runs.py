@@ -6,9 +6,8 @@ import folders
 import pytest
 from folders import continual, toy, tuning
 
-from fsdbench.estimators import available
+from fsdbench.estimators import FsdError, available
 from fsdbench.harness.learners import LEARNERS
-from fsdbench.reports import ReportError
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.folder.reading import read_rows
 from fsdbench.reports.papers import display_order, published
@@ -317,7 +316,7 @@ class TestReading:
     def test_a_damaged_table_is_refused(self, folder, table, old, new, message):
         path = folder / f"tables/{table}.csv"
         path.write_text(path.read_text().replace(old, new))
-        with pytest.raises(ReportError, match=message):
+        with pytest.raises(FsdError, match=message):
             compared(folder)
 
     def test_a_last_accuracy_that_was_blanked_is_noted(self, folder):
@@ -334,5 +333,5 @@ class TestReading:
 
     def test_a_column_that_may_be_blank_here_may_not_in_another_table(self, tmp_path):
         folders.write(tmp_path, folders.minimization("a", [(None, 95, 9)]))
-        with pytest.raises(ReportError, match="strength must be a finite"):
+        with pytest.raises(FsdError, match="strength must be a finite"):
             read_rows(tmp_path, "minimization")
