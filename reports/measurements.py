@@ -17,16 +17,14 @@ from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.folder.ownership import MEASURE_RECORD, OwnedFiles, Written
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
-from fsdbench.reports.render.files import png_and_pdf
 from fsdbench.reports.render.tables import Line, Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import print_all
-from fsdbench.reports.render.theme import literal, stamp_as, themed
-from fsdbench.reports.sections.fidelity import BANDS, scores_of
-from fsdbench.reports.sections.fidelity_figures import figure_3a
+from fsdbench.reports.render.theme import literal, png_and_pdf, stamp_as, themed
+from fsdbench.reports.sections.fidelity import BANDS, figure_3a, scores_of
 
 FORMAT_VERSION = 1
 MIN_SCORED = 5
-"""Checkpoints at a positive true FSD. Fewer say next to nothing about an estimator's ranking."""
+"""The checkpoints at a positive true FSD that scores need. Fewer say next to nothing."""
 
 _MIN_PER_BAND = 3
 _MANIFEST, _TABLE = "measure.json", "measure.csv"
@@ -36,6 +34,8 @@ FILES = (_MANIFEST, _TABLE, *_IF_SCORED)
 
 @dataclass(frozen=True)
 class Row:
+    """One estimator's result for one checkpoint, which `other` names."""
+
     other: str
     estimator: str
     label: str
@@ -66,10 +66,14 @@ class Measurement:
 
     @property
     def distance_title(self) -> str:
-        tempered = f" at temperature {self.temperature:g}" * (self.temperature != 1)
-        layer, per = (self.provenance.get(name) for name in ("layer", "per"))
-        where = " per position" * (per == "position") + (f" at {layer}" if layer else "")
-        return f"{self.distance} distance{where}{tempered}"
+        title = f"{self.distance} distance"
+        if self.provenance.get("per") == "position":
+            title += " per position"
+        if layer := self.provenance.get("layer"):
+            title += f" at {layer}"
+        if self.temperature != 1:
+            title += f" at temperature {self.temperature:g}"
+        return title
 
     @property
     def is_scored(self) -> bool:
@@ -133,10 +137,10 @@ def _table_line(labels: Sequence[str], label: str, estimate: str, ratio: str, ot
 
 def print_closing(result: Measurement) -> None:
     """The scores over all checkpoints, and why estimators did not run."""
-    print_all(_closing(result))
+    print_all(_scores_and_failures(result))
 
 
-def _closing(result: Measurement) -> Iterator[Printed]:
+def _scores_and_failures(result: Measurement) -> Iterator[Printed]:
     yield ""
     if result.is_scored:
         ranked = sorted(result.scores.values(), key=lambda scores: scores["factor"])
@@ -226,7 +230,8 @@ def _as_csv(records: list[dict[str, Any]]) -> bytes:
         if not isinstance(value, str):
             return value
         # A spreadsheet runs a cell that starts like a formula.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
+        guard = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+        return guard + _one_line(value)
 
     cells = [{name: cell(value) for name, value in record.items()} for record in records]
     table: str = pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
@@ -244,7 +249,7 @@ def _draw(result: Measurement) -> tuple[bytes, bytes]:
         literal(_one_line(name), 24).replace(r"\$", "$")
         for name in (result.model, Path(result.data).name)
     )
-    study = Study("", data, result.distance, {"fidelity": table}, {"fidelity": scores})
+    study = Study("", data, result.distance, {"fidelity": table}, {"fidelity": lambda _: scores})
     with themed(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = figure_3a(study)

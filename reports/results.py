@@ -1,7 +1,7 @@
 """A result folder, for scripts and notebooks."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -9,10 +9,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.reports.claims.checks import check_claims
+from fsdbench.reports.claims.statements import check_claims
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.scoring import read_chapters
-from fsdbench.reports.core.subjects import draw, require_methods, studies_of
+from fsdbench.reports.core.scoring import chapter_kinds, read_chapters
+from fsdbench.reports.core.section import (
+    Section,
+    Subject,
+    all_sections,
+    draw,
+    require_methods,
+    studies_of,
+)
 from fsdbench.reports.folder.reading import read_manifest, read_rows, table_names
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.page import render_beside
@@ -24,7 +31,7 @@ from fsdbench.reports.sections.leaderboard import leaderboard_table
 class Results:
     """A result folder's tables and figures. In a notebook, it shows its leaderboards.
 
-    It scores the raw tables itself, when it is first used, and writes nothing.
+    It reads and scores the raw tables itself, as far as they are needed, and writes nothing.
 
     Args:
         folder: It has a `run.json`.
@@ -33,23 +40,26 @@ class Results:
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder)
         read_manifest(self.folder)
+        self._read: dict[type[Chapter], list[Chapter]] = {}
 
     @property
     def tables(self) -> list[str]:
         """The names that `table` takes."""
         raw = (name for name in table_names(self.folder) if read_rows(self.folder, name))
-        return sorted({*raw, *self._scores, "claims"})
+        scored = (section.scores_name for section in all_sections() if self._scores(section))
+        return sorted({*raw, *scored, "claims"})
 
     @property
     def figures(self) -> list[str]:
         """The names that `figure` takes."""
-        shown = (s for c in self._chapters for s in c.sections if s.subjects(c))
-        return sorted({out.name for s in shown if self._has_rows(s.source) for out in s.figures})
+        present = {name for study in self._studies() for name in study.tables}
+        shown = (s for c in self._chapters() for s in c.sections if s.figures and s.subjects(c))
+        return sorted({out.name for s in shown if s.source in present for out in s.figures})
 
     @property
     def notes(self) -> list[str]:
         """Failures, skipped methods and cautions. Read them before you cite a number."""
-        return [f"{n.kind.capitalize()}: {n.text}" for c in self._chapters for n in c.notes]
+        return [f"{n.kind.capitalize()}: {n.text}" for c in self._chapters() for n in c.notes]
 
     def table(self, name: str) -> pd.DataFrame:
         """Raw measurements or scores, on all data sets.
@@ -58,12 +68,13 @@ class Results:
             name: As in the folder `tables`, such as "fidelity" or "fidelity_scores".
         """
         if name == "claims":
-            return check_claims(self._studies)
-        if name in self._scores:
-            return pd.concat(self._scores[name], ignore_index=True)
-        if name not in self.tables:
-            raise FsdError(f"{self.folder} has no table {name!r}, only {', '.join(self.tables)}.")
-        return pd.DataFrame(read_rows(self.folder, name))
+            return check_claims(list(self._studies()))
+        for section in all_sections():
+            if section.scores_name == name and (scores := self._scores(section)):
+                return pd.concat(scores, ignore_index=True)
+        if name in table_names(self.folder) and (rows := read_rows(self.folder, name)):
+            return pd.DataFrame(rows)
+        raise FsdError(f"{self.folder} has no table {name!r}, only {', '.join(self.tables)}.")
 
     def figure(
         self,
@@ -86,30 +97,21 @@ class Results:
             columns: The width, in columns of a two-column paper: 1 or 2.
             stamp: Whether the figure says which data, profile and seeds it shows.
             dataset: Which to show. By default the page's first that has all the `estimators`.
-            profile: The same for the profile.
-            distance: The same for the distance.
+            profile: Which profile to show, with the same default.
+            distance: Which distance to show, with the same default.
         """
         style = FigureStyle(estimators, dict(names or {}), columns, stamp)
-        require_methods(style, self._studies)
+        require_methods(style, self._studies())
+        wanted = {"dataset": dataset, "profile": profile, "distance": distance}
+        outputs = [(s, out) for s in all_sections() for out in s.figures if out.name == name]
+        for section, output in outputs:
+            for subject in self._subjects(section, wanted):
+                if _has_methods(section, subject, estimators or ()):
+                    with themed(style):
+                        if (figure := draw(section, output, subject)) is not None:
+                            return figure
         if name not in self.figures:
             raise FsdError(f"{self.folder} has no {name!r}, only {', '.join(self.figures)}.")
-        wanted = {"dataset": dataset, "profile": profile, "distance": distance}
-        kept = [
-            study
-            for study in self._studies
-            if all(value in (None, getattr(study, key)) for key, value in wanted.items())
-        ]
-        for whole in self._chapters:
-            studies = [study for study in whole.studies if any(study is one for one in kept)]
-            chapter = type(whole)(studies, whole.sections)
-            for section in chapter.sections if studies else ():
-                for output in (output for output in section.figures if output.name == name):
-                    for subject in section.subjects(chapter):
-                        rows = [t for study in studies_of(subject) for t in section.rows(study)]
-                        if _has_all(rows, section.method_column, estimators or ()):
-                            with themed(style):
-                                if (figure := draw(section, output, subject)) is not None:
-                                    return figure
         asked = {
             key: value for key, value in (wanted | {"estimators": estimators}).items() if value
         }
@@ -122,40 +124,44 @@ class Results:
     def _repr_html_(self) -> str:
         ranked = [
             (chapter, leaderboard_table(study))
-            for chapter in self._chapters
+            for chapter in self._chapters()
             for study in chapter.studies
             if "leaderboard" in study.scores
         ]
         return render_beside(Results, "results", results=self, ranked=ranked)
 
-    @cached_property
-    def _chapters(self) -> list[Chapter]:
-        return read_chapters(self.folder)
+    def _chapters(self, only: type[Chapter] | None = None) -> Iterator[Chapter]:
+        """Each kind of chapter is read when it is first reached."""
+        for kind in chapter_kinds():
+            if only in (None, kind):
+                if kind not in self._read:
+                    self._read[kind] = read_chapters(self.folder, kind)
+                yield from self._read[kind]
 
-    @property
-    def _studies(self) -> list[Study]:
-        return [study for chapter in self._chapters for study in chapter.studies]
+    def _studies(self, only: type[Chapter] | None = None) -> Iterator[Study]:
+        return (study for chapter in self._chapters(only) for study in chapter.studies)
 
-    @property
-    def _scores(self) -> dict[str, list[pd.DataFrame]]:
-        return {
-            section.scores_name: scores
-            for chapter in self._chapters
-            for section in chapter.sections
-            if (
-                scores := [
-                    s.scores[section.name] for s in self._studies if section.name in s.scores
-                ]
-            )
-        }
+    def _scores(self, section: Section) -> list[pd.DataFrame]:
+        return section.scores_in(self._studies(section.chapter))
 
-    def _has_rows(self, table: str) -> bool:
-        return any(table in study.tables for study in self._studies)
+    def _subjects(self, section: Section, wanted: Mapping[str, str | None]) -> Iterator[Subject]:
+        """The section's subjects, among the studies that have the wanted attributes."""
+        for chapter in self._chapters(section.chapter):
+            studies = [
+                study
+                for study in chapter.studies
+                if all(value in (None, getattr(study, key)) for key, value in wanted.items())
+            ]
+            if studies:
+                yield from section.subjects(replace(chapter, studies=studies))
 
 
-def _has_all(tables: list[pd.DataFrame], column: str | None, methods: Sequence[str]) -> bool:
-    keys = () if column is None else (column, "name")
-    return not keys or set(methods) <= {name for t in tables for key in keys for name in t[key]}
+def _has_methods(section: Section, subject: Subject, methods: Sequence[str]) -> bool:
+    if section.method_column is None:
+        return True
+    tables = [table for study in studies_of(subject) for table in section.rows(study)]
+    present = {name for t in tables for key in (section.method_column, "name") for name in t[key]}
+    return present.issuperset(methods)
 
 
 def open_results(folder: str | PathLike[str] = "results") -> Results:

@@ -16,11 +16,11 @@ from fsdbench.reports.render import text
 from fsdbench.reports.sections.continual.toy import toy_scores
 from fsdbench.reports.sections.fidelity import scores_of
 from fsdbench.reports.sections.influence.mislabels import mislabel_scores
-from fsdbench.reports.sections.influence.scores import influence_scores
+from fsdbench.reports.sections.influence.self_influence import influence_scores
 from fsdbench.reports.sections.minimization import minimization_scores
 
 PROFILES = ("paper", "standard")
-"""Those that count as evidence, the fuller one first."""
+"""The profiles that count as evidence, the fuller one first."""
 
 AUTHORS_SETTINGS = {
     "permuted-mnist": {
@@ -33,7 +33,9 @@ AUTHORS_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Measure:
+class Metric:
+    """A score that claims are judged by, and how to compare its values."""
+
     title: str
     table: str
     of_seed: Callable[[pd.DataFrame], float]
@@ -44,9 +46,9 @@ class Measure:
     is_cost: bool = False
     """Lower is better, and values are compared by their ratio."""
     mean: Callable[[Sequence[float]], float] = fmean
-    """Over seeds, as the tables take it."""
+    """The mean over seeds, as the tables take it."""
     pool: Callable[[Sequence[float]], float] = fmean
-    """Over data sets."""
+    """Makes one value of those of several data sets."""
     distance: str | None = None
     needs_authors: bool = False
     """A method fails a claim by it only if it was run with its authors' protocol."""
@@ -62,35 +64,37 @@ class Measure:
         return -math.log(value) if value > 0 else math.inf
 
 
-class Sample(NamedTuple):
+class SeedValues(NamedTuple):
+    """One method's value of a metric on each seed."""
+
     by_seed: dict[int, float]
     shortened: bool = False
     authors_settings: bool = False
 
 
 def find_study(
-    studies: Sequence[Study], measure: Measure, benchmark: str, labels: Sequence[str]
+    studies: Sequence[Study], metric: Metric, benchmark: str, labels: Sequence[str]
 ) -> Study | None:
     """The run with the most of these methods, then the fullest. Split CIFAR may be a subset."""
 
     def rank(study: Study) -> tuple[int, bool, int, str]:
-        lacking = sum(not len(_rows(study, measure, label)) for label in labels)
+        lacking = sum(not len(_rows(study, metric, label)) for label in labels)
         return lacking, study.dataset != benchmark, PROFILES.index(study.profile), study.dataset
 
     fitting = [
         study
         for study in studies
         if study.profile in PROFILES
-        and measure.table in study.tables
-        and measure.distance in (None, study.distance)
+        and metric.table in study.tables
+        and metric.distance in (None, study.distance)
         and benchmark == (CIFAR if is_subset(study.dataset) else study.dataset)
     ]
     return min(fitting, key=rank, default=None)
 
 
-def _rows(study: Study, measure: Measure, label: str, is_rival: bool = False) -> pd.DataFrame:
+def _rows(study: Study, metric: Metric, label: str, is_rival: bool = False) -> pd.DataFrame:
     """The authors' protocol speaks for a method. A rival's search that also tried it does too."""
-    table = study.tables[measure.table]
+    table = study.tables[metric.table]
     headline = table[(table["label"] == label) & table["headline"]]
     if is_rival and "rate_searched" in table and headline["rate_searched"].any():
         return headline
@@ -99,29 +103,29 @@ def _rows(study: Study, measure: Measure, label: str, is_rival: bool = False) ->
     return next((rows for rows in found if len(rows)), headline)
 
 
-def sample(
-    studies: Sequence[Study], measure: Measure, label: str, is_rival: bool = False
-) -> Sample | None:
+def seed_values(
+    studies: Sequence[Study], metric: Metric, label: str, is_rival: bool = False
+) -> SeedValues | None:
     """Pooled over the studies. None unless each has that method, with one setting."""
     each, shortened, is_theirs = [], False, False
     for study in studies:
-        rows = _rows(study, measure, label, is_rival)
+        rows = _rows(study, metric, label, is_rival)
         if rows["name"].nunique() != 1:
             return None
         is_theirs |= bool((rows["label"] != label).any())
-        each.append({seed: float(measure.of_seed(part)) for seed, part in rows.groupby("seed")})
-        if measure.table == "continual" and not measure.is_cost:
+        each.append({seed: float(metric.of_seed(part)) for seed, part in rows.groupby("seed")})
+        if metric.table == "continual" and not metric.is_cost:
             scores = study.scores["continual"]
             shortened |= bool(scores["shortened"][scores["label"].isin(rows["label"])].any())
     seeds = sorted(set.intersection(*map(set, each)))
-    by_seed = {seed: _pooled(measure, [part[seed] for part in each]) for seed in seeds}
-    if measure.needs_a_finish and any(map(math.isnan, by_seed.values())):
+    by_seed = {seed: _pooled(metric, [part[seed] for part in each]) for seed in seeds}
+    if metric.needs_a_finish and any(map(math.isnan, by_seed.values())):
         return None
-    return Sample(by_seed, shortened, is_theirs) if by_seed else None
+    return SeedValues(by_seed, shortened, is_theirs) if by_seed else None
 
 
-def _pooled(measure: Measure, values: list[float]) -> float:
-    return math.nan if any(map(math.isnan, values)) else measure.pool(values)
+def _pooled(metric: Metric, values: list[float]) -> float:
+    return math.nan if any(map(math.isnan, values)) else metric.pool(values)
 
 
 def _column(
@@ -148,14 +152,14 @@ def _geometric_mean(values: Sequence[float]) -> float:
 
 
 _two, _three = "{:z.2f}".format, "{:.3f}".format
-_Learned = partial(Measure, distance="tuned")
+_Learned = partial(Metric, distance="tuned")
 _Stored = partial(_Learned, noise=1, is_cost=True, needs_a_finish=True)
 
-FACTOR = Measure(
+FACTOR = Metric(
     "factor", "fidelity", _fidelity("factor"), text.factor, 1.1, True, distance="euclidean"
 )
-RANKING = Measure("Spearman", "fidelity", _fidelity("spearman"), _three, 0.05, distance="euclidean")
-PENALTY_FSD = Measure(
+RANKING = Metric("Spearman", "fidelity", _fidelity("spearman"), _three, 0.05, distance="euclidean")
+PENALTY_FSD = Metric(
     "true FSD under the penalty",
     "minimization",
     _column("true_fsd", minimization_scores),
@@ -179,9 +183,9 @@ TOY_ERROR = _Learned(
     1.5,
     is_cost=True,
 )
-PEARSON = Measure("mean Pearson", "influence", _influence("pearson"), _three, 0.01)
-SPEARMAN = Measure("mean Spearman", "influence", _influence("spearman"), _three, 0.01)
-MIN_PEARSON = Measure("least Pearson", "influence", _influence("pearson"), _three, 0.01, pool=min)
-AREA = Measure(
+PEARSON = Metric("mean Pearson", "influence", _influence("pearson"), _three, 0.01)
+SPEARMAN = Metric("mean Spearman", "influence", _influence("spearman"), _three, 0.01)
+MIN_PEARSON = Metric("least Pearson", "influence", _influence("pearson"), _three, 0.01, pool=min)
+AREA = Metric(
     "area", "mislabels", _column("area", lambda rows: mislabel_scores(rows, None)), _three, 0.01
 )

@@ -1,4 +1,4 @@
-"""From a claim's comparisons and the measurements to its verdict."""
+"""From a claim's comparisons and the measurements to its verdict, and the table of verdicts."""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +6,41 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from fsdbench.reports.claims.evidence import Measure, Sample, find_study, sample
+import pandas as pd
+
+from fsdbench.reports.claims import evidence as by
+from fsdbench.reports.claims.evidence import Metric, SeedValues, find_study, seed_values
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import is_subset
+from fsdbench.reports.render import text
+from fsdbench.reports.render.tables import SHORTENED, Line, TextTable
 
 REPRODUCED, NOT_REPRODUCED, NOT_TESTED = "reproduced", "not reproduced", "not tested at this scale"
 
 ENOUGH_SEEDS = 3
 
+HOW_JUDGED = (
+    f"A comparison is settled if it comes out the same way on each of {ENOUGH_SEEDS} or more "
+    "shared seeds. With fewer, every seed must be clear of the other method's by "
+    f"{by.ACCURACY.noise} points of accuracy, {by.PEARSON.noise} in influence's scores, "
+    f"{by.RANKING.noise} in fidelity's Spearman, or a ratio of {by.FACTOR.noise} in the factor, "
+    f"{by.TOY_ERROR.noise} in the toy's error and {by.PENALTY_FSD.noise} in the true FSD. A run "
+    "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
+    "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
+    "means, with the count of seeds in brackets. A claim about accuracy or forgetting can fail "
+    "only with the authors' protocol. That counts wherever it was run, though a rival whose search "
+    "included it counts at its best. Controls are "
+    "not judged: none has no FSD term at all, and loss is the example's training loss."
+)
+
 
 @dataclass(frozen=True)
 class Rule:
-    """By each measure, each of `ours` is ahead of each of `rivals`."""
+    """By each metric, each of `ours` is ahead of each of `rivals`."""
 
     benchmarks: Sequence[str]
     """Several are pooled."""
-    measures: Sequence[Measure]
+    metrics: Sequence[Metric]
     ours: Sequence[str]
     rivals: Sequence[str | float]
     """Labels, or a published value."""
@@ -36,12 +55,12 @@ class Rule:
     @property
     def text(self) -> str:
         rivals = _listed([r if isinstance(r, str) else f"the published {r:g}" for r in self.rivals])
-        relation = "below" if self.measures[0].is_cost else "above"
+        relation = "below" if self.metrics[0].is_cost else "above"
         if self.allowance:
-            relation = f"at most {self.allowance:g} point{'s' * (self.allowance != 1)} below"
+            relation = f"at most {self.allowance:g} {text.plural('point', self.allowance)} below"
         elif self.share != 1:
             relation = f"below {self.share:.0%} of"
-        titles = _listed([measure.title for measure in self.measures])
+        titles = _listed([metric.title for metric in self.metrics])
         return f"{titles[0].upper()}{titles[1:]}: {_listed(self.ours)} {relation} {rivals}."
 
 
@@ -58,35 +77,36 @@ class Finding(NamedTuple):
 
 def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     labels = [label for label in (*rule.ours, *rule.rivals) if isinstance(label, str)]
-    best = {name: find_study(studies, rule.measures[0], name, labels) for name in rule.benchmarks}
+    best = {name: find_study(studies, rule.metrics[0], name, labels) for name in rule.benchmarks}
     used = [study for study in best.values() if study is not None]
     if lacking := [name for name, study in best.items() if study is None]:
         reason = f"No standard or paper run on {_listed(lacking)}."
         return Finding(", ".join(rule.benchmarks), "", rule.text, "", NOT_TESTED, reason)
     measured, missing, failed, close, untried = (list[str]() for _ in range(5))
-    named = len(rule.measures) > 1
+    named = len(rule.metrics) > 1
     allowed = f" less {rule.allowance:g}" if rule.allowance else ""
-    for measure in rule.measures:
-        samples: dict[str | float, Sample] = {}
+    for metric in rule.metrics:
+        values: dict[str | float, SeedValues] = {}
         for label in labels:
-            if (found := sample(used, measure, label, label not in rule.ours)) is None:
+            if (found := seed_values(used, metric, label, label not in rule.ours)) is None:
                 missing.append(label)
             else:
-                samples[label] = found
-                measured.append(_shown(label, found, measure, named))
+                values[label] = found
+                measured.append(_shown(label, found, metric, named))
         for label in rule.controls:
-            if (found := sample(used, measure, label)) is not None:
-                measured.append(_shown(f"control {label}", found, measure, named))
+            if (found := seed_values(used, metric, label)) is not None:
+                measured.append(_shown(f"control {label}", found, metric, named))
         for ours, rival in product(rule.ours, rule.rivals):
-            if ours in samples and (rival in samples or not isinstance(rival, str)):
-                mine = samples[ours].by_seed
-                theirs = samples[rival].by_seed if isinstance(rival, str) else None
-                holds = _holds(rule, measure, mine, theirs or dict.fromkeys(mine, float(rival)))
+            if ours in values and (rival in values or not isinstance(rival, str)):
+                mine = values[ours].by_seed
+                theirs = values[rival].by_seed if isinstance(rival, str) else None
+                holds = _holds(rule, metric, mine, theirs or dict.fromkeys(mine, float(rival)))
                 pair = f"{ours} against {rival}{allowed}"
                 if holds is False:
-                    counts = samples[ours].authors_settings or not measure.needs_authors
+                    counts = values[ours].authors_settings or not metric.needs_authors
                     (failed if counts else untried).append(pair)
-                close += [pair] * (holds is None)
+                elif holds is None:
+                    close.append(pair)
     if not rule.subset_counts and any(is_subset(study.dataset) for study in used):
         verdict, reason = NOT_TESTED, "Only a subset of the data was run."
     elif failed:
@@ -107,7 +127,7 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
 
 
 def _holds(
-    rule: Rule, measure: Measure, ours: dict[int, float], theirs: dict[int, float]
+    rule: Rule, metric: Metric, ours: dict[int, float], theirs: dict[int, float]
 ) -> bool | None:
     """None: the seeds disagree, or they are few and the gap is within the noise."""
     shared = ours.keys() & theirs.keys()
@@ -115,21 +135,47 @@ def _holds(
         pairs, noise = [(ours[seed], theirs[seed]) for seed in shared], 0.0
     else:
         pairs = list(product(ours.values(), theirs.values()))
-        noise = math.log(measure.noise) if measure.is_cost else measure.noise
+        noise = math.log(metric.noise) if metric.is_cost else metric.noise
     handicap = rule.allowance + math.log(rule.share)
-    leads = [measure.merit(mine) - measure.merit(other) + handicap for mine, other in pairs]
+    leads = [metric.merit(mine) - metric.merit(other) + handicap for mine, other in pairs]
     if all(lead > noise for lead in leads):
         return True
     return False if all(lead < -noise for lead in leads) else None
 
 
-def _shown(label: str, found: Sample, measure: Measure, named: bool) -> str:
+def _shown(label: str, found: SeedValues, metric: Metric, named: bool) -> str:
     values = list(found.by_seed.values())
-    mean = "no score" if any(map(math.isnan, values)) else measure.show(measure.mean(values))
-    label += " (authors' settings)" * found.authors_settings
-    return f"{label}{f', {measure.title}' * named} {mean} ({len(values)}){'†' * found.shortened}"
+    mean = "no score" if any(map(math.isnan, values)) else metric.show(metric.mean(values))
+    if found.authors_settings:
+        label += " (authors' settings)"
+    if named:
+        label += f", {metric.title}"
+    return f"{label} {mean} ({len(values)}){'†' if found.shortened else ''}"
 
 
 def _listed(items: Sequence[str]) -> str:
     *rest, last = dict.fromkeys(items)
     return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def claims_table(claims: pd.DataFrame) -> TextTable:
+    lines = [
+        Line(
+            "\n".join(filter(None, [row["dataset"], row["profile"]])),
+            [
+                row["rule"],
+                row["measured"].replace("; ", "\n"),
+                "\n".join(filter(None, [row["verdict"], row["reason"]])),
+            ],
+            False,
+            f"{row['statement']} ({row['source']})",
+        )
+        for row in claims.to_dict("records")
+    ]
+    footnotes = [SHORTENED] if claims["measured"].str.contains("†").any() else []
+    return TextTable(["Rule", "Measured", "Verdict"], lines, "Data", footnotes, prose=True)
+
+
+def verdict_counts(claims: pd.DataFrame) -> str:
+    counts = claims["verdict"].value_counts().sort_index(ascending=False)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())

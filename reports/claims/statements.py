@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pandas as pd
+
 from fsdbench.reports.claims import evidence as by
-from fsdbench.reports.claims.rules import Rule
+from fsdbench.reports.claims.rules import Rule, judge
+from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import CIFAR, WIDE
 from fsdbench.reports.papers.published import POSTER, STATED, TABLE_4, published_accuracy
 
@@ -23,9 +26,9 @@ _UCI = list(TABLE_4["bgln-d"])
 _WITH_CORESETS = ["fromp", "s-fsvi"]
 
 
-def _bgln(benchmark: str, suffix: str = "") -> list[str]:
+def _bgln(benchmark: str) -> list[str]:
     """The paper runs no BGLN-D on CIFAR."""
-    return [f"bgln-{kind}{suffix}" for kind in ("s" if benchmark == CIFAR else "sd")]
+    return ["bgln-s"] if benchmark == CIFAR else ["bgln-s", "bgln-d"]
 
 
 def _near_published(source: str, label: str, benchmark: str, printed_as: str = "") -> Rule:
@@ -33,9 +36,9 @@ def _near_published(source: str, label: str, benchmark: str, printed_as: str = "
     return Rule([benchmark], [by.ACCURACY], [label], [value], allowance=0.5)
 
 
-def _less_memory(measure: by.Measure, benchmark: str) -> Rule:
+def _less_memory(metric: by.Metric, benchmark: str) -> Rule:
     share = 1 - STATED["memory_saved"]
-    return Rule([benchmark], [measure], ["bgln-s"], _WITH_CORESETS, share=share, subset_counts=True)
+    return Rule([benchmark], [metric], ["bgln-s"], _WITH_CORESETS, share=share, subset_counts=True)
 
 
 CLAIMS = [
@@ -173,3 +176,13 @@ CLAIMS = [
         ],
     ),
 ]
+
+
+def check_claims(studies: Sequence[Study]) -> pd.DataFrame:
+    """`claims.csv`: a row for each rule of each claim."""
+    return pd.DataFrame(
+        {"claim": claim.key, "source": claim.source, "statement": claim.statement}
+        | judge(rule, studies)._asdict()
+        for claim in CLAIMS
+        for rule in claim.rules
+    )

@@ -1,1 +1,1 @@
-"""The interfaces of sections and chapters, and what they all use."""
+"""The interfaces of sections and chapters, and the scoring and tables that they share."""

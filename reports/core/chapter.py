@@ -1,25 +1,38 @@
-"""The page's chapters: the studies that are shown together, and the notes on them."""
+"""The page's chapters: studies that are shown together, and what to know before citing them."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import pandas as pd
 
-from fsdbench.reports.core.notes import Note, altered_tables, mixed_origins, unfinished
-from fsdbench.reports.folder.schema import STUDY
-from fsdbench.reports.folder.studies import Study, add_names
+from fsdbench.reports.folder.reading import unlisted_rows
+from fsdbench.reports.folder.schema import STUDY, is_version
+from fsdbench.reports.folder.studies import Study, add_names, describe_reductions
 from fsdbench.reports.render import text
-from fsdbench.reports.render.captions import reduced
 
-if TYPE_CHECKING:
-    from fsdbench.reports.core.section import Section
-
+_EARLIER_ROWS = " The rows shown are from an earlier run."
 # An anchor should close at least this share of the gap between a constant guess and 100%.
 _MIN_GAIN = 0.1
+
+
+@dataclass(frozen=True)
+class Note:
+    """A failure, a skip or a caution. The page, the terminal and the exports all show it."""
+
+    kind: Literal["failed", "skipped", "caution", "note"]
+    text: str
+    about: frozenset[tuple[str, str | None]] = frozenset()
+    """Data sets, each with a label or None for all. Empty: it may be about anything."""
+
+    def concerns(self, datasets: Collection[str], labels: Collection[str]) -> bool:
+        return not self.about or any(
+            dataset in datasets and label in (None, *labels) for dataset, label in self.about
+        )
 
 
 @dataclass(frozen=True)
@@ -30,15 +43,15 @@ class Chapter:
     """
 
     kind: ClassVar[str]
-    """In the page's links."""
+    """Its name in the page's links."""
     split_by: ClassVar[Sequence[str]] = ("profile",)
     """Studies that differ in any of these get separate chapters."""
     shared_settings: ClassVar[Sequence[str]] = ()
     """The groups of settings that all its experiments depend on."""
     credit: ClassVar[str] = ""
     """HTML that names any other publication that it quotes."""
-    brief_sections: ClassVar[int] = 1
-    """How many of its sections' briefs fit one screen."""
+    sections_per_screen: ClassVar[int] = 1
+    """How many of its sections the terminal shows after a run."""
 
     studies: list[Study]
     sections: Sequence["Section"]
@@ -52,7 +65,7 @@ class Chapter:
 
     @classmethod
     def settings_of(cls, study: Study, piece: dict[str, Any]) -> dict[str, Any]:
-        """Those of the piece's run that its rows depend on."""
+        """The settings of the piece's run that its rows depend on."""
         settings = study.runs[piece["run"]]["settings"]
         return {name: settings.get(name) for name in (*cls.shared_settings, piece["experiment"])}
 
@@ -85,7 +98,7 @@ class Chapter:
     def notes(self) -> list[Note]:
         """Failures and skips, then the cautions that any study may need, then the sections'."""
         return [
-            *unfinished(self.studies, self.place_of),
+            *_unfinished(self.studies, self.place_of),
             *(self.caution(study, line) for study in self.studies for line in self.cautions(study)),
             *(note for section in self.sections for note in section.notes(self)),
         ]
@@ -95,8 +108,8 @@ class Chapter:
         return str(piece["dataset"])
 
     def cautions(self, study: Study) -> Iterator[str]:
-        yield from altered_tables(study)
-        yield from mixed_origins(study, self.settings_of)
+        yield from _altered_tables(study)
+        yield from _mixed_origins(study, self.settings_of)
 
     def caution(self, study: Study, line: str, label: str | None = None) -> Note:
         """A note about one study, or about one of its methods."""
@@ -109,7 +122,7 @@ class StudyChapter(Chapter):
     kind = "study"
     split_by = STUDY
     shared_settings = ("anchor",)
-    brief_sections = 2
+    sections_per_screen = 2
 
     @property
     def title(self) -> str:
@@ -128,7 +141,7 @@ class StudyChapter(Chapter):
             mean = text.percent(sum(anchor["score"] for anchor in anchors) / len(anchors))
             split = anchors[0]["split"]
             facts.append(f"The anchor's {study.score} on task 1 is {mean} ({split} set).")
-        return " ".join([*facts, reduced([study])]).strip()
+        return " ".join([*facts, describe_reductions([study])]).strip()
 
     def place_of(self, piece: dict[str, Any]) -> str:
         return str(piece["experiment"])
@@ -159,3 +172,62 @@ def _gain(score: float, constant: float, kind: str) -> float:
     if kind == "likelihood":
         return 1 - math.log(score / 100) / math.log(constant / 100) if score > 0 else -math.inf
     return (score - constant) / (100 - constant)
+
+
+def _unfinished(
+    studies: Sequence[Study], place_of: Callable[[dict[str, Any]], str]
+) -> Iterator[Note]:
+    """One note per message, however many methods, data sets and seeds it hit."""
+    seeds = defaultdict(set)
+    for piece in (p for study in studies for p in study.pieces if p["status"] != "done"):
+        cause = piece["status"], piece["message"], piece["rows"] > 0
+        seeds[cause, place_of(piece), piece["label"]].add(piece["seed"])
+    hit: dict[tuple[Any, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for (cause, place, label), numbers in seeds.items():
+        which = f", seed {', '.join(map(str, sorted(numbers)))}" if cause[0] == "failed" else ""
+        hit[cause][place + which].append(label)
+    for (status, message, stale), where in sorted(hit.items()):
+        yield Note(status, f"{with_places(where)}: {message}{_EARLIER_ROWS if stale else ''}")
+
+
+def with_places(labels_by_place: dict[str, list[str]]) -> str:
+    """Such as `a, b (here); c (here; there)`: each label once, with all its places."""
+    places, labels = defaultdict(list), defaultdict(list)
+    for place, names in labels_by_place.items():
+        for label in dict.fromkeys(names):
+            places[label].append(place)
+    for label in sorted(places):
+        labels["; ".join(places[label])].append(label)
+    return "; ".join(f"{', '.join(names)} ({where})" for where, names in labels.items())
+
+
+def _altered_tables(study: Study) -> Iterator[str]:
+    for name in sorted({*study.tables, *(piece["experiment"] for piece in study.pieces)}):
+        rows = study.tables.get(name, pd.DataFrame()).to_dict("records")
+        if fault := unlisted_rows(name, rows, study.pieces):
+            yield fault
+
+
+def _mixed_origins(
+    study: Study, settings_of: Callable[[Study, dict[str, Any]], object]
+) -> Iterator[str]:
+    setups, sources = defaultdict(set), defaultdict(set)
+    for piece in (piece for piece in study.pieces if piece["rows"]):
+        setup = [study.runs[piece["run"]]["data"], settings_of(study, piece)]
+        setups[piece["experiment"]].add(json.dumps(setup, sort_keys=True))
+        sources[piece["label"], piece["options"], piece["experiment"]].add(piece["source"])
+    if mixed := ", ".join(name for name, seen in setups.items() if len(seen) > 1):
+        yield f"The rows of {mixed} come from runs with different settings or data."
+    for label in sorted({key[0] for key, seen in sources.items() if _is_mixed_code(seen)}):
+        yield f"The seeds of {label} were run with different versions of its code."
+
+
+def _is_mixed_code(sources: set[str]) -> bool:
+    """Built-in methods had a hash before they had a version, and "v1" is that same code."""
+    hashes = {source for source in sources if not is_version(source)}
+    versions = {"v1" if source in hashes else source for source in sources}
+    return len(hashes) > 1 or len(versions) > 1
+
+
+if TYPE_CHECKING:
+    from fsdbench.reports.core.section import Section

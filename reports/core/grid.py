@@ -9,18 +9,13 @@ from unicodedata import normalize
 import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.papers.display_order import (
-    BOUNDS,
-    group_of,
-    is_subset,
-    method_rank,
-    remark_on,
-)
+from fsdbench.reports.papers.display_order import is_subset, remark_on
 from fsdbench.reports.papers.published import quote
 from fsdbench.reports.render import text
-from fsdbench.reports.render.tables import SHORTENED, Line, Row, TextTable
+from fsdbench.reports.render.methods import BOUNDS, GROUPS, group_of, method_rank
+from fsdbench.reports.render.tables import SHORTENED, Line, ScoreRow, TextTable
 
-CellLines = Callable[[Row], list[str]]
+CellLines = Callable[[ScoreRow], list[str]]
 _FIXED_RATE = "‡ From an earlier, smaller search, which kept the profile's rate and epochs."
 _SUBSET = "A subset of Split CIFAR cannot be compared with the values published for the whole."
 
@@ -30,8 +25,7 @@ class Column:
     """One data set's part of one experiment."""
 
     dataset: str
-    rows: list[Row]
-    """Of scores."""
+    rows: list[ScoreRow]
     pieces: list[dict[str, Any]]
     score: str = "accuracy"
 
@@ -60,7 +54,7 @@ class Column:
             cells.append([", ".join(sorted(statuses)).replace("done", "rows missing")])
         return cells or [[text.NOT_RUN]]
 
-    def _remarks(self, row: Row, pieces: Sequence[Row]) -> Iterator[str]:
+    def _remarks(self, row: ScoreRow, pieces: Sequence[ScoreRow]) -> Iterator[str]:
         """Whatever makes a cell less than its heading and label promise."""
         if setting := row["name"].removeprefix(row["label"]).strip():
             yield setting
@@ -87,7 +81,12 @@ def columns_of(chapter: Chapter, experiment: str) -> list[Column]:
 def methods_of(columns: list[Column]) -> dict[str, str]:
     """Each label with its estimator, in the tables' order."""
     found = {(r["estimator"], r["label"]) for c in columns for r in (*c.rows, *c.pieces)}
-    return {label: name for name, label in sorted(found, key=lambda m: method_rank(*m))}
+    ranks = {m: (GROUPS.index(_group(columns, *m)), method_rank(*m)) for m in found}
+    return {label: estimator for estimator, label in sorted(found, key=ranks.__getitem__)}
+
+
+def _group(columns: list[Column], estimator: str, label: str) -> str:
+    return group_of(estimator, label, (piece for column in columns for piece in column.pieces))
 
 
 def grid_table(
@@ -97,7 +96,15 @@ def grid_table(
     labels: list[str] | None = None,
     references: Sequence[str] = (),
 ) -> TextTable | None:
-    """`published` is a score and its sources. Without `labels`, all methods appear, in groups."""
+    """A row for each method and setting. None without columns.
+
+    Args:
+        columns: One for each data set.
+        cell: From a method's scores on a data set to its cell's lines.
+        published: A score and its sources in `published.toml`, to quote below our values.
+        labels: The methods to show. By default all, in their groups.
+        references: The estimators to mark as references, beside the bounds.
+    """
     if not columns:
         return None
     methods, lines, footnotes = methods_of(columns), [], set[str]()
@@ -115,7 +122,7 @@ def grid_table(
                     cell_lines.append(quoted[0])
                     footnotes.update(quoted[1])
             stacks.append(["\n".join([first, *filter(None, rest)]) for first, *rest in cells])
-        group = "" if labels else group_of(methods[label], label)
+        group = "" if labels else _group(columns, methods[label], label)
         is_reference = group == BOUNDS or methods.get(label) in references
         for across in zip_longest(*stacks, fillvalue=""):
             lines.append(Line(label, list(across), is_reference, group))

@@ -1,10 +1,13 @@
-"""From a result folder to its chapters, with every study scored."""
+"""From a result folder to its chapters, whose studies score themselves on demand."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.notes import Note
+import pandas as pd
+
+from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.section import Section, all_sections
 from fsdbench.reports.folder.reading import read_manifest
 from fsdbench.reports.folder.schema import RawTable, declared_tables
@@ -27,36 +30,42 @@ class _Undeclared(Section):
             yield Note("note", f"{rows}, but no section of the report scores or draws them.")
 
 
-def read_chapters(folder: Path) -> list[Chapter]:
-    """A result folder's chapters, in the page's order. Nothing is written.
-
-    Args:
-        folder: It has a `run.json`.
-    """
+def read_chapters(folder: Path, only: type[Chapter] | None = None) -> list[Chapter]:
+    """A result folder's chapters, or `only` those of one kind, in the page's order."""
     manifest, sections = read_manifest(folder), all_sections()
     unknown = {piece["experiment"] for piece in manifest["pieces"]} - declared_tables().keys()
     sections += map(_Undeclared, sorted(unknown))
     chapters = []
-    for kind in dict.fromkeys(section.chapter for section in sections):
-        members = [section for section in sections if section.chapter is kind]
-        tables = [table for section in members for table in section.raw_tables if table.reported]
-        studies = read_studies(folder, manifest, tables)
-        for study in studies:
-            _score(study, kind, members)
-        chapters += kind.gather(studies, members)
+    for kind in chapter_kinds():
+        if only in (None, kind):
+            members = [section for section in sections if section.chapter is kind]
+            tables = [table for one in members for table in one.raw_tables if table.reported]
+            studies = read_studies(folder, manifest, tables)
+            chapters += kind.gather([_prepared(one, kind, members) for one in studies], members)
     return chapters
 
 
-def _score(study: Study, kind: type[Chapter], sections: list[Section]) -> None:
+def chapter_kinds() -> list[type[Chapter]]:
+    return list(dict.fromkeys(section.chapter for section in all_sections()))
+
+
+def _prepared(study: Study, kind: type[Chapter], sections: list[Section]) -> Study:
+    """With its methods' names, its scorers and its reductions."""
     kind.name_methods(study.tables)
+    sections = [section for section in sections if section.rows(study)]
+    study = replace(study, scorers={one.name: partial(_named_scores, one) for one in sections})
     settings = (kind.settings_of(study, piece) for piece in study.pieces if piece["rows"])
     phrases = {phrase for used in settings for phrase in published.reductions(study.dataset, used)}
     study.reductions.extend(sorted(phrases))
-    # A section with no raw table is scored last, as it builds on the others' scores.
-    for section in sorted(sections, key=lambda section: not section.raw_tables):
-        if (rows := section.rows(study)) and (scores := section.score(study)) is not None:
-            if "name" not in scores:
-                names = rows[0][["label", "options", "name"]].drop_duplicates(["label", "options"])
-                scores = scores.merge(names, how="left")
-            study.scores[section.name] = scores
-            study.reductions.extend(section.reductions(study))
+    for section in sections:
+        study.reductions.extend(section.reductions(study))
+    return study
+
+
+def _named_scores(section: Section, study: Study) -> pd.DataFrame | None:
+    scores = section.score(study)
+    if scores is None or "name" in scores:
+        return scores
+    rows = section.rows(study)[0]
+    names = rows[["label", "options", "name"]].drop_duplicates(["label", "options"])
+    return scores.merge(names, how="left")

@@ -1,17 +1,23 @@
-"""The interface of a section: one experiment's part of the report."""
+"""The interface of a section, which is one experiment's part of the report."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
+from matplotlib.figure import Figure
 
-from fsdbench.reports.core.chapter import Chapter, StudyChapter
-from fsdbench.reports.core.notes import Note, with_places
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.reports.core.chapter import Chapter, Note, StudyChapter, with_places
 from fsdbench.reports.core.verdicts import Change, Verdict
 from fsdbench.reports.folder.schema import SECTIONS, RawTable, section_classes
 from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render.style import FigureStyle, current_style
 from fsdbench.reports.render.tables import Printed
+
+Subject: TypeAlias = Study | Chapter
+"""What a table or a figure is made from."""
 
 
 class Output(NamedTuple):
@@ -44,7 +50,8 @@ class Section:
         across_datasets: Whether its subject is the whole chapter, and not each study in it.
         position: Sections are shown in this order. Those before 0 come above the notes.
         unfolded: Whether the page shows its first part without a click.
-        method_column: By which the user chooses its figures' methods. None: they are fixed.
+        method_column: The column that `--estimators` chooses its figures' methods by. None if
+            they are fixed.
     """
 
     name: str
@@ -69,7 +76,7 @@ class Section:
 
     @property
     def scores_name(self) -> str:
-        """Of the file in `tables/` that gets its scores."""
+        """The name of the file in `tables/` that gets its scores."""
         return f"{self.name}_scores"
 
     def rows(self, study: Study) -> list[pd.DataFrame]:
@@ -77,14 +84,21 @@ class Section:
         return [study.tables[self.source]] if self.source in study.tables else []
 
     def score(self, study: Study) -> pd.DataFrame | None:
-        """Its scores in a study, with the `GROUP` columns. None if it has none."""
+        """Its scores in a study, with the `GROUP` columns. None if it has none.
+
+        It may look up other sections' scores in `study.scores`, by name.
+        """
         return None
+
+    def scores_in(self, studies: Iterable[Study]) -> list[pd.DataFrame]:
+        """Its scores in each of these studies that has any."""
+        return [study.scores[self.name] for study in studies if self.name in study.scores]
 
     def reductions(self, study: Study) -> list[str]:
         """Phrases for where its scores show that a study falls short of the papers' settings."""
         return []
 
-    def subjects(self, chapter: Chapter) -> Sequence[Study | Chapter]:
+    def subjects(self, chapter: Chapter) -> Sequence[Subject]:
         """It is shown once for each of these."""
         return [chapter] if self.across_datasets else chapter.having(self.source)
 
@@ -102,7 +116,7 @@ class Section:
             if about := frozenset((data, label) for data in labels for label in labels[data]):
                 yield Note("caution", f"{remark}: {with_places(labels)}.", about)
 
-    def brief(self, subject: Any) -> Iterable[Printed]:
+    def for_terminal(self, subject: Any) -> Iterable[Printed]:
         """What the terminal shows of a subject. If no section has any, it shows all tables."""
         return ()
 
@@ -114,3 +128,36 @@ class Section:
 def all_sections() -> list[Section]:
     """In the page's order."""
     return [kind() for kind in section_classes()]
+
+
+def studies_of(subject: Subject) -> list[Study]:
+    return [subject] if isinstance(subject, Study) else subject.studies
+
+
+def draw(section: Section, output: Output, subject: Subject) -> Figure | None:
+    """One figure, with the methods of the current style. None if it has none of them."""
+    chosen = current_style().estimators
+    if chosen is not None and section.method_column is not None:
+        studies = [study.only(section.method_column, chosen) for study in studies_of(subject)]
+        if not any(section.rows(study) for study in studies):
+            return None
+        subject = studies[0] if isinstance(subject, Study) else replace(subject, studies=studies)
+    figure: Figure | None = output.make(subject)
+    return figure
+
+
+def require_methods(style: FigureStyle, studies: Iterable[Study]) -> None:
+    """A misspelt label would otherwise leave its method out, or under its old name.
+
+    It takes no more studies than it needs, since each may have to be read first.
+    """
+    lacking, known = [*(style.estimators or ()), *style.names], set[str]()
+    for table in (table for study in studies for table in study.tables.values()):
+        known.update(table["label"], table["estimator"])
+        names = known.union(table["name"])
+        if not (lacking := [name for name in lacking if name not in names]):
+            return
+    if lacking:
+        raise FsdError(
+            f"There are no results of {lacking[0]!r}, only of {', '.join(sorted(known))}."
+        )

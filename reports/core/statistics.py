@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 Values: TypeAlias = NDArray[np.float64]
 
@@ -24,7 +24,12 @@ def pearson(x: Values, y: Values) -> Values:
 
 
 def spearman(x: Values, y: Values) -> Values:
-    return pearson(rankdata(x, axis=1), rankdata(y, axis=1))
+    return pearson(_ranks(x), _ranks(y))
+
+
+def _ranks(values: Values) -> Values:
+    """Ties get their mean rank. By pandas, since SciPy's statistics are slow to import."""
+    return np.ascontiguousarray(pd.DataFrame(values).rank(axis=1), np.float64)
 
 
 def kendall(x: Values, y: Values) -> Values:
@@ -42,6 +47,12 @@ def log_errors(true: Values, estimate: Values) -> Values:
     """log(estimate / true). Where only one of them is positive, it is infinitely far from 0."""
     true, estimate = np.maximum(true, 0), np.maximum(estimate, 0)
     return np.where(estimate == true, 0, np.log(estimate / true))
+
+
+def factor_and_ratio(true: Values, estimate: Values) -> tuple[Values, Values]:
+    """exp(median |log(estimate / true)|), and exp(median log(estimate / true))."""
+    errors = log_errors(true, estimate)
+    return np.exp(np.median(np.abs(errors), axis=1)), np.exp(np.median(errors, axis=1))
 
 
 def percentile_bounds(resampled: Values) -> Values:

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # Its statistics are slow to import, and load on first use.
 
 from fsdbench.reports.core.statistics import Values, log_errors
 from fsdbench.reports.render import text
 
 LEVEL = 0.01
-"""Of the one-sided tests."""
+"""The significance level of the one-sided tests."""
 
 _COUNT_GROWTH = 1.05
 _LOST_POINTS = 1.0
@@ -58,7 +58,7 @@ class NoMatchError(Exception):
 
 
 def of_estimates(change: Change, table: str, keys: Sequence[str], true: str) -> Iterator[Verdict]:
-    """Of the column `estimate`, against the column `true`."""
+    """Verdicts on the errors of the column `estimate` against the column `true`."""
     with np.errstate(all="ignore"):
         errors = log_errors(change.matched(keys, true), change.matched(keys, "estimate"))
     errors = np.nan_to_num(errors, nan=_WORST_ERROR).clip(-_WORST_ERROR, _WORST_ERROR)
@@ -72,7 +72,7 @@ def of_times(what: str, old: Values, new: Values, slowdown: float) -> Verdict:
     """Each value is one round's time, divided by that of the reference workload beside it."""
     ratio = np.median(new) / np.median(old)
     side = "greater" if ratio > 1 else "less"
-    p = stats.mannwhitneyu(new, old, alternative=side).pvalue
+    p = scipy.stats.mannwhitneyu(new, old, alternative=side).pvalue
     words = f"{what} takes {ratio:.2f} times as long, from {len(old)} and {len(new)} rounds"
     return _judged(words, math.log(ratio), math.log(slowdown), p)
 
@@ -104,7 +104,8 @@ def of_counts(what: str, old: float, new: float) -> Verdict:
 def _paired(differences: Values, upward: bool) -> float:
     if not differences.any():
         return 1
-    return float(stats.wilcoxon(differences, alternative="greater" if upward else "less").pvalue)
+    side = "greater" if upward else "less"
+    return float(scipy.stats.wilcoxon(differences, alternative=side).pvalue)
 
 
 def _judged(words: str, worsening: float, large: float, p: float) -> Verdict:

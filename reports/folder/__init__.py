@@ -1,1 +1,1 @@
-"""A result folder's format, and reading it."""
+"""A result folder: its format, reading it, and which of its files are ours to replace."""

@@ -43,11 +43,7 @@ def table_path(folder: Path, name: str) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """`run.json`, checked, and with any keys that the schema does not have.
-
-    Args:
-        folder: A result folder.
-    """
+    """`run.json`, checked, and with any keys that the schema does not have."""
     path = folder / "run.json"
     if not path.is_file():
         if has_results(folder):
@@ -97,12 +93,7 @@ def table_names(folder: Path) -> list[str]:
 
 
 def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
-    """A raw table's rows, typed; none if there is no table. Undeclared columns stay text.
-
-    Args:
-        folder: A result folder.
-        experiment: The table's name.
-    """
+    """A raw table's rows, typed; none if there is no table. Undeclared columns stay text."""
     path = table_path(folder, experiment)
     if not path.exists():
         return []
@@ -140,7 +131,9 @@ def unlisted_rows(
     found = Counter(map(piece_key, rows))
     listed = Counter({piece_key(p): p["rows"] for p in pieces if p["experiment"] == experiment})
     labels = sorted({label for *_, label, _, _ in (found - listed) + (listed - found)})
-    return bool(labels) * (
+    if not labels:
+        return ""
+    return (
         f"{experiment}.csv does not have the rows that run.json lists for {', '.join(labels)}. "
         "Run them again."
     )

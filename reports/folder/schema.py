@@ -1,5 +1,6 @@
 """The format of a result folder: the raw tables' columns, and the fields of `run.json`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -77,14 +78,14 @@ def declared_tables() -> dict[str, RawTable]:
     return tables
 
 
-class Anchor(BaseModel):
+class AnchorRecord(BaseModel):
     seed: int
     split: str
     score: float
     constant_score: float
 
 
-class Run(BaseModel):
+class RunRecord(BaseModel):
     profile: str
     settings: dict[str, Any]
     seeds: list[Any]
@@ -94,11 +95,11 @@ class Run(BaseModel):
     hardware: dict[str, Any]
     threads: int
     score: str = "accuracy"
-    anchors: list[Anchor] = []
+    anchors: list[AnchorRecord] = []
     notes: list[str] = []
 
 
-class Piece(BaseModel):
+class PieceRecord(BaseModel):
     """One table's rows for one profile, data set, distance, method and seed."""
 
     experiment: str = Field(pattern=r"^\w[\w.-]*$")  # It names a file.
@@ -117,10 +118,15 @@ class Piece(BaseModel):
     rows: int
 
 
+def is_version(source: str) -> bool:
+    """Whether a piece's `source` is a built-in method's version. Other code has a hash there."""
+    return re.fullmatch(r"v\d+", source) is not None
+
+
 class Version(BaseModel):
     format_version: int
 
 
 class Manifest(Version):
-    pieces: list[Piece]
-    runs: dict[str, Run]
+    pieces: list[PieceRecord]
+    runs: dict[str, RunRecord]

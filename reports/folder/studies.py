@@ -1,8 +1,9 @@
-"""A result folder split into studies, each with its raw tables."""
+"""A result folder split into studies, each with its raw tables and its scores."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -29,14 +30,19 @@ class Study:
     distance: str
     tables: dict[str, pd.DataFrame]
     """The raw tables, by name."""
-    scores: dict[str, pd.DataFrame] = field(default_factory=dict)
-    """By the section's name."""
+    scorers: Mapping[str, Callable[["Study"], pd.DataFrame | None]] = field(default_factory=dict)
+    """By the section's name, what computes its scores. It returns None if there are none."""
     pieces: list[dict[str, Any]] = field(default_factory=list)
     """Their records in `run.json`."""
     runs: dict[str, Any] = field(default_factory=dict)
     """The records of the runs that made them."""
     reductions: list[str] = field(default_factory=list)
     """Phrases that say where its settings fall short of the papers'."""
+
+    @cached_property
+    def scores(self) -> Mapping[str, pd.DataFrame]:
+        """By the section's name. Each is computed on first use, since a bootstrap takes seconds."""
+        return _LazyScores(self)
 
     @property
     def title(self) -> str:
@@ -63,6 +69,25 @@ class Study:
         found = {a["seed"]: a for run in self.runs.values() for a in run.get("anchors", ())}
         return [found[seed] for seed in sorted(found)]
 
+    def only(self, column: str, methods: Collection[str]) -> "Study":
+        """With just the rows whose `column` or name is among these. No score changes by that."""
+
+        def chosen(table: pd.DataFrame | None) -> pd.DataFrame | None:
+            if table is None:
+                return None
+            rows = table[table[column].isin(methods) | table["name"].isin(methods)]
+            return rows if len(rows) else None
+
+        def chosen_scores(name: str, _: Study) -> pd.DataFrame | None:
+            return chosen(self.scores.get(name))
+
+        tables = {name: chosen(table) for name, table in self.tables.items()}
+        return replace(
+            self,
+            tables={name: rows for name, rows in tables.items() if rows is not None},
+            scorers={name: partial(chosen_scores, name) for name in self.scorers},
+        )
+
     def pieces_of(self, table: str) -> list[dict[str, Any]]:
         return [piece for piece in self.pieces if piece["experiment"] == table]
 
@@ -72,6 +97,32 @@ class Study:
         options = set(rows["options"][rows["headline"]])
         counts = {dict(split_options(text)).get("samples") or "" for text in options}
         return " or ".join(f"{int(count):,}" for count in sorted(counts) if count.isdecimal())
+
+
+class _LazyScores(Mapping[str, pd.DataFrame]):
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._computed: dict[str, pd.DataFrame | None] = {}
+
+    # Mapping's own `get` and `in` would take a KeyError within a scorer for a missing score.
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in self._study.scorers and name not in self._computed:
+            self._computed[name] = self._study.scorers[name](self._study)
+        return default if (scores := self._computed.get(name)) is None else scores
+
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name) is not None
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        if name not in self:
+            raise KeyError(name)
+        return self._computed[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._study.scorers if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTable]) -> list[Study]:
@@ -122,7 +173,8 @@ def add_names(tables: Sequence[pd.DataFrame], columns: Sequence[str] = ()) -> No
     by_label = defaultdict(list)
     for index, rows in enumerate(keys):
         for key in set(rows):
-            setting = dict(split_options(key[1])) | dict(zip(columns, key[2:], strict=True))
+            setting = {option: value or "" for option, value in split_options(key[1])}
+            setting.update(zip(columns, key[2:], strict=True))
             by_label[key[0]].append((index, key, setting))
     names = {}
     for label, runs in by_label.items():
@@ -134,9 +186,10 @@ def add_names(tables: Sequence[pd.DataFrame], columns: Sequence[str] = ()) -> No
         }
         for _, key, setting in runs:
             shown = ", ".join(f"{k}={v or 'none'}" for k, v in setting.items() if k in differing)
+            names[key] = f"{label} ({shown})" if shown else label
             # Options that a column of the same name hides must still keep their rows apart.
-            hidden = key[1] and any(other == setting and k != key for _, k, other in runs)
-            names[key] = label + f" ({shown})" * bool(shown) + f" ({key[1]})" * bool(hidden)
+            if key[1] and any(other == setting and k != key for _, k, other in runs):
+                names[key] += f" ({key[1]})"
     for table, rows in zip(tables, keys, strict=True):
         table["name"] = [names[key] for key in rows]
 
@@ -145,3 +198,17 @@ def _written(value: str | float) -> str:
     if isinstance(value, str):
         return value
     return "" if pd.isna(value) else repr(float(value)).removesuffix(".0")
+
+
+def describe_reductions(studies: Iterable[Study]) -> str:
+    """A caption's sentence on where the settings fall short of the papers'. Empty if nowhere."""
+    listed = "; ".join(dict.fromkeys(phrase for study in studies for phrase in study.reductions))
+    return f"Reduced from the papers: {listed}." if listed else ""
+
+
+def describe_seeds(tables: Sequence[pd.DataFrame]) -> str:
+    """Such as "seeds 20, 21". It says so if some method lacks one of them."""
+    used = sorted({seed for table in tables for seed in table["seed"]})
+    words = f"{'seeds' if len(used) > 1 else 'seed'} {', '.join(map(str, used))}"
+    counts = (table.groupby(["dataset", "label", "options"])["seed"].nunique() for table in tables)
+    return f"{words}, or fewer" if any((count < len(used)).any() for count in counts) else words

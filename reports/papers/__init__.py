@@ -1,1 +1,1 @@
-"""What the papers published: their numbers, their settings and the order of their tables."""
+"""What the papers published: their benchmarks, their numbers and their settings."""

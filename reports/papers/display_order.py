@@ -1,30 +1,6 @@
-"""The papers' methods and data sets: what each is, and their order in a table."""
+"""The papers' benchmarks, the data sets that imitate them, and their order in a table."""
 
 import re
-from collections.abc import Callable
-from typing import Any
-
-import pandas as pd
-
-REFERENCES = ("exact", "none")
-"""What estimators are compared with: all the data, and no penalty."""
-
-BOUNDS, PLUGINS, VARIANTS = "Bounds", "Plugins", "Variants"
-_GROUPS = {
-    BOUNDS: ["finetune", "none", "joint", "exact"],
-    "Parametric": [
-        *("weights", "ewc", "online-ewc", "si", "kfac", "ekfac", "layerwise"),
-        *("osla", "vcl", "lwf", "new-inputs", "self-sample"),
-    ],
-    "Stored examples": [
-        *("coreset", "ntk", "laftr", "replay", "der"),
-        *("vcl-coreset", "frcl", "fromp", "var-gp", "s-fsvi"),
-    ],
-    "BGLN": ["bgln-s", "bgln-d", "bgln-s-cw", "bgln-d-cw"],
-    "BGLN's ablations": ["bgln-s-var", "bgln-d-var", "bgln-s-coreset"],
-    "Ours": ["mixture", "balanced", "synthetic", "ngram"],
-}
-_GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 
 CIFAR, WIDE = "split-cifar", "permuted-mnist-wide"
 _BENCHMARKS = ["split-mnist", "split-mnist-single-head", "split-fashion", "permuted-mnist", CIFAR]
@@ -38,25 +14,6 @@ _STAND_INS = {
 }
 
 
-def group_of(estimator: str, label: str) -> str:
-    return _GROUP_OF.get(estimator, PLUGINS) if label == estimator else VARIANTS
-
-
-def method_rank(estimator: str, label: str) -> tuple[bool, int, str]:
-    return label != estimator, _position(list(_GROUP_OF), estimator), label
-
-
-def in_order(rows: pd.DataFrame, rank: Callable[[str, str], Any] = method_rank) -> pd.DataFrame:
-    ranks = list(zip(map(rank, rows["estimator"], rows["label"]), rows["name"], strict=True))
-    return rows.iloc[sorted(range(len(rows)), key=ranks.__getitem__)]
-
-
-def ranked_by(scores: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Lowest first, and the references last."""
-    last = scores["estimator"].isin(REFERENCES)
-    return scores.assign(last=last).sort_values(["last", column, "name"])
-
-
 def benchmark_of(dataset: str) -> str:
     """The published benchmark that a data set is, or imitates. Empty for any other data."""
     if is_subset(dataset):
@@ -66,7 +23,10 @@ def benchmark_of(dataset: str) -> str:
 
 
 def dataset_rank(dataset: str) -> tuple[int, bool, str]:
-    return _position(_BENCHMARKS, benchmark_of(dataset)), dataset in _STAND_INS, dataset
+    """A key to sort by: the benchmarks in the papers' order, each before its stand-ins."""
+    benchmark = benchmark_of(dataset)
+    position = _BENCHMARKS.index(benchmark) if benchmark else len(_BENCHMARKS)
+    return position, dataset in _STAND_INS, dataset
 
 
 def is_subset(dataset: str) -> bool:
@@ -75,12 +35,10 @@ def is_subset(dataset: str) -> bool:
 
 def remark_on(dataset: str) -> str:
     """What keeps the data from passing for the real benchmark, if anything."""
-    return "a stand-in" if dataset in _STAND_INS else "a subset" if is_subset(dataset) else ""
+    if dataset in _STAND_INS:
+        return "a stand-in"
+    return "a subset" if is_subset(dataset) else ""
 
 
 def titled(dataset: str) -> str:
     return f"{dataset} ({remark})" if (remark := remark_on(dataset)) else dataset
-
-
-def _position(names: list[str], name: str) -> int:
-    return names.index(name) if name in names else len(names)

@@ -9,6 +9,7 @@ from fsdbench.reports.papers.display_order import WIDE, benchmark_of
 
 _DATA = tomllib.loads((Path(__file__).parent / "published.toml").read_text(encoding="utf-8"))
 
+FIGURE_3A: list[str] = _DATA["figure-3a"]
 FIGURE_4: dict[str, dict[str, float]] = _DATA["figure-4"]
 TABLE_4: dict[str, dict[str, str]] = _DATA["table-4"]
 MEMORY: dict[str, str] = _DATA["memory"]

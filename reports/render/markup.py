@@ -64,7 +64,8 @@ def latex(table: TextTable, caption: str, label: str = "") -> str:
             body += [r"\addlinespace", title + r" \\*"]
         body.append(row([line.name, *line.cells]))
     title = rf"\caption[]{{{_latex(caption)}}}"
-    title += rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', label)}}}" * bool(label)
+    if label:
+        title += rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', label)}}}"
     notes = [rf"\par\noindent{{\footnotesize {_latex(note)}\par}}" for note in table.footnotes]
     if table.prose:
         column = rf"p{{\dimexpr\linewidth/{columns}-2\tabcolsep}}"

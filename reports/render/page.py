@@ -28,8 +28,8 @@ _ENVIRONMENT.filters |= {
 _ENVIRONMENT.globals["not_run"] = text.NOT_RUN
 
 
-class Part(NamedTuple):
-    """What stands under one heading. Both texts are HTML."""
+class Subsection(NamedTuple):
+    """What stands under one heading of the page, and folds away. Its title and body are HTML."""
 
     id: str
     title: str
@@ -37,12 +37,12 @@ class Part(NamedTuple):
     is_open: bool
 
 
-def split_at_headings(html: str, id_: str, unfolded: bool) -> list[Part]:
+def split_at_headings(html: str, id_: str, unfolded: bool) -> list[Subsection]:
     """A section's HTML, to be folded under its h3 headings. What precedes them has no title."""
     lead, *rest = re.split(r"<h3>(.*?)</h3>", html, flags=re.DOTALL)
-    parts = [Part("", "", lead, True)] if lead.strip() else []
+    parts = [Subsection("", "", lead, True)] if lead.strip() else []
     for number, (title, body) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
-        parts.append(Part(f"{id_}-{number}", title, body, unfolded and number == 1))
+        parts.append(Subsection(f"{id_}-{number}", title, body, unfolded and number == 1))
     return parts
 
 

@@ -46,7 +46,7 @@ class FigureStyle:
 
 
 STYLE: ContextVar[FigureStyle] = ContextVar("style")
-"""That of the figure which is being drawn. `themed` sets it."""
+"""The style of the figure that is being drawn. `themed` sets it."""
 
 
 def current_style() -> FigureStyle:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
-from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.render import text
+from fsdbench.reports.render.methods import REFERENCES
 
 SHORTENED = "† Shortened: fewer epochs a task than the method's authors took."
 
-Row: TypeAlias = Mapping[str, Any]
-Cell: TypeAlias = Callable[[Row], str]
+ScoreRow: TypeAlias = Mapping[str, Any]
+"""One method's scores, by column."""
+Cell: TypeAlias = Callable[[ScoreRow], str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class TextTable:
 
 
 class Styled(NamedTuple):
+    """A line for the terminal, with one of rich's styles."""
+
     text: str
     style: str | None = None
 
@@ -62,13 +65,14 @@ def method_table(scores: pd.DataFrame, columns: Mapping[str, Cell], by: str = ""
 
 
 def plain(column: str, show: Callable[[float], str] = text.significant) -> Cell:
+    """A cell with one column's value, as `show` writes it."""
     return lambda row: show(row[column])
 
 
 def ranged(column: str, show: Callable[[float], str], ends: str = "low high") -> Cell:
     """With a second line from the columns `COLUMN_low` and `COLUMN_high`, or other `ends`."""
 
-    def cell(row: Row) -> str:
+    def cell(row: ScoreRow) -> str:
         low, high = (show(row[f"{column}_{end}"]) for end in ends.split())
         return show(row[column]) + ("" if low == high else f"\n{low} to {high}")
 

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -73,9 +72,8 @@ def seconds(value: float) -> str:
     return f"{significant(1e3 * value, 2)} ms" if value < 0.995 else f"{significant(value, 2)} s"
 
 
-def seeds(values: Iterable[int]) -> str:
-    distinct = sorted(set(values))
-    return f"seed{'s' * (len(distinct) > 1)} {', '.join(map(str, distinct))}"
+def plural(noun: str, count: float) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:

@@ -1,20 +1,48 @@
-"""One look for all figures. An estimator keeps its colour and marker everywhere."""
+"""What all figures share: the theme, the stamp that says what they show, layouts, and saving."""
 
 import io
+import math
 import textwrap
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+from PIL import Image
 
-from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.render.captions import reduced, seeds_in
+from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
 from fsdbench.reports.render.style import STYLE, FigureStyle, current_style
 
+_INK = "0.15"
+_SETTINGS: dict[Any, Any] = {
+    "figure.constrained_layout.use": True,
+    "font.sans-serif": ["DejaVu Sans"],
+    **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 7.68),
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7.04),
+    "legend.title_fontsize": 7.68,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], _INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], _INK),
+    **dict.fromkeys(["axes.linewidth", "xtick.major.width", "ytick.major.width"], 0.6),
+    **dict.fromkeys(["xtick.minor.width", "ytick.minor.width"], 0.4),
+    **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 2.5),
+    **dict.fromkeys(["xtick.minor.size", "ytick.minor.size"], 1.5),
+    **dict.fromkeys(["axes.spines.top", "axes.spines.right"], False),
+    "axes.axisbelow": True,
+    "grid.color": "0.92",
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4.8,
+    "lines.solid_capstyle": "round",
+    "patch.edgecolor": "white",
+    "patch.force_edgecolor": True,
+    "patch.linewidth": 0.8,
+}
 _SAVING: dict[Any, Any] = {
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "ps.fonttype": 42,
@@ -40,53 +68,6 @@ def new_figure(height: float, width: float = float("inf")) -> Figure:
     return PaperFigure((min(width, current_style().width), height))
 
 
-class Look(NamedTuple):
-    color: str
-    marker: str
-
-
-# Colour-blind safe (Okabe and Ito's, and Tol's): a colour to a family, a marker to a member.
-_FAMILIES = {
-    "#000000": {"exact": "*", "pbrf": "*", "joint": "P"},
-    "#777777": {"none": "X", "finetune": "X"},
-    "#999999": {"weights": "s", "random": ".", "new-inputs": "^", "lwf": "v"},
-    "#E69F00": {
-        "ewc": "s",
-        "kfac": "D",
-        "ekfac": "P",
-        "layerwise": "X",
-        "online-ewc": "o",
-        "si": "v",
-        "osla": "^",
-    },
-    "#CC79A7": {"ntk": "^"},
-    "#009E73": {"coreset": "o", "cg": "s", "replay": "v", "der": "D"},
-    "#332288": {
-        "mixture": "o",
-        "synthetic": "D",
-        "self-sample": "s",
-        "ngram": "v",
-        "balanced": "P",
-    },
-    "#56B4E9": {"laftr": "v"},
-    "#0072B2": {"bgln-s": "o", "bgln-s-var": "v", "bgln-s-cw": "D", "bgln-s-coreset": "P"},
-    "#D55E00": {"bgln-d": "o", "bgln-d-var": "v", "bgln-d-cw": "D"},
-    "#882255": {"loss": "P"},
-    "#661100": {"vcl": "s", "vcl-coreset": "P"},
-    "#EE3377": {"frcl": "v", "fromp": "s", "var-gp": "D", "s-fsvi": "o"},
-}
-_LOOKS = {
-    name: Look(c, marker) for c, family in _FAMILIES.items() for name, marker in family.items()
-}
-_PLUGIN_COLORS = ("#44AA99", "#882255", "#117733", "#999933", "#AA4499")
-_PLUGIN_MARKERS = "hp<>d"
-
-
-def look(estimator: str) -> Look:
-    color, marker = divmod(zlib.crc32(estimator.encode()) % 25, 5)
-    return _LOOKS.get(estimator, Look(_PLUGIN_COLORS[color], _PLUGIN_MARKERS[marker]))
-
-
 def literal(name: str, width: int = 48) -> str:
     """A name for matplotlib, which would read `$…$` as a formula. A long one loses its middle."""
     if len(name) > width:
@@ -103,24 +84,10 @@ def display_name(name: str, width: int = 48) -> str:
 @contextmanager
 def themed(style: FigureStyle | None = None) -> Iterator[None]:
     """Our settings over matplotlib's defaults, so that a user's matplotlibrc changes nothing."""
-    import seaborn as sns  # It is slow to import, and workers import sections only to score.
-
-    settings: dict[Any, Any] = {k: v for k, v in mpl.rcParamsDefault.items() if k != "backend"}
-    settings |= sns.axes_style("ticks") | sns.plotting_context("paper", font_scale=0.8)
-    settings |= {
-        "font.sans-serif": ["DejaVu Sans"],
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.linewidth": 0.6,
-        "grid.color": "0.92",
-        "figure.constrained_layout.use": True,
-    }
-    for axis in ("xtick", "ytick"):
-        settings |= {f"{axis}.major.size": 2.5, f"{axis}.major.width": 0.6}
-        settings |= {f"{axis}.minor.size": 1.5, f"{axis}.minor.width": 0.4}
+    defaults: dict[Any, Any] = {k: v for k, v in mpl.rcParamsDefault.items() if k != "backend"}
     token = STYLE.set(style or FigureStyle())
     try:
-        with mpl.rc_context(settings | _SAVING):
+        with mpl.rc_context(defaults | _SETTINGS | _SAVING):
             yield
     finally:
         STYLE.reset(token)
@@ -132,12 +99,99 @@ def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
 
 
 def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
-    lines = [literal(line, 130) for line in (f"{title}, {seeds_in([table])}", reduced(studies))]
     if current_style().stamp:
-        words = "\n".join(wrapped(figure, line) for line in lines).strip()
+        lines = f"{title}, {describe_seeds([table])}", describe_reductions(studies)
+        words = "\n".join(wrapped(figure, literal(line, 130)) for line in lines).strip()
         figure.suptitle(words, x=0.995, ha="right", fontsize=6.5, color="0.35")
 
 
 def wrapped(figure: Figure, line: str) -> str:
     """Small print, in lines that fit the figure."""
     return textwrap.fill(line, round(19 * figure.get_figwidth()), break_on_hyphens=False)
+
+
+def method_panels(
+    count: int, x_label: str, y_label: str, aspect: float = 1.08, legend_lines: int = 0
+) -> tuple[Figure, list[Axes]]:
+    """A grid with a panel for each of `count` methods, and one pair of axis labels."""
+    style = current_style()
+    rows = math.ceil(count / (2 if style.is_narrow else 5))
+    columns = math.ceil(count / rows)
+    size = min(2.6, (style.width - 0.4) / columns)
+    height = 0.6 + aspect * size * rows + 0.15 * legend_lines
+    figure = new_figure(height, max(0.4 + size * columns, 4.6))
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for index, axes in enumerate(panels):
+        axes.tick_params(labelleft=index % columns == 0)
+    if legend_lines:  # It takes the place of a label for all panels.
+        panels[(rows - 1) * columns + (count - 1) % columns // 2].set_xlabel(x_label)
+    else:
+        figure.supxlabel(x_label, fontsize="medium")
+    figure.supylabel(y_label, fontsize="medium")
+    return figure, panels
+
+
+def legend_below(figure: Figure, entries: Mapping[str, Artist], columns: int) -> None:
+    """`columns` is for a wide figure."""
+    count = max(2, round(columns * figure.get_figwidth() / 7))
+    spacing = {"columnspacing": 1, "handletextpad": 0.4, "frameon": False, "fontsize": 6.5}
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=count, **spacing)
+
+
+def two_panels(height: float, **sharing: Any) -> tuple[Figure, list[Axes]]:
+    """Side by side; in a narrow figure, one above the other."""
+    is_narrow = current_style().is_narrow
+    figure = new_figure(height * (1.8 if is_narrow else 1))
+    return figure, list(figure.subplots(*((2, 1) if is_narrow else (1, 2)), **sharing))
+
+
+def title_panel(axes: Axes, name: str, remark: str) -> None:
+    """Names with options get a line for those, so that neighbouring titles stay apart."""
+    if name in current_style().names:
+        title = textwrap.fill(display_name(name), 18)
+    else:
+        lines = name.replace("[", "\n[", 1).replace(" (", "\n(", 1).split("\n")
+        title = "\n".join(literal(line, 22) for line in lines)
+    axes.set_title(title, loc="left", pad=3, weight="bold")
+    axes.text(0.05, 0.97, remark, transform=axes.transAxes, va="top", fontsize="small")
+
+
+def log_limits(values: pd.Series | pd.DataFrame) -> tuple[float, float]:
+    numbers = np.ravel(values)
+    positive = numbers[numbers > 0]
+    return (positive.min() / 2, positive.max() * 2) if len(positive) else (0.1, 10)
+
+
+def against_truth(axes: Axes, table: pd.DataFrame, true: str, y_ticks: int) -> None:
+    """Logarithmic axes that hold the whole table's estimates, with the diagonal."""
+    across = log_limits(table[true])
+    axes.set(xscale="log", yscale="log", xlim=across, ylim=log_limits(table[[true, "estimate"]]))
+    axes.plot(across, across, color="0.25", lw=0.6, zorder=3)
+    log_ticks(axes.xaxis, 4)
+    log_ticks(axes.yaxis, y_ticks)
+
+
+def log_ticks(axis: Axis, count: int) -> None:
+    axis.set(major_locator=LogLocator(numticks=count), minor_locator=NullLocator())
+
+
+def png_and_pdf(figure: Figure) -> tuple[bytes, bytes]:
+    png = _png_with_palette(figure)
+    figure.set_layout_engine("none")  # The layout is done, and is most of the work.
+    # Without a date, the same tables give the same file.
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return png, pdf.getvalue()
+
+
+def svg(figure: Figure) -> bytes:
+    figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+    return content.getvalue()
+
+
+def _png_with_palette(figure: Figure) -> bytes:
+    """256 colours take under half the bytes, in the file and in the page that embeds it."""
+    figure.savefig(buffer := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
+    with Image.open(buffer) as image:
+        colors = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+        colors.save(png := io.BytesIO(), "png", dpi=image.info["dpi"])
+    return png.getvalue()

@@ -8,17 +8,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fsdbench.reports.core import verdicts
-from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.notes import Note
+from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import ranked_by
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import log_ticks
+from fsdbench.reports.render.methods import look, ranked_by
 from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain
-from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
+from fsdbench.reports.render.theme import display_name, log_ticks, new_figure, stamp
 
 _COST = RawTable(
     "cost",

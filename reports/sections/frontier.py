@@ -14,12 +14,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import legend_below
+from fsdbench.reports.render.methods import EXACT, REFERENCES, look
 from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, plain, ranged
-from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
+from fsdbench.reports.render.theme import display_name, legend_below, new_figure, stamp
 from fsdbench.reports.sections.fidelity import PAIR, PAIR_ADDED, PAIR_KEYS, fidelity_scores
 
 _SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")
@@ -65,7 +64,7 @@ def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
 
 def frontier_table(study: Study) -> TextTable:
     def starred(score: str, show: Callable[[float], str], front: str) -> Cell:
-        return lambda row: "★ " * row[front] + ranged(score, show, "min max")(row)
+        return lambda row: ("★ " if row[front] else "") + ranged(score, show, "min max")(row)
 
     columns = {
         "Extra bytes": plain("state_nbytes", text.nbytes),
@@ -97,7 +96,7 @@ def frontier_figure(study: Study) -> Figure:
         # By hand, as matplotlib would leave out a name that starts with an underscore.
         legend: dict[str, Artist] = {}
         for estimator, points in rivals.groupby("estimator"):
-            line = {"lw": 0.8 * (across == "state_nbytes"), "ms": 4.5, "mew": 0}
+            line = {"lw": 0.8 if across == "state_nbytes" else 0, "ms": 4.5, "mew": 0}
             (drawn,) = axes.plot(points[across], points[up])
             drawn.set(**line, **look(estimator)._asdict())
             legend[display_name(estimator, 22)] = drawn
@@ -106,8 +105,8 @@ def frontier_figure(study: Study) -> Figure:
         rings = axes.scatter(best[across], best[up], 60, fc="none", ec="0.2", lw=0.5)
         legend["on the Pareto front"] = rings
         if up == "penalty_fsd":
-            for level in scores[up][scores["label"] == "exact"].dropna():
-                legend["exact"] = axes.axhline(level, color="0", lw=0.6, ls="--")
+            for level in scores[up][scores["label"] == EXACT].dropna():
+                legend[EXACT] = axes.axhline(level, color="0", lw=0.6, ls="--")
     for axes in panels[:, 0]:
         low, high = _at_least_a_decade(*axes.get_ylim())
         axes.set_ylim(low, high)
@@ -126,7 +125,7 @@ def _axes(axes: Axes, across: str, values: pd.Series) -> None:
     axes.set(yscale="log", xlabel=_ACROSS[across], axisbelow=True)
     axes.set_ylim(0.1, 10, auto=True)  # A panel may have no point.
     if across == "state_nbytes":
-        # Linear near zero, where `weights` lies.
+        # Linear near zero, for an estimator that stores nothing but the anchor.
         low = 10 ** np.floor(np.log10(min(values[values > 0], default=1000)))
         axes.set_xscale("symlog", linthresh=low, linscale=0.5)
         high = 2 * max(values.max(), low)

@@ -11,9 +11,9 @@ from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import STUDY
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import REFERENCES
 from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.render import text
+from fsdbench.reports.render.methods import REFERENCES
 from fsdbench.reports.render.tables import (
     Cell,
     Line,
@@ -24,6 +24,7 @@ from fsdbench.reports.render.tables import (
     plain,
 )
 
+# By section: the columns of its scores that the leaderboard takes, and their names there.
 _TAKEN = {
     "fidelity": {
         **{name: name for name in ("factor", "factor_low", "factor_high")},
@@ -47,7 +48,7 @@ _ONE_SEED = " With one seed, a small lead may be luck."
 
 def leaderboard(study: Study) -> pd.DataFrame:
     """Ranked by calibration factor, then by score as a penalty, then by bytes. References last."""
-    ranked = [scores for experiment, scores in study.scores.items() if experiment in _TAKEN]
+    ranked = [study.scores[name] for name in _TAKEN if name in study.scores]
     named = pd.concat([scores[["name", "estimator", "label"]] for scores in ranked])
     board = named.drop_duplicates("name").set_index("name")
     for experiment, columns in _TAKEN.items():
@@ -99,7 +100,7 @@ class Leaderboard(Section):
 
     def score(self, study: Study) -> pd.DataFrame | None:
         """None where the only contest is that of Figure 4, whose winner would be poor advice."""
-        ranked = study.scores.keys() & _TAKEN.keys()
+        ranked = {name for name in _TAKEN if name in study.scores}
         is_figure_4 = ranked == {"fidelity"} and "linearization" in study.scores
         if not ranked or (is_figure_4 and set(study.scores["fidelity"]["name"]) <= FIGURE_4.keys()):
             return None
@@ -109,7 +110,7 @@ class Leaderboard(Section):
     def subjects(self, chapter: Chapter) -> list[Study]:
         return [study for study in chapter.studies if self.name in study.scores]
 
-    def brief(self, subject: Study) -> Iterator[Printed]:
+    def for_terminal(self, subject: Study) -> Iterator[Printed]:
         table = leaderboard_table(subject)
         yield replace(table, headings=[heading.replace(" ", "\n") for heading in table.headings])
 
@@ -216,7 +217,7 @@ class Recommendation(Section):
     def answers(self, study: Study) -> list[Advice]:
         return advise(study.scores["leaderboard"]) if "leaderboard" in study.scores else []
 
-    def brief(self, subject: Study) -> Iterator[Printed]:
+    def for_terminal(self, subject: Study) -> Iterator[Printed]:
         for advice in self.answers(subject):
             close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
             yield Styled(f"{advice.question}: {advice.name}", "bold")

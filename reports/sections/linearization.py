@@ -12,9 +12,16 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import legend_below, log_limits, two_panels
+from fsdbench.reports.render.methods import look
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, ranged
-from fsdbench.reports.render.theme import display_name, literal, look, stamp
+from fsdbench.reports.render.theme import (
+    display_name,
+    legend_below,
+    literal,
+    log_limits,
+    stamp,
+    two_panels,
+)
 
 _COLUMNS = {
     "linearized": str,
@@ -132,8 +139,9 @@ def linearization_figure(study: Study) -> Figure:
         rows = errors[(errors["linearized"] == linearized) & (errors["relative_error"] > 0)]
         for (position, layer), color in zip(layers.items(), colors, strict=True):
             steps = rows[rows["position"] == position]
-            exact = not errors["relative_error"][errors["position"] == position].any()
-            label = literal(layer, 28) + " (no error)" * exact
+            label = literal(layer, 28)
+            if not errors["relative_error"][errors["position"] == position].any():
+                label += " (no error)"
             line = {"lw": 1.6 if position == layers.index[-1] else 0.8, "ms": 2.5, "marker": "o"}
             axes.plot(steps["step"], steps["relative_error"], c=color, label=label)[0].set(**line)
         for axis in (axes.xaxis, axes.yaxis):

@@ -11,17 +11,17 @@ from matplotlib.lines import Line2D
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import REFERENCES, ranked_by
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import (
+from fsdbench.reports.render.methods import EXACT, NO_PENALTY, REFERENCES, look, ranked_by
+from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
+from fsdbench.reports.render.theme import (
     legend_below,
     log_limits,
     log_ticks,
     method_panels,
+    stamp,
     title_panel,
 )
-from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
-from fsdbench.reports.render.theme import look, stamp
 
 _COLUMNS = {
     "strength": float,
@@ -34,6 +34,8 @@ _COLUMNS = {
 }
 # Figure 3b shows this many points of accuracy below the target.
 _ACCURACY_WINDOW = 6.0
+# Each reference's words in the legend, and its dashes.
+_REFERENCE_LINES = {NO_PENALTY: ("no penalty", "--"), EXACT: (EXACT, "-")}
 
 
 def minimization_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -125,7 +127,7 @@ def figure_3b(study: Study) -> Figure:
         log_ticks(axes.yaxis, 5)
         axes.axvline(0, color="0.75", lw=0.6, ls=":")
         for (label, _), rows in references.groupby(["label", "seed"]):
-            dashes = "-" if label == "exact" else "--"
+            _, dashes = _REFERENCE_LINES[label]
             _staircase(axes, rows, color=look(label).color, lw=0.6, ls=dashes, alpha=0.6)
         runs, style = table[table["name"] == method["name"]], look(method["estimator"])
         for _, rows in runs.groupby("seed"):
@@ -153,7 +155,7 @@ def _staircase(axes: Axes, rows: pd.DataFrame, **line: object) -> None:
 
 def _reference_legend(figure: Figure, scores: pd.DataFrame) -> None:
     handles = {}
-    for label, words, dashes in (("none", "no penalty", "--"), ("exact", "exact", "-")):
+    for label, (words, dashes) in _REFERENCE_LINES.items():
         for score in scores["true_fsd"][scores["label"] == label]:
             line = Line2D([], [], color=look(label).color, lw=0.8, ls=dashes)
             handles[f"{words}: score {text.significant(score)}"] = line

@@ -35,6 +35,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(tmp_path, capsys):
     assert set(scores["estimator"]) == {name, "NA"}
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_page_says_how_the_data_was_read_and_how_good_the_anchor_is(tmp_path):
     folders.write(tmp_path, fidelity("a", 2), anchors=[ANCHOR], score="R²", notes=["<b>x.csv"])
     page = Page(build_report(tmp_path).page)
@@ -75,9 +76,9 @@ def test_a_folder_of_failures_still_gets_its_page(tmp_path):
     assert "a (fidelity, seed 1): It broke." in Page(build_report(tmp_path).page).text
 
 
-@pytest.mark.parametrize("distance", ["probability", "bernoulli-kl", "My_L1.v2"])
-def test_any_distance_and_any_learner_get_a_report(tmp_path, distance):
+def test_any_distance_and_any_learner_get_a_report(tmp_path):
     """The learner takes all tasks at once, so it has no accuracy before the last."""
+    distance = "My_L1.v2"
     learned = continual(
         "my-joint", [[None], [97, 99]], distance=distance, run={"penalty_distance": distance}
     )

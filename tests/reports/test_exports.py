@@ -1,9 +1,12 @@
 """The exported tables: their captions, footnotes and files."""
 
 import folders
+import pytest
 from folders import continual, fidelity
 
 from fsdbench.reports.build import build_report
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def test_a_table_has_its_numbers_and_says_what_they_are_of(tmp_path):

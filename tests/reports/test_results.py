@@ -10,15 +10,10 @@ from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import main
 from fsdbench.reports import open_results
 from fsdbench.reports.build import build_report
-from fsdbench.reports.render import files
 from fsdbench.reports.render.style import FigureStyle
+from fsdbench.reports.sections.fidelity import Fidelity
 
 FACTORS = {"ntk": 2, "bgln-s": 1 / 3, "bgln-d": 5, "a[k=1]": 1.01}
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
 
 
 @pytest.fixture
@@ -40,6 +35,26 @@ def test_tables_need_no_report_and_nothing_is_written(folder):
     assert all(len(results.table(name)) for name in results.tables)
     assert "a[k=1]" in results._repr_html_()
     assert files_in(folder) == before
+
+
+def test_a_figure_or_a_table_scores_only_what_it_shows(folder, monkeypatch):
+    scored, score = [], Fidelity.score
+    monkeypatch.setattr(
+        Fidelity, "score", lambda self, study: scored.append(study.dataset) or score(self, study)
+    )
+    results = open_results(folder)
+    for name in ("fidelity", "cost_scores"):
+        results.table(name)
+    assert scored == []
+    for name in ("figure-3a", "figure-3a-ratio"):
+        results.figure(name, dataset="words", estimators=["other"])
+    assert scored == ["words"]
+
+
+def test_a_name_may_be_given_to_a_method_of_another_chapter(folder):
+    folders.write(folder, *folders.continual("si", [[90], [80, 100]]))
+    figure = open_results(folder).figure("cost", names={"si": "SI", "ntk": "Tangent"})
+    assert "Tangent" in words_of(figure)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +102,9 @@ def test_a_wrong_choice_is_named(folder, name, choices, message):
         open_results(folder).figure(name, **choices)
 
 
-def test_the_commands(folder, tmp_path):
+def test_the_commands(tmp_path):
+    folder = folders.write(tmp_path / "results", *(fidelity(*item) for item in FACTORS.items()))
+
     def status(*words):
         with pytest.raises(SystemExit) as caught:
             main(list(map(str, words)))
@@ -116,7 +133,7 @@ def test_only_what_changed_is_drawn_again(folder, monkeypatch):
         build_report(folder, *style)
         return len(drawn)
 
-    monkeypatch.setattr(files, "png_and_pdf", save)
+    monkeypatch.setattr("fsdbench.reports.build.png_and_pdf", save)
     assert [count(), count()] == [7, 0]
     folders.write(folder, fidelity("other", 8, dataset="words"))
     assert count() == 2
@@ -125,7 +142,7 @@ def test_only_what_changed_is_drawn_again(folder, monkeypatch):
     assert [count(), count(FigureStyle(stamp=False))] == [1, 7]
 
 
-def test_the_closing_output_is_of_the_latest_run_and_hides_no_failure(folder, undrawn):
+def test_the_terminals_summary_is_of_the_latest_run_and_hides_no_failure(folder, undrawn):
     folders.write(folder, folders.failed(fidelity("bad", 1), "It broke."))
     report = build_report(folder, latest=[("fidelity", "quick", "words", "euclidean")])
     assert "Leaderboard: digits" not in str(report.summary)

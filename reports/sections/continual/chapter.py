@@ -12,11 +12,11 @@ from fsdbench.reports.folder.reading import PIECE
 from fsdbench.reports.folder.studies import Study, add_names
 from fsdbench.reports.papers.display_order import dataset_rank
 from fsdbench.reports.render import text
-from fsdbench.reports.render.tables import Row
+from fsdbench.reports.render.tables import ScoreRow
 
-CHOICE = {"strength": float, "penalty_distance": str, "temperature": float}
-SCHEDULE = {"lr": float, "authors": bool}
-SETTING = ["scenario", "network", "tasks", "epochs", *CHOICE, *SCHEDULE]
+PENALTY_COLUMNS = {"strength": float, "penalty_distance": str, "temperature": float}
+SCHEDULE_COLUMNS = {"lr": float, "authors": bool}
+SETTING_COLUMNS = ["scenario", "network", "tasks", "epochs", *PENALTY_COLUMNS, *SCHEDULE_COLUMNS]
 """Runs that differ in any of these are never averaged together, whatever their options say."""
 
 
@@ -40,7 +40,7 @@ class ContinualChapter(Chapter):
     def name_methods(tables: dict[str, pd.DataFrame]) -> None:
         """A name is the label, with whatever differs between that label's runs in one table."""
         for name, table in tables.items():
-            add_names([table], SETTING if name == "continual" else [])
+            add_names([table], SETTING_COLUMNS if name == "continual" else [])
         if (matrix := tables.get("continual_matrix")) is not None:
             tables["continual_matrix"] = _with_runs(matrix, tables.get("continual"))
 
@@ -50,7 +50,8 @@ class ContinualChapter(Chapter):
         return f"Continual learning, {first.profile} profile, {first.distance} distance"
 
     def place_of(self, piece: dict[str, Any]) -> str:
-        return f"{'tuning on ' * (piece['experiment'] == 'tuning')}{piece['dataset']}"
+        dataset = str(piece["dataset"])
+        return f"tuning on {dataset}" if piece["experiment"] == "tuning" else dataset
 
 
 def unlike_settings(study: Study, table: str) -> dict[str, pd.Series]:
@@ -59,7 +60,7 @@ def unlike_settings(study: Study, table: str) -> dict[str, pd.Series]:
 
 
 def mean_and_deviation(seeds: pd.DataFrame) -> dict[str, float]:
-    """Of each column: blank if any seed is. The deviation is the sample's, so one seed has none."""
+    """Each column's mean and sample deviation, which one seed lacks. Blank if any seed is."""
     found = {}
     for column, values in seeds.items():
         found[f"{column}"] = values.mean(skipna=False)
@@ -67,20 +68,22 @@ def mean_and_deviation(seeds: pd.DataFrame) -> dict[str, float]:
     return found
 
 
-def with_deviation(row: Row, score: str, places: int) -> str:
+def with_deviation(row: ScoreRow, score: str, places: int) -> str:
     values = (row[score], row[f"{score}_std"])
     return " ± ".join(f"{v:z.{places}f}" for v in values if not math.isnan(v)) or text.BLANK
 
 
-def choice_lines(row: Row) -> list[str]:
+def setting_lines(row: ScoreRow) -> list[str]:
+    """A cell's lines on the strength, distance and rate that a run or a trial used."""
     strength, temperature = (
         "" if math.isnan(row[key]) else f"{symbol} {row[key]:.4g}"
         for symbol, key in (("strength", "strength"), ("T", "temperature"))
     )
     distance = ", ".join(filter(None, [row["penalty_distance"], temperature]))
     rate = "" if math.isnan(row["lr"]) else f"rate {row['lr']:.3g}"
-    others = "otherwise as its authors" * bool(row["authors"])
-    return [strength + " (edge)" * row["at_edge"], distance, rate, others]
+    if row["at_edge"]:
+        strength += " (edge)"
+    return [strength, distance, rate, "otherwise as its authors" if row["authors"] else ""]
 
 
 def _with_runs(matrix: pd.DataFrame, runs: pd.DataFrame | None) -> pd.DataFrame:

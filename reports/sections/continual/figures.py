@@ -14,10 +14,10 @@ from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_trans
 
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import CIFAR, benchmark_of, in_order, remark_on, titled
-from fsdbench.reports.render.panels import two_panels
+from fsdbench.reports.papers.display_order import CIFAR, benchmark_of, remark_on, titled
+from fsdbench.reports.render.methods import CEILINGS, in_order, look
 from fsdbench.reports.render.style import current_style
-from fsdbench.reports.render.theme import display_name, literal, look, new_figure, stamp_as
+from fsdbench.reports.render.theme import display_name, literal, new_figure, stamp_as, two_panels
 from fsdbench.reports.sections.frontier import pareto_front
 
 # Accuracy is drawn as its distance from 100, on a logarithmic axis that ends here.
@@ -76,7 +76,7 @@ def accuracy_bytes_figure(chapter: Chapter) -> Figure | None:
 
 def _draw_front(axes: Axes, scores: pd.DataFrame, styles: dict[str, dict[str, Any]]) -> None:
     """A bound is no rival, so it is named but takes no place on the front."""
-    is_bound = scores["label"].isin(["joint", "exact"])
+    is_bound = scores["label"].isin(CEILINGS)
     front = pareto_front(scores.loc[~is_bound, ["nbytes", "error"]]).sort_values("nbytes")
     axes.step(front["nbytes"], front["error"], where="post", color="0.8", lw=1.5, zorder=1)
     is_named = is_bound | scores.index.isin(front.index) | (current_style().estimators is not None)
@@ -137,12 +137,12 @@ def figure_5(study: Study) -> Figure:
     low = known.min(initial=high - 1)
     has_room = tasks <= (6 if current_style().is_narrow else 12)
     axes.imshow(values, cmap="Blues_r", vmin=low, vmax=high, aspect="auto", interpolation="none")
-    for (row, column), value in np.ndenumerate(values if has_room else values[:0]):
-        color = "white" if value < low + 0.4 * (high - low) else "black"
-        shown = "" if math.isnan(value) else f"{value:.1f}"
-        axes.text(column, row, shown, ha="center", va="center", color=color, size=6).set(
-            in_layout=False
-        )
+    if has_room:
+        for (row, column), value in np.ndenumerate(values):
+            color = "white" if value < low + 0.4 * (high - low) else "black"
+            shown = "" if math.isnan(value) else f"{value:.1f}"
+            label = axes.text(column, row, shown, ha="center", va="center", color=color, size=6)
+            label.set(in_layout=False)
     figure.colorbar(axes.images[0], label=f"Test {literal(study.score)} (%)", aspect=30, pad=0.02)
     for row, style in enumerate(styles.values()):
         axes.plot(-0.5 - 0.02 * tasks, row, ms=4, mew=0.6, **style)
@@ -202,8 +202,9 @@ def _in_lines(label: str) -> str:
 
 
 def _stamp(figure: Figure, study: Study, rows: pd.DataFrame) -> None:
-    other = benchmark_of(study.dataset) != CIFAR
-    data = titled(study.dataset) + ", not Split CIFAR" * other
+    data = titled(study.dataset)
+    if benchmark_of(study.dataset) != CIFAR:
+        data += ", not Split CIFAR"
     stamp_as(figure, f"{data}, {study.profile} profile, {study.distance} distance", rows, [study])
 
 

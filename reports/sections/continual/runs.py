@@ -6,23 +6,22 @@ from dataclasses import replace
 import pandas as pd
 
 from fsdbench.reports.core import verdicts
-from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.grid import Column, columns_of, grid_table, methods_of
-from fsdbench.reports.core.notes import Note
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.display_order import CIFAR, WIDE, benchmark_of, is_subset
 from fsdbench.reports.papers.published import MEMORY, POSTER, TABLE_8, published_epochs
 from fsdbench.reports.render import text
-from fsdbench.reports.render.tables import Printed, Row, TextTable
+from fsdbench.reports.render.tables import Printed, ScoreRow, TextTable
 from fsdbench.reports.sections.continual.chapter import (
-    CHOICE,
-    SCHEDULE,
-    SETTING,
+    PENALTY_COLUMNS,
+    SCHEDULE_COLUMNS,
+    SETTING_COLUMNS,
     ContinualChapter,
-    choice_lines,
     mean_and_deviation,
+    setting_lines,
     unlike_settings,
     with_deviation,
 )
@@ -41,7 +40,7 @@ _RUNS = RawTable(
         "network": str,
         "tasks": int,
         "epochs": int,
-        **CHOICE,
+        **PENALTY_COLUMNS,
         "chosen_by": str,
         "at_edge": bool,
         "diverged": bool,
@@ -51,9 +50,9 @@ _RUNS = RawTable(
     },
     keys=(),
     # A learner that takes all tasks at once, as `joint` does, has no backward transfer.
-    optional=(*CHOICE, "chosen_by", "backward_transfer"),
+    optional=(*PENALTY_COLUMNS, "chosen_by", "backward_transfer"),
     blank_if_diverged=("accuracy", "nbytes"),
-    added={**SCHEDULE, "rate_searched": bool, "used_options": str},
+    added={**SCHEDULE_COLUMNS, "rate_searched": bool, "used_options": str},
 )
 _CELLS = {"learned": int, "task": int, "accuracy": float, "nbytes": int, "datapoints": int}
 _CELL_KEYS = ("learned", "task")
@@ -67,7 +66,7 @@ _CHOSEN = {"file": "from a file", "search": "searched here", "user": "set by han
 
 def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
     """A row per method and setting. Its scores are blank if any seed diverged."""
-    keys, rows = [*GROUP, "method", *SETTING, "name"], []
+    keys, rows = [*GROUP, "method", *SETTING_COLUMNS, "name"], []
     for key, runs in table.groupby(keys, dropna=False):
         row = dict(zip(keys, key, strict=True))
         finished = runs[~runs["diverged"]]
@@ -87,19 +86,21 @@ def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _accuracy_cell(row: Row) -> list[str]:
+def _accuracy_cell(row: ScoreRow) -> list[str]:
     lines = [_over_seeds(row, "accuracy")]
     if 0 < row["seeds_diverged"] < row["seeds"]:
         lines.append(f"the rest: {row['finished_accuracy']:.2f}")
     return lines
 
 
-def _over_seeds(row: Row, score: str) -> str:
+def _over_seeds(row: ScoreRow, score: str) -> str:
     value = _divergence(row) or f"{with_deviation(row, score, 2)} ({row['seeds']})"
-    return text.BLANK if value.startswith(text.BLANK) else value + "†" * row["shortened"]
+    if value.startswith(text.BLANK):
+        return text.BLANK
+    return f"{value}†" if row["shortened"] else value
 
 
-def _divergence(row: Row) -> str:
+def _divergence(row: ScoreRow) -> str:
     diverged, seeds = row["seeds_diverged"], row["seeds"]
     if diverged == seeds:
         return f"diverged ({seeds})"
@@ -119,10 +120,12 @@ def accuracy_table(chapter: Chapter) -> TextTable | None:
     columns = _with_whole_cifar(columns_of(chapter, "continual"))
     mixed = any(row["rate_searched"] for column in columns for row in column.rows)
 
-    def cell(row: Row) -> list[str]:
+    def cell(row: ScoreRow) -> list[str]:
         first, *rest = _accuracy_cell(row)
         is_tuned = bool({"shipped", "file", "search"} & set(row["chosen_by"].split()))
-        return [first + "‡" * (mixed and is_tuned and not row["rate_searched"]), *rest]
+        if mixed and is_tuned and not row["rate_searched"]:
+            first += "‡"
+        return [first, *rest]
 
     return grid_table(columns, cell, ("accuracy", ["paper", "poster"]))
 
@@ -152,16 +155,16 @@ def _disagreements(study: Study) -> Iterator[str]:
 
 
 def _unlearned(study: Study) -> Iterator[tuple[str, str]]:
-    """Each caution after its label."""
+    """The label of each method that hardly learned some task, with a caution about it."""
     if (matrix := study.tables.get("continual_matrix")) is None:
         return
     fresh = matrix[matrix["learned"] == matrix["task"]].groupby(["name", "task"])["accuracy"].mean()
     behind = fresh[fresh < fresh.groupby("task").transform("median") - _HARDLY_LEARNED]
     for name, rows in behind.reset_index().astype({"task": int}).groupby("name"):
+        tasks = f"{text.plural('task', len(rows))} {', '.join(map(str, rows['task']))}"
         caution = (
             f"{name} was over {_HARDLY_LEARNED} points behind the median method right after "
-            f"learning task{'s' * (len(rows) > 1)} {', '.join(map(str, rows['task']))}. That "
-            "lowers its accuracy, and flatters its backward transfer."
+            f"learning {tasks}. That lowers its accuracy, and flatters its backward transfer."
         )
         yield matrix["label"][matrix["name"] == name].iloc[0], caution
 
@@ -200,7 +203,7 @@ class Accuracy(Section):
             yield from (chapter.caution(study, line, label) for label, line in _unlearned(study))
         yield from super().notes(chapter)
 
-    def brief(self, subject: Chapter) -> Iterator[Printed]:
+    def for_terminal(self, subject: Chapter) -> Iterator[Printed]:
         if table := grid_table(columns_of(subject, "continual"), _accuracy_cell):
             yield from ("Accuracy after the last task (%), as mean ± deviation (seeds):", table)
 
@@ -241,11 +244,13 @@ def poster_table(chapter: Chapter) -> TextTable | None:
 
 
 def settings_table(chapter: Chapter) -> TextTable | None:
-    def cell(row: Row) -> list[str]:
-        published = f" of {row['published_epochs']:g}" * row["shortened"]
-        epochs = f"{row['epochs']:g}{published} epoch{'s' * (row['epochs'] > 1 or bool(published))}"
+    def cell(row: ScoreRow) -> list[str]:
+        if row["shortened"]:
+            epochs = f"{row['epochs']:g} of {row['published_epochs']:g} epochs"
+        else:
+            epochs = f"{row['epochs']:g} {text.plural('epoch', row['epochs'])}"
         chosen_by: str = row["chosen_by"]
-        return [epochs, *choice_lines(row), _CHOSEN.get(chosen_by, chosen_by)]
+        return [epochs, *setting_lines(row), _CHOSEN.get(chosen_by, chosen_by)]
 
     return grid_table(columns_of(chapter, "continual"), cell)
 

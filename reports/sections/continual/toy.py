@@ -15,12 +15,18 @@ from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import BOUNDS, group_of, in_order
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import legend_below, method_panels, title_panel
+from fsdbench.reports.render.methods import BOUNDS, group_of, in_order, look
 from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Line, Printed, TextTable
-from fsdbench.reports.render.theme import display_name, look, new_figure, stamp
+from fsdbench.reports.render.theme import (
+    display_name,
+    legend_below,
+    method_panels,
+    new_figure,
+    stamp,
+    title_panel,
+)
 from fsdbench.reports.sections.continual.chapter import (
     ContinualChapter,
     mean_and_deviation,
@@ -138,7 +144,7 @@ class Toy(Section):
         failed = study.scores["toy"][["task1_error", "task2_error"]].isna().any(axis=1)
         return unlike_settings(study, self.name) | {remark: failed}
 
-    def brief(self, subject: Study) -> Iterable[Printed]:
+    def for_terminal(self, subject: Study) -> Iterable[Printed]:
         return "Two tasks in one dimension:", toy_table(subject)
 
 

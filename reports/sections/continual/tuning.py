@@ -10,18 +10,18 @@ from fsdbench.reports.core.grid import columns_of, grid_table
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.render.tables import Printed, Row, TextTable
+from fsdbench.reports.render.tables import Printed, ScoreRow, TextTable
 from fsdbench.reports.sections.continual.chapter import (
-    CHOICE,
-    SCHEDULE,
+    PENALTY_COLUMNS,
+    SCHEDULE_COLUMNS,
     ContinualChapter,
-    choice_lines,
+    setting_lines,
     unlike_settings,
 )
 
-_COLUMNS = {"trial": int, **CHOICE, "screening": bool, "diverged": bool, "accuracy": float}
+_COLUMNS = {"trial": int, **PENALTY_COLUMNS, "screening": bool, "diverged": bool, "accuracy": float}
 _MAX_SHORTFALL = 1.5
-_ADDED = {"tasks": int, "epochs": int, **SCHEDULE}
+_ADDED = {"tasks": int, "epochs": int, **SCHEDULE_COLUMNS}
 
 
 def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -29,7 +29,7 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
     keys, rows = [*GROUP, "seed", "name"], []
     for key, trials in table.groupby(keys):
         finished = trials[~trials["diverged"]].sort_values("trial")
-        shown = ["trial", *CHOICE, "accuracy", *_ADDED]
+        shown = ["trial", *PENALTY_COLUMNS, "accuracy", *_ADDED]
         row = dict(zip(keys, key, strict=True))
         row |= {"trials": len(trials), "trials_diverged": len(trials) - len(finished)}
         if finished.empty:
@@ -52,7 +52,7 @@ def _at_edge(best: pd.Series, trials: pd.DataFrame) -> bool:
 
 
 def _shortfalls(study: Study) -> pd.Series:
-    """By how much each search's method then fell short. NaN if it ran on other tasks, or not."""
+    """By how much each search's best trial beat the later test on the same tasks, or NaN."""
     searches, runs = study.scores["tuning"], study.scores.get("continual")
     if runs is None:
         return pd.Series(math.nan, searches.index)
@@ -66,11 +66,11 @@ def _shortfalls(study: Study) -> pd.Series:
 
 
 def tuning_table(chapter: Chapter) -> TextTable | None:
-    def cell(row: Row) -> list[str]:
-        diverged = f", {row['trials_diverged']} diverged" * (row["trials_diverged"] > 0)
+    def cell(row: ScoreRow) -> list[str]:
+        diverged = f", {row['trials_diverged']} diverged" if row["trials_diverged"] else ""
         best = "diverged" if math.isnan(row["accuracy"]) else f"{row['accuracy']:.2f}"
         epochs = "" if math.isnan(row["epochs"]) else f"epochs: {row['epochs']:g}"
-        return [best, *choice_lines(row), epochs, f"{row['trials']} tried{diverged}"]
+        return [best, *setting_lines(row), epochs, f"{row['trials']} tried{diverged}"]
 
     return grid_table(columns_of(chapter, "tuning"), cell)
 
@@ -80,7 +80,12 @@ class Tuning(Section):
     across_datasets = True
     raw_tables = (
         RawTable(
-            name, _COLUMNS, ["trial"], list(CHOICE), blank_if_diverged=["accuracy"], added=_ADDED
+            name,
+            _COLUMNS,
+            ["trial"],
+            list(PENALTY_COLUMNS),
+            blank_if_diverged=["accuracy"],
+            added=_ADDED,
         ),
     )
     tables = (Output(name, tuning_table),)
@@ -100,6 +105,6 @@ class Tuning(Section):
             ),
         }
 
-    def brief(self, subject: Chapter) -> Iterator[Printed]:
+    def for_terminal(self, subject: Chapter) -> Iterator[Printed]:
         if not subject.having("continual") and (table := tuning_table(subject)):
             yield from ("Each search's best trial, with its validation accuracy (%):", table)

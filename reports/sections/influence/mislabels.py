@@ -12,13 +12,17 @@ from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import in_order, titled
+from fsdbench.reports.papers.display_order import titled
 from fsdbench.reports.render import text
-from fsdbench.reports.render.panels import two_panels
-from fsdbench.reports.render.tables import Line, Printed, Row, TextTable
-from fsdbench.reports.render.theme import display_name, look, stamp, wrapped
-from fsdbench.reports.sections.influence.chapter import CONTROLS, DASHES, InfluenceChapter, rank_of
-from fsdbench.reports.sections.influence.scores import SCORES, agreement, pairs_of
+from fsdbench.reports.render.methods import CONTROLS, DASHES, in_order, influence_rank, look
+from fsdbench.reports.render.tables import Line, Printed, ScoreRow, TextTable
+from fsdbench.reports.render.theme import display_name, stamp, two_panels, wrapped
+from fsdbench.reports.sections.influence.self_influence import (
+    SCORES,
+    InfluenceChapter,
+    agreement,
+    pairs_of,
+)
 
 _RANKS = {
     "method": str,
@@ -73,7 +77,7 @@ def _found(rows: pd.DataFrame) -> dict[str, float]:
 
 
 def mislabel_table(study: Study) -> TextTable:
-    def cells(row: Row) -> list[str]:
+    def cells(row: ScoreRow) -> list[str]:
         spread = "" if math.isnan(row["area_std"]) else f" ± {row['area_std']:.3f}"
         area = "diverged" if row["diverged"] else f"{row['area']:.3f}{spread}"
         found = (text.percent(row[f"found_in_{share}"]) for share in (10, 20))
@@ -81,23 +85,23 @@ def mislabel_table(study: Study) -> TextTable:
 
     lines = [
         Line(row["name"], cells(row), row["estimator"] in CONTROLS)
-        for row in in_order(study.scores["mislabels"], rank_of).to_dict("records")
+        for row in in_order(study.scores["mislabels"], influence_rank).to_dict("records")
     ]
     headings = ["Area", "Found in 10%", "Found in 20%", "Check\nSpearman / factor", "Seeds"]
     return TextTable(headings, lines, "Method")
 
 
-def _check(row: Row) -> str:
+def _check(row: ScoreRow) -> str:
     if not row["checks"] + row["checks_diverged"]:
         return text.BLANK
-    diverged = f", {row['checks_diverged']} more diverged" * (row["checks_diverged"] > 0)
+    diverged = f", {row['checks_diverged']} more diverged" if row["checks_diverged"] else ""
     scores = f"{text.correlation(row['check_spearman'])} / {text.factor(row['check_factor'])}"
     return f"{scores}\n{row['checks']} examples{diverged}"
 
 
 def figure_6(study: Study) -> Figure:
     """The share of the corrupted labels found, against the share of the examples inspected."""
-    table, scores = study.tables["mislabels"], in_order(study.scores["mislabels"], rank_of)
+    table, scores = study.tables["mislabels"], in_order(study.scores["mislabels"], influence_rank)
     figure, (whole, start) = two_panels(3.1, sharey=True)
     inspected = np.linspace(0, 1, 501)
     for method in scores.to_dict("records"):
@@ -147,5 +151,5 @@ class Mislabels(Section):
     def heading(self, study: Study) -> str:
         return f"Finding corrupted labels in {titled(study.dataset)}"
 
-    def brief(self, subject: Study) -> Iterable[Printed]:
+    def for_terminal(self, subject: Study) -> Iterable[Printed]:
         return f"{self.heading(subject)}:", mislabel_table(subject)

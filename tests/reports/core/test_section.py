@@ -9,7 +9,7 @@ from folders import Page, fidelity, piece
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.runs.results import held_pieces
-from fsdbench.reports import sections
+from fsdbench.reports import open_results, sections
 from fsdbench.reports.build import build_report
 from fsdbench.reports.folder.reading import read_rows
 from fsdbench.reports.folder.schema import SECTIONS
@@ -85,6 +85,7 @@ def test_one_file_gives_scores_a_table_a_figure_and_exports(add_section, tmp_pat
     assert "4.00" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_template_beside_the_module_lays_the_section_out(add_section, tmp_path):
     template = "<h3>{{ subject.dataset }} at a glance</h3>{{ table(tables.spread) }}"
     (add_section(SPREAD) / "spread.jinja").write_text(template)
@@ -98,6 +99,12 @@ def test_a_sections_columns_are_checked(add_section, tmp_path):
     add_section(SPREAD)
     with pytest.raises(FsdError, match=r"spread\.csv, line 2: value must be a finite number"):
         build_report(tmp_path)
+
+
+def test_a_key_error_in_a_score_is_not_taken_for_no_score(add_section, tmp_path):
+    add_section(SPREAD.replace('["value"].mean()', '["absent"].mean()'))
+    with pytest.raises(KeyError, match="absent"):
+        open_results(folders.write(tmp_path, spread("a", 1))).table("spread_scores")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +122,7 @@ def test_a_taken_name_or_a_broken_module_stops_the_report(add_section, tmp_path,
         build_report(tmp_path)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_table_with_no_section_is_kept_and_mentioned(tmp_path, capsys):
     folders.write(tmp_path, spread("a", 1, 3), fidelity("a", 2))
     folders.write(tmp_path, spread("b", 5), folders.failed(spread("c", 1), "It broke."))

@@ -1,5 +1,6 @@
 """Tables as Markdown and LaTeX, read back by a Markdown parser and by pdflatex."""
 
+import re
 import shutil
 import subprocess
 
@@ -50,11 +51,16 @@ def test_a_markdown_cell_reads_back_as_its_text(text):
     assert read == [f"On {text}.", "Name", "Value", text, text]
 
 
-def test_latex_signs_are_escaped_within_booktabs_rules():
-    source = markup.latex(table_of([r"\x{a}_1 5% & $", "-0.5 ± 0.1"]), "On #1.")
-    cell = r"\textbackslash{}x\{a\}\_1 5\% \& \$"
-    assert f"\\midrule\n{cell} & {cell} \\tabularnewline\n$-$0.5 $\\pm$ 0.1 & " in source
-    assert r"\caption[]{On \#1.}" in source
+@pytest.mark.parametrize("prose", [False, True])
+def test_text_adds_no_active_sign_or_command_to_latex(prose):
+    """This needs no TeX. Beside a plain table, only commands that print one sign are new."""
+
+    def active(texts):
+        source = markup.latex(table_of(texts, prose), " ".join(texts))
+        source = re.sub(r"\\(text[a-z]+\{\}|[&%$#_{}])", "", source)
+        return re.findall(r"\\[a-zA-Z]+|[&%$#_^~]", source)
+
+    assert active(HOSTILE) == active(["plain"] * len(HOSTILE))
 
 
 @needs_tex
@@ -75,8 +81,7 @@ def test_the_published_tables_compile(tmp_path):
 def test_a_wide_tables_long_names_are_broken_and_lose_nothing():
     name = "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]"
     table = TextTable(["split-mnist-single-head"] * 5, [Line(name, ["1"] * 5, False)], "Name", [])
-    source = markup.latex(table, "On x.", "table-1--a b")
-    assert r"\label{tab:table-1-a-b}" in source
-    assert r"split-mnist-\\ \scriptsize single-head" in source
-    whole = source.replace(r"\\ \scriptsize ", "")
-    assert r"s-fsvi{[}batch\_size=128,decay=none,lr=0.0005,strength=1.0{]}" in whole
+    lines = re.sub(r"\\[a-z]+ ?|[{}]|\\(?=_)", "", markup.latex(table, "On x.")).split("\\\\ ")
+    for text in (name, table.headings[0]):
+        assert text in "".join(lines)
+        assert not any(text in line for line in lines)

@@ -7,10 +7,9 @@ import pytest
 from folders import continual, toy, tuning
 
 from fsdbench.estimators import FsdError, available
-from fsdbench.harness.learners import LEARNERS
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.folder.reading import read_rows
-from fsdbench.reports.papers import display_order, published
+from fsdbench.reports.papers import published
 from fsdbench.reports.sections.continual.figures import whole_runs
 from fsdbench.reports.sections.continual.runs import (
     Accuracy,
@@ -187,7 +186,7 @@ def test_a_published_value_stands_only_beside_its_like(
 def test_a_shortened_schedule_is_marked(tmp_path, epochs, mark, schedule):
     run = continual("var-gp", steady(90), dataset="split-mnist-single-head", run={"epochs": epochs})
     chapter = compared(tmp_path, *run)
-    table = list(Accuracy().brief(chapter))[-1]
+    table = list(Accuracy().for_terminal(chapter))[-1]
     assert cells(table) == [["var-gp", f"90.00 (1){mark}"]]
     assert ["Shortened" in footnote for footnote in table.footnotes] == [True] * len(mark)
     settings = cells(settings_table(chapter))
@@ -203,12 +202,28 @@ def test_the_posters_table_has_its_values_and_its_variants(tmp_path):
     assert shown["s-fsvi[variant=minimal-coreset]"] == "not run\nposter 89.59 ± 0.30"
 
 
-def test_the_report_knows_the_harnesss_learners_and_formulas():
-    formulas = {name: kind.paper_memory for name, kind in available().items() if kind.paper_memory}
-    assert display_order.PLUGINS not in {
-        display_order.group_of(name, name) for name in [*LEARNERS.available(), *formulas]
-    }
-    assert formulas.items() <= published.MEMORY.items()
+def test_a_new_built_in_method_is_grouped_by_what_it_keeps(tmp_path):
+    pieces = [
+        *continual("a-plugin", steady(90), source="0123456789ab"),
+        *continual("new-coreset", steady(90), source="v1", keeps=True),
+        *continual("new-moments", steady(90), source="v2", keeps=False),
+        *(piece for label in ("ewc", "fromp", "mixture") for piece in continual(label, steady(90))),
+    ]
+    assert [(line.group, line.name) for line in table_1(tmp_path, *pieces).lines] == [
+        ("Parametric", "ewc"),
+        ("Parametric", "new-moments"),
+        ("Stored examples", "fromp"),
+        ("Stored examples", "new-coreset"),
+        ("Ours", "mixture"),
+        ("Plugins", "a-plugin"),
+    ]
+
+
+def test_the_estimators_and_the_report_quote_the_same_formulas():
+    formulas = {name: kind.paper_memory for name, kind in available().items()}
+    shared = {name for name in published.MEMORY if formulas.get(name)}
+    assert shared
+    assert {name: formulas[name] for name in shared}.items() <= published.MEMORY.items()
 
 
 def test_figures_2_and_5_prefer_cifar_and_then_the_most_methods(tmp_path):

@@ -6,6 +6,8 @@ from folders import Page, continual, tuning
 
 from fsdbench.reports.build import build_report
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def page_of(folder, *pieces):
     return Page(build_report(folders.write(folder, *pieces)).page).text

@@ -6,10 +6,9 @@ import pytest
 from folders import Page, continual, fidelity
 
 from fsdbench.reports.build import build_report
-from fsdbench.reports.claims.checks import check_claims
 from fsdbench.reports.claims.evidence import AUTHORS_SETTINGS
 from fsdbench.reports.claims.rules import NOT_REPRODUCED, NOT_TESTED, REPRODUCED
-from fsdbench.reports.claims.statements import CLAIMS
+from fsdbench.reports.claims.statements import CLAIMS, check_claims
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.papers.published import TABLE_4
 
@@ -138,6 +137,7 @@ def test_s_fsvi_does_not_lead_vcl_by_a_weight_that_the_search_missed(finding):
     assert row["verdict"] == NOT_REPRODUCED
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_page_and_the_table_have_every_claim(tmp_path):
     report = build_report(folders.write(tmp_path, *runs(THEIRS, [50])))
     table, page = pd.read_csv(tmp_path / "tables/claims.csv"), Page(report.page)
