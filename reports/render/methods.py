@@ -24,8 +24,8 @@ RANK_ONLY: list[str] = _DATA["influence"]["rank_only"]
 DASHES: dict[str, str] = _DATA["influence"]["dashes"]
 
 BOUNDS, PARAMETRIC, STORED = "Bounds", "Parametric", "Stored examples"
-PLUGINS, VARIANTS = "Plugins", "Variants"
-GROUPS = [*_DATA["groups"], PLUGINS, VARIANTS]
+OTHERS, PLUGINS, VARIANTS = "Others", "Plugins", "Variants"
+GROUPS = [*_DATA["groups"], OTHERS, PLUGINS, VARIANTS]
 _GROUP_OF: dict[str, str] = {
     name: group for group, names in _DATA["groups"].items() for name in names
 }
@@ -60,7 +60,8 @@ def group_of(estimator: str, label: str, pieces: Iterable[Mapping[str, Any]] = (
         return _GROUP_OF[estimator]
     for piece in pieces:
         if piece["label"] == label and is_version(piece["source"]):
-            return PARAMETRIC if piece["keeps_examples"] is False else STORED
+            # A learner does not record whether it keeps examples.
+            return {False: PARAMETRIC, True: STORED, None: OTHERS}[piece["keeps_examples"]]
     return PLUGINS
 
 

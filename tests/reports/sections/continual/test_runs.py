@@ -206,6 +206,7 @@ def test_a_new_built_in_method_is_grouped_by_what_it_keeps(tmp_path):
     pieces = [
         *continual("a-plugin", steady(90), source="0123456789ab"),
         *continual("new-coreset", steady(90), source="v1", keeps=True),
+        *continual("new-learner", steady(90), source="v1", keeps=None),
         *continual("new-moments", steady(90), source="v2", keeps=False),
         *(piece for label in ("ewc", "fromp", "mixture") for piece in continual(label, steady(90))),
     ]
@@ -215,6 +216,7 @@ def test_a_new_built_in_method_is_grouped_by_what_it_keeps(tmp_path):
         ("Stored examples", "fromp"),
         ("Stored examples", "new-coreset"),
         ("Ours", "mixture"),
+        ("Others", "new-learner"),
         ("Plugins", "a-plugin"),
     ]
 
