@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fsdbench.datasets import TaskSequence
 from fsdbench.datasets.builtin.prose import GPT2
@@ -17,9 +19,7 @@ from fsdbench.estimators.basics.registry import Registry, description_of, module
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.networks.running import checked_forward, placement
 from fsdbench.harness.identity.code import Code
-from fsdbench.harness.models.enlarged import Enlarged
 from fsdbench.harness.models.plain import pretrained_copy
-from fsdbench.harness.models.transformer import Transformer
 
 HIDDEN_WIDTHS = {
     f"mlp-{depth}x{width}": (width,) * depth
@@ -32,13 +32,13 @@ Builder = TypeVar("Builder", bound=Build)
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegisteredNetwork:
     description: str
     build: Build
     origin: str
 
 
-NETWORKS: Registry[Entry] = Registry("network", group="fsdbench.networks")
+NETWORKS: Registry[RegisteredNetwork] = Registry("network", group="fsdbench.networks")
 
 
 def register_network(name: str) -> Callable[[Builder], Builder]:
@@ -50,7 +50,7 @@ def register_network(name: str) -> Callable[[Builder], Builder]:
     NETWORKS.require_name(name)
 
     def add(build: Builder) -> Builder:
-        NETWORKS.add(name, Entry(description_of(build), build, origin_of(build)))
+        NETWORKS.add(name, RegisteredNetwork(description_of(build), build, origin_of(build)))
         return build
 
     return add
@@ -135,8 +135,8 @@ def cifar_cnn(data: TaskSequence) -> nn.Module:
     channels, height, width = _image_shape(data, smallest=10)
     pooled = [((side - 2) // 2 - 2) // 2 for side in (height, width)]
     return ConvNet(
-        *_block(nn.Conv2d(channels, 32, 3, padding=1), nn.Conv2d(32, 32, 3)),
-        *_block(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 64, 3)),
+        *_conv_block(nn.Conv2d(channels, 32, 3, padding=1), nn.Conv2d(32, 32, 3)),
+        *_conv_block(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 64, 3)),
         *_dense(64 * pooled[0] * pooled[1], 512, data.outputs),
     )
 
@@ -147,7 +147,7 @@ def small_cnn(data: TaskSequence) -> nn.Module:
     channels, height, width = _image_shape(data, smallest=7)
     pooled = [((side + 1) // 2 - 2) // 2 for side in (height, width)]
     return ConvNet(
-        *_block(nn.Conv2d(channels, 8, 5, stride=2, padding=2), nn.Conv2d(8, 8, 3)),
+        *_conv_block(nn.Conv2d(channels, 8, 5, stride=2, padding=2), nn.Conv2d(8, 8, 3)),
         *_dense(8 * pooled[0] * pooled[1], 64, data.outputs),
     )
 
@@ -186,7 +186,7 @@ def _mlp(data: TaskSequence, hidden: tuple[int, ...]) -> nn.Module:
     return nn.Sequential(*flatten, *layers[:-1])
 
 
-def _block(first: nn.Module, second: nn.Module) -> list[nn.Module]:
+def _conv_block(first: nn.Module, second: nn.Module) -> list[nn.Module]:
     return [first, nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
 
 
@@ -202,3 +202,60 @@ def _image_shape(data: TaskSequence, smallest: int) -> tuple[int, ...]:
             f"or more, but the inputs have shape {data.input_shape}."
         )
     return data.input_shape
+
+
+_HEAD_WIDTH = 16
+
+
+class Transformer(nn.Module):
+    """From tokens to the logits of the next: GPT-2's layout, without dropout or tied weights."""
+
+    def __init__(self, vocabulary: int, length: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        for table in (self.tokens, self.places):
+            nn.init.normal_(table.weight, std=0.1)
+        self.blocks = nn.Sequential(*(_TransformerBlock(width) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        hidden = self.blocks(self.tokens(ids) + self.places(places))
+        logits: Tensor = self.head(self.norm(hidden))
+        return logits
+
+
+class _TransformerBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attend, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.dense = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        parts = self.attend(self.norm(hidden)).unflatten(-1, (3, -1, _HEAD_WIDTH))
+        query, key, value = parts.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        result: Tensor = hidden + self.dense(hidden)
+        return result
+
+
+class Enlarged(nn.Module):
+    """Takes pixels in [0, 1], enlarges them to `side`, and normalizes them as timm's model asks."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: Any, side: int) -> None:
+        super().__init__()
+        self.network, self.side = network, side
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(network.pretrained_cfg[name])[:, None, None])
+
+    def forward(self, images: Tensor) -> Tensor:
+        large = functional.interpolate((images - self.mean) / self.std, self.side, mode="bilinear")
+        outputs: Tensor = self.network(large)
+        return outputs

@@ -24,8 +24,7 @@ def baseline(
     accept: Annotated[bool, typer.Option("--accept", help="Write the changes to FILE.")] = False,
 ) -> None:
     """Compare FLOPs, stored bytes and seeded scores with a committed file."""
-    from fsdbench.harness.measure.baseline import Baseline
-    from fsdbench.harness.measure.fixed_problems import measure
+    from fsdbench.harness.measure.baseline import Baseline, measure
     from fsdbench.harness.planning.selection import choose_methods, load_plugins
 
     if accept:

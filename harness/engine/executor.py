@@ -1,18 +1,51 @@
 """Running the jobs that the store lacks, each as soon as those that it needs are done."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import Protocol
 
-from fsdbench.harness.engine.backends import Backend, InProcess
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.engine.plugins import snapshot
-from fsdbench.harness.engine.pool import Pool
-from fsdbench.harness.engine.progress import progress_display
+from fsdbench.harness.engine.pool import WorkerPool
 from fsdbench.harness.engine.slurm import Slurm, SlurmArrays
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.engine.worker import Outcome
+from fsdbench.harness.engine.worker import Outcome, plugin_sources, run_job
+from fsdbench.reports.render.text import plain_console, printable
+
+
+class Backend(Protocol):
+    """A place where jobs run: this process, a pool of workers, or a cluster."""
+
+    def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Take as many of the first as there is room for. All are timings, or none is.
+
+        No two timings may run at once.
+        """
+
+    def wait(self) -> list[tuple[str, Outcome]]:
+        """The keys and outcomes of the next jobs to end. It may give none."""
+
+    def close(self) -> None:
+        """Stop whatever still runs."""
+
+
+class InProcess:
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
+        self._next: Sequence[Job] = ()
+
+    def start(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        self._next = jobs[:1]
+        return self._next
+
+    def wait(self) -> list[tuple[str, Outcome]]:
+        return [(job.key, run_job(job, self._store)) for job in self._next]
+
+    def close(self) -> None:
+        pass
 
 
 def execute(
@@ -60,11 +93,11 @@ def execute(
     skipped = {key: outcome for key, outcome in outcomes.items() if outcome.status != "done"}
     backend: Backend
     if slurm is not None:
-        backend = SlurmArrays(slurm, store, snapshot(plugins))
+        backend = SlurmArrays(slurm, store, plugin_sources(plugins))
     elif processes == 1 and timeout is None:
         backend = InProcess(store)
     else:
-        backend = Pool(min(processes, len(missing)), store, snapshot(plugins), timeout)
+        backend = WorkerPool(min(processes, len(missing)), store, plugin_sources(plugins), timeout)
     with progress_display(len(missing), stored=len(outcomes)) as report, closing(backend):
         so_far(outcomes)
         for key, outcome in _in_order(missing, urgent, skipped, backend):
@@ -114,3 +147,35 @@ def _in_order(
             if outcome.status != "done":
                 faults[key] = outcome
             yield key, outcome
+
+
+@contextmanager
+def progress_display(total: int, stored: int) -> Iterator[Callable[[str, Outcome], None]]:
+    """Shows progress on standard error: a bar in a terminal, and a line per job in a log.
+
+    It gives a function to call with each job's title and outcome.
+    """
+    console = plain_console(stderr=True)
+    console.print(f"{total} jobs to run, {stored} already stored.")
+    bar = Progress(
+        BarColumn(bar_width=24),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        redirect_stdout=False,
+        refresh_per_second=1,  # Redrawing shares the interpreter with the timing jobs.
+        disable=not console.is_terminal or not total,
+    )
+    task = bar.add_task("", total=total)
+
+    def report(title: str, outcome: Outcome) -> None:
+        bar.update(task, advance=1, description=title)
+        if outcome.status != "done" or not console.is_terminal:
+            line = f"[{bar.tasks[0].completed:.0f}/{total}] {title}: {outcome.status}"
+            details = outcome.traceback.rstrip()
+            parts = [f"{line}. {outcome.message}".removesuffix(". "), *filter(None, [details])]
+            console.print(printable("\n".join(parts)), soft_wrap=True)
+
+    with bar:
+        yield report

@@ -1,4 +1,7 @@
-"""A job: a piece of work whose result depends on its fields and its code alone."""
+"""A job: a piece of work whose result depends on its fields and its code alone.
+
+For `--dry-run`, a job states its cost in rows of a plain training step.
+"""
 
 import dataclasses
 import hashlib
@@ -6,8 +9,8 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any, ClassVar, TypeAlias
+from functools import cache, cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,9 +19,30 @@ from torch import Tensor
 from fsdbench.datasets import TaskSequence
 from fsdbench.estimators.basics.registry import is_built_in
 from fsdbench.estimators.distances import DISTANCES
-from fsdbench.harness.engine.costs import Cost
+from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.identity.imports import library_versions
+
+FORWARD = 0.25
+"""What a row costs if it needs no gradient."""
+
+STEP_ROWS = 128
+"""The rows of the training step in which estimators state their `call_cost`."""
+
+
+class Cost(NamedTuple):
+    """As much work as plain training of this network on this many rows of the data."""
+
+    rows: float
+    data: TaskSequence
+    architecture: Architecture
+
+
+@lru_cache(maxsize=32)
+def task_size(data: TaskSequence, task: int) -> int:
+    """Its training examples. Tasks are slow to make, so the second stands for all later ones."""
+    return task_size(data, 2) if task > 2 else len(data.examples(task, "train").inputs)
+
 
 Row: TypeAlias = dict[str, Any]
 

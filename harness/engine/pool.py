@@ -13,21 +13,20 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 
-from joblib.externals.loky import ProcessPoolExecutor, process_executor
+from loky import ProcessPoolExecutor, process_executor
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.engine.plugins import Snapshot
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.engine.worker import THREADS, Outcome, pack, run_packed
+from fsdbench.harness.engine.worker import THREADS, Outcome, PluginSources, pack, run_packed
 
 _ENVIRONMENT = {f"{library}_NUM_THREADS": str(THREADS) for library in ("OMP", "MKL", "OPENBLAS")}
 
 
-class Pool:
+class WorkerPool:
     def __init__(
-        self, processes: int, store: JobStore, plugins: Snapshot, timeout: float | None
+        self, processes: int, store: JobStore, plugins: PluginSources, timeout: float | None
     ) -> None:
         self._processes, self._store, self._plugins = processes, store, plugins
         self._timeout = math.inf if timeout is None else timeout

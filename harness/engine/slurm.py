@@ -17,10 +17,9 @@ from typing import Any
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.engine.plugins import Snapshot
 from fsdbench.harness.engine.provenance import hardware
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.engine.worker import Outcome, pack, run_packed
+from fsdbench.harness.engine.worker import Outcome, PluginSources, pack, run_packed
 
 CLUSTER = "slurm"
 """submitit's name for the executor."""
@@ -53,7 +52,7 @@ class Slurm:
 
 
 class SlurmArrays:
-    def __init__(self, settings: Slurm, store: JobStore, plugins: Snapshot) -> None:
+    def __init__(self, settings: Slurm, store: JobStore, plugins: PluginSources) -> None:
         self._settings, self._plugins = settings, plugins
         self._store = JobStore(store.folder.resolve())
         self._running: dict[str, tuple[Job, Any]] = {}
@@ -170,7 +169,9 @@ class _Stopped(BaseException):
     """
 
 
-def _run_element(file: Path, store: JobStore, plugins: Snapshot, device: str, key: str) -> Outcome:
+def _run_element(
+    file: Path, store: JobStore, plugins: PluginSources, device: str, key: str
+) -> Outcome:
     import submitit
 
     number = submitit.JobEnvironment._usr_sig()

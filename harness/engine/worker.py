@@ -3,23 +3,37 @@
 import pickle
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Literal, TypeAlias
 
 import torch
-from joblib.externals.loky.backend.reduction import dumps
+from loky.backend.reduction import dumps
 from threadpoolctl import threadpool_limits
 
 from fsdbench.estimators import FarOffWarning, FsdError, NotFiniteWarning, Unsupported
 from fsdbench.estimators.basics.errors import describe
+from fsdbench.estimators.basics.plugins import load_plugin, loaded_source
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.basics.progress import showing
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.engine.plugins import Snapshot, restore
 from fsdbench.harness.engine.store import JobStore
+
+PluginSources: TypeAlias = Mapping[Path, bytes | None]
+
+
+def plugin_sources(paths: Iterable[Path]) -> PluginSources:
+    """As this process loaded them. An edit during a run must not reach its jobs."""
+    return {path: loaded_source(path) for path in paths}
+
+
+def load_sources(plugins: PluginSources) -> None:
+    for path, source in plugins.items():
+        load_plugin(path, source=source)
+
 
 THREADS = 1
 """Sums round differently on several threads, and timings vary more. Jobs fill the cores instead."""
@@ -59,10 +73,10 @@ def pack(jobs: Iterable[Job]) -> bytes:
     return bytes(dumps({job.key: job for job in jobs}))
 
 
-def run_packed(key: str, packed: bytes, store: JobStore, plugins: Snapshot) -> Outcome:
+def run_packed(key: str, packed: bytes, store: JobStore, plugins: PluginSources) -> Outcome:
     """`run_job` in another process, which needs the plugins before it can unpack a job."""
     try:
-        restore(plugins)
+        load_sources(plugins)
         job = pickle.loads(packed)[key]
     except (Exception, SystemExit) as error:
         return Outcome("failed", f"A worker cannot load it: {describe(error)}")

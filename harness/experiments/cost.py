@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, SampledEstimator, Summary
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.harness.engine.costs import Cost
-from fsdbench.harness.engine.jobs import Job, Result
+from fsdbench.estimators.tracing.gating import record_gates
+from fsdbench.harness.engine.jobs import Cost, Job, Result, Row
 from fsdbench.harness.engine.meters import Meter, best_seconds, block_seconds
 from fsdbench.harness.engine.provenance import processor
 from fsdbench.harness.experiments.fidelity import Fidelity
-from fsdbench.harness.learners.paper_costs import paper_cost
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
@@ -211,3 +211,54 @@ def _metered(
             flops.append(meter.flops)
     summary.calls = start + calls
     return round((flops[0] + (turns - 1) * (flops[-1] - flops[0])) / calls), meter.peak_nbytes
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The symbols of the paper's Table 3."""
+
+    p: list[int]
+    """Parameters in each layer."""
+    A: int
+    d: int
+    N: int
+    C: int
+
+    @property
+    def P(self) -> int:
+        return sum(self.p)
+
+
+_FORMULAS: dict[str, Callable[[Sizes], int]] = {
+    "2P": lambda s: 2 * s.P,
+    # OSLA's entry counts whole blocks. Kronecker factors are far smaller.
+    "P + Σ pₗ²": lambda s: s.P + sum(p**2 for p in s.p),
+    # The second P is Δθ, which is computed in each call and not stored.
+    "2P + Nd": lambda s: 2 * s.P + s.N * s.d,
+    "P + A + d + d²": lambda s: s.P + s.A + s.d + s.d**2,
+    "P + A + 2d": lambda s: s.P + s.A + 2 * s.d,
+    "P + C(A + d + d²)": lambda s: s.P + s.C * (s.A + s.d + s.d**2),
+    "P + A + Nd": lambda s: s.P + s.A + s.N * s.d,
+}
+
+
+def paper_cost(summary: Summary, examples: Examples) -> Row:
+    """The memory cost that the BGLN paper states (Table 1, Appendix E.1), if it states one.
+
+    The formula counts stored numbers, and the bytes are at the network's precision.
+    """
+    text = summary.estimator.paper_memory or ""
+    if text not in _FORMULAS:
+        return {"paper_formula": text, "paper_nbytes": None}
+    layers = (module.parameters(recurse=False) for module in summary.anchor.modules())
+    # Only estimators that gate the network are sure to have got one that can be gated.
+    gates = record_gates(summary.anchor, examples.inputs[:1])[1] if "A" in text else ()
+    sizes = Sizes(
+        p=[sum(parameter.numel() for parameter in layer) for layer in layers],
+        A=sum(gate.slope.numel() for gate in gates),
+        d=examples.inputs[0].numel(),
+        N=len(summary.state.get("inputs", summary.state.get("codes", ()))),
+        C=len(examples.labels.unique()),
+    )
+    width = next(summary.anchor.parameters()).element_size()
+    return {"paper_formula": text, "paper_nbytes": width * _FORMULAS[text](sizes)}

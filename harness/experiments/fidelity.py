@@ -1,20 +1,153 @@
-"""Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2)."""
+"""Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2).
 
+The second network of a pair is the anchor fine-tuned, adapted, quantized or pruned. On text and
+photographs, the control `new-inputs` shows whether the old data is needed at all.
+"""
+
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators import FsdError
-from fsdbench.harness.engine.costs import FORWARD, Cost
-from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments.new_inputs import NewInputs, runner_of, sampling, summary_of
-from fsdbench.harness.experiments.pairs import CompressionRun, FinetuneRun, PairRun
+from fsdbench.estimators import FsdError, Summary
+from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.harness.engine.jobs import FORWARD, Cost, Job, Result, Row
+from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
-from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.training.anchors import Anchor
+from fsdbench.harness.planning.methods import Control, Method
+from fsdbench.harness.training import compression
+from fsdbench.harness.training.anchors import Anchor, distinct_state
+from fsdbench.harness.training.loop import train
+from fsdbench.harness.training.truth import Truth
+
+
+class NewInputs(Control):
+    """Both real networks on task 2's inputs, as in "Learning without Forgetting"."""
+
+    name = "new-inputs"
+
+
+def sampling(method: Method, samples: int) -> Method:
+    """The method with that many rows a call. The control has no such option of its own."""
+    if method.control is NewInputs:
+        return dataclasses.replace(method, options={"samples": samples})
+    return method.with_samples(samples)
+
+
+def runner_of(method: Method) -> Method:
+    """The estimator that does its work."""
+    if method.name != NewInputs.name:
+        return method
+    return Method.from_spec(f"exact[samples={method.options['samples']}]")
+
+
+def summary_of(method: Method, anchor: Anchor, network: nn.Module, distance: str) -> Summary:
+    examples = anchor.examples(2 if method.name == NewInputs.name else 1)
+    return runner_of(method).fit(network, anchor.summarized(examples), distance, anchor.seed)
+
+
+@dataclass(frozen=True, eq=False)
+class PairRun(Job):
+    """Changes the anchor in turn, and keeps the weights and the true FSD after each change."""
+
+    anchor: Anchor
+    distance: str
+
+    @property
+    def count(self) -> int:
+        raise NotImplementedError
+
+    def changes(self, model: nn.Module) -> Iterator[Row]:
+        """Changes `model` in place, and yields the columns that describe each change."""
+        raise NotImplementedError
+
+    def needs(self) -> list[Job]:
+        return [self.anchor]
+
+    def cost(self) -> Cost:
+        return self.anchor.cost_of(self.count * FORWARD * self.anchor.size(1))
+
+    def run(self, *needed: Result) -> Result:
+        model, result = self.anchor.network(needed[0]), Result()
+        truth = Truth(model, self.anchor.examples(1), self.distance)
+        for number, row in enumerate(self.changes(model)):
+            true_fsd, error = truth.with_error(model)
+            if not math.isfinite(true_fsd):
+                raise FsdError(f"Training diverged within {row['steps']} steps.")
+            result.rows.append(row | {"true_fsd": true_fsd, "true_error": error})
+            state = distinct_state(model).items()
+            result.tensors.update({f"{number}/{name}": tensor.clone() for name, tensor in state})
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class FinetuneRun(PairRun):
+    """One training run on a later task, with a pair at each stop."""
+
+    task: int
+    lr: float
+    steps: list[int]
+    batch_size: int
+    rank: int = 0
+    """Of LoRA. 0: all weights are trained."""
+
+    @property
+    def title(self) -> str:
+        kind = "LoRA pairs" if self.rank else "pairs"
+        return f"the {kind} of task {self.task}, lr {self.lr:g}, seed {self.anchor.seed}"
+
+    @property
+    def count(self) -> int:
+        return len(self.steps)
+
+    def cost(self) -> Cost:
+        return self.anchor.cost_of(max(self.steps) * self.batch_size + super().cost().rows)
+
+    def changes(self, model: nn.Module) -> Iterator[Row]:
+        seed = derive_seed(self.anchor.seed, "departure", self.task, repr(self.lr))
+        with private_randomness(seed):
+            trained = compression.with_lora(model, self.rank) if self.rank else model
+        family = {"family": "lora" if self.rank else "finetuned", "level": float(self.rank)}
+        for step in train(
+            task_view(trained, self.anchor.data, self.task),
+            self.anchor.examples(self.task),
+            lr=self.lr,
+            batch_size=self.batch_size,
+            stops=self.steps,
+            seed=seed,
+            loss=self.anchor.data.loss,
+            keep_buffers=True,
+        ):
+            if self.rank:
+                compression.merge_lora(trained, model)
+            yield {"task": self.task, "lr": self.lr, "steps": step, **family}
+
+
+@dataclass(frozen=True, eq=False)
+class CompressionRun(PairRun):
+    family: Literal["quantized", "pruned"]
+    levels: list[float]
+    """Bits, or the shares that are pruned."""
+
+    @property
+    def title(self) -> str:
+        return f"the {self.family} pairs, seed {self.anchor.seed}"
+
+    @property
+    def count(self) -> int:
+        return len(self.levels)
+
+    def changes(self, model: nn.Module) -> Iterator[Row]:
+        original = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        compress = compression.quantize if self.family == "quantized" else compression.prune
+        for level in self.levels:
+            model.load_state_dict(original)
+            compress(model, level)
+            yield {"task": 0, "lr": 0.0, "steps": 0, "family": self.family, "level": float(level)}
 
 
 @register_experiment("fidelity")

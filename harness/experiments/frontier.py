@@ -2,6 +2,10 @@
 
 A point joins one setting's fidelity, minimization and cost. Those are the very jobs of the three
 experiments, so whatever they have stored is not run again.
+
+The ablation shows where BGLN's error comes from, by trying each kind of input under each kind of
+gate. BGLN-S is the cell (gaussian, bernoulli), LAFTR is (real, anchor), and `mixture` is
+(mixture, real).
 """
 
 import dataclasses
@@ -9,24 +13,26 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import pandas as pd
 import torch
+from torch import Tensor, nn
 
+from fsdbench.estimators import Probe, SampledEstimator
+from fsdbench.estimators.basics.options import Option
+from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.networks.copies import freeze
+from fsdbench.estimators.networks.running import forward
 from fsdbench.estimators.statistics.examples import pack
-from fsdbench.harness.engine.costs import Cost
-from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.estimators.tracing.gating import run_gated
+from fsdbench.estimators.tracing.operations import require_gateable
+from fsdbench.harness.engine.jobs import Cost, Job, Result, Row
 from fsdbench.harness.engine.meters import best_seconds
 from fsdbench.harness.engine.provenance import processor
-from fsdbench.harness.experiments import ablation
 from fsdbench.harness.experiments.cost import Costs
-from fsdbench.harness.experiments.fidelity import Fidelity
+from fsdbench.harness.experiments.fidelity import Fidelity, PairRun, cost_of_pairs, estimate_pairs
 from fsdbench.harness.experiments.minimization import Minimization
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
-from fsdbench.reports.folder.schema import GROUP
-from fsdbench.reports.sections.fidelity import scores_of
-from fsdbench.reports.sections.minimization import minimization_scores
 
 
 @register_experiment("frontier")
@@ -55,8 +61,8 @@ class Frontier(Experiment):
             timing = costs[label].job
             if estimates[label].method != costs[label].method:
                 timing = MeasuringTime(anchor, request.distance, estimates[label].method, machine)
-            yield Entry(method, Point(*jobs, timing, anchor, label))
-        yield from ablation.plan(self.fidelity, request, seed)
+            yield Entry(method, FrontierPoint(*jobs, timing, anchor, label))
+        yield from _ablation(self.fidelity, request, seed)
 
 
 def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> Iterator[Method]:
@@ -119,7 +125,7 @@ class MeasuringTime(Job):
 
 
 @dataclass(frozen=True, eq=False)
-class Point(Job):
+class FrontierPoint(Job):
     estimates: Job
     sweep: Job
     costs: Job
@@ -138,6 +144,9 @@ class Point(Job):
         return self.anchor.cost_of(0)
 
     def run(self, *needed: Result) -> Result:
+        # Every worker imports this module, and the reports' libraries take seconds to import.
+        from fsdbench.reports.sections.fidelity import scores_of
+
         pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)
         scores = scores_of(*([pair[name] for pair in pairs] for name in ("true_fsd", "estimate")))
         kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")
@@ -148,7 +157,81 @@ class Point(Job):
 
 def _penalty(checkpoints: list[Row]) -> Row:
     """The minimization score of one seed."""
+    import pandas as pd
+
+    from fsdbench.reports.folder.schema import GROUP
+    from fsdbench.reports.sections.minimization import minimization_scores
+
     table = pd.DataFrame(checkpoints).assign(seed=0, **dict.fromkeys(GROUP, ""))
     scores = minimization_scores(table).iloc[0]
     penalty_fsd = float(scores["true_fsd"]) if scores["seeds_reached"] else None
     return {"penalty_fsd": penalty_fsd, "at_edge": bool(scores["at_edge"])}
+
+
+GATES = ("real", "anchor", "bernoulli")
+
+
+def _ablation(settings: Fidelity, request: Request, seed: int) -> Iterator[Entry]:
+    sources = {
+        kind: Method.from_spec(name).with_samples(settings.samples)
+        for kind, name in request.profile.settings["methods"]["ablation"].items()
+    }
+    anchor, runs = request.anchor(seed), settings.runs(request, seed)
+    for inputs, source in sources.items():
+        for gates in GATES:
+            cell = AblationCell(
+                anchor, request.distance, runs, inputs, gates, source, sources["diagonal"]
+            )
+            choice: dict[str, Option] = {"inputs": inputs, "gates": gates}
+            options = choice | {"samples": settings.samples}
+            yield Entry(Method("ablation", options, source.code, choice), cell, "ablation")
+
+
+@dataclass(frozen=True, eq=False)
+class AblationCell(Job):
+    anchor: Anchor
+    distance: str
+    runs: Sequence[PairRun]
+    inputs: str
+    gates: str
+    input_source: Method
+    gate_source: Method
+
+    @property
+    def title(self) -> str:
+        return f"{self.inputs} inputs under {self.gates} gates, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor, *self.runs]
+
+    def cost(self) -> Cost:
+        return cost_of_pairs(self.anchor, self.runs, self.input_source)
+
+    def run(self, *needed: Result) -> Result:
+        anchor = freeze(self.anchor.network(needed[0]))
+        drawn = self._drawn(self.input_source, anchor, draw=0)
+        probe = self._probe(anchor, drawn.inputs)
+        rho = Distance(self.distance)
+        pairs = estimate_pairs(
+            self.anchor,
+            needed[1:],
+            lambda model: rho(probe.outputs, probe.run(freeze(model)), drawn.weights),
+        )
+        return Result([{"inputs": self.inputs, "gates": self.gates, **pair} for pair in pairs])
+
+    def _probe(self, anchor: nn.Module, inputs: Tensor) -> Probe:
+        if self.gates == "real":
+            return Probe(inputs, forward(anchor, inputs))
+        if self.gates == "anchor":
+            require_gateable(anchor, inputs[:3], relu_only=False)
+            return Probe(inputs, forward(anchor, inputs), gates_from=anchor)
+        # Another draw than the inputs', so that the gates are independent of them.
+        gates = self._drawn(self.gate_source, anchor, draw=1).select(slice(len(inputs))).gates
+        return Probe(inputs, run_gated(anchor, inputs, gates or ()), gates)
+
+    def _drawn(self, method: Method, anchor: nn.Module, draw: int) -> Probe:
+        data = self.anchor.summarized(self.anchor.examples(1))
+        summary = method.fit(anchor, data, self.distance, self.anchor.seed)
+        assert isinstance(summary.estimator, SampledEstimator)
+        context = summary.context.at(draw)
+        return summary.estimator.probe(summary.state, summary.anchor, context)

@@ -4,8 +4,9 @@ The loss is equation 2. An estimator that measures well can still be exploited b
 which is what this experiment shows.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,15 +14,13 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
-from fsdbench.harness.engine.costs import FORWARD, Cost
-from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments.new_inputs import NewInputs, runner_of, sampling, summary_of
+from fsdbench.harness.engine.jobs import FORWARD, Cost, Job, Result, Row
+from fsdbench.harness.experiments.fidelity import NewInputs, runner_of, sampling, summary_of
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor
-from fsdbench.harness.training.loop import Training, score_on, train
-from fsdbench.harness.training.losses import score_name
+from fsdbench.harness.training.loop import Training, score_name, score_on, train
 from fsdbench.harness.training.truth import Truth
 
 NO_PENALTY = Method("none", {}, keeps_examples=False)
@@ -212,7 +211,7 @@ class _SecondTask:
             batch_size=settings.batch_size,
             stops={math.ceil(steps * k / count) for k in range(1, count + 1)},
             seed=derive_seed(self._anchor.seed, "task 2"),
-            penalty=None if summary is None else _Penalty(summary, strength, model),
+            penalty=None if summary is None else _penalty(summary, strength, model),
             loss=data.loss,
             keep_buffers=True,
         ):
@@ -230,15 +229,14 @@ class _SecondTask:
         return rows
 
 
-class _Penalty:
+def _penalty(summary: Summary, strength: float, model: nn.Module) -> Callable[[nn.Module], Tensor]:
     """The estimate for `model`: task 1's view, whose parameters the learner shares."""
+    draws = itertools.count()
 
-    def __init__(self, summary: Summary, strength: float, model: nn.Module) -> None:
-        self._summary, self._strength, self._model, self._calls = summary, strength, model, 0
-
-    def __call__(self, learner: nn.Module) -> Tensor:
-        value = self._summary(self._model, draw=self._calls)
+    def penalty(learner: nn.Module) -> Tensor:
+        value = summary(model, draw=next(draws))
         if not value.requires_grad:
             raise FsdError("The estimate has no gradient, so it cannot serve as a penalty.")
-        self._calls += 1
-        return self._strength * value
+        return strength * value
+
+    return penalty

@@ -28,10 +28,10 @@ from fsdbench.harness.training.loop import (
     adam,
     descend,
     hold_buffers,
+    loss_of,
     outputs_of,
     shuffled_batches,
 )
-from fsdbench.harness.training.losses import loss_of
 
 Predictor: TypeAlias = Callable[[int, Tensor], Tensor]
 """From a task's number and inputs to the outputs of that task's head: logits, for classes."""
@@ -285,3 +285,12 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> State:
 
 def weights(network: nn.Module) -> State:
     return prefixed(NETWORK, network.state_dict())
+
+
+def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in network.named_parameters() if p.requires_grad}
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    """As one vector, for learners that treat all weights alike."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])

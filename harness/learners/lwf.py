@@ -19,7 +19,7 @@ from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import freeze
 from fsdbench.estimators.networks.running import forward
 from fsdbench.harness.learners.interface import Learner, Scenario, finish, register_learner, weights
-from fsdbench.harness.training.losses import loss_of
+from fsdbench.harness.training.loop import loss_of
 
 _DISTANCES = {"cross-entropy": "kl", "binary": "bernoulli-kl"}
 

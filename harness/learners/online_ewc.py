@@ -14,8 +14,15 @@ from torch import Tensor
 from fsdbench.datasets import Examples
 from fsdbench.estimators import fit
 from fsdbench.estimators.core.interface import State
-from fsdbench.harness.learners.interface import Learner, Scenario, finish, register_learner, weights
-from fsdbench.harness.learners.vectors import flat, trainable
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Scenario,
+    finish,
+    flat,
+    register_learner,
+    trainable,
+    weights,
+)
 
 
 @register_learner("online-ewc")

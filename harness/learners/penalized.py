@@ -23,7 +23,9 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State, name_of, under
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.weighted_sum import WeightedSum
+from fsdbench.estimators.curvature.gauss_newton import CurvatureEstimator
 from fsdbench.estimators.distances import Distance
+from fsdbench.estimators.layerwise import Layerwise
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.learners.interface import (
@@ -35,7 +37,6 @@ from fsdbench.harness.learners.interface import (
     prefixed,
     weights,
 )
-from fsdbench.harness.learners.paper_costs import paper_datapoints
 from fsdbench.harness.training.loop import adam
 
 
@@ -79,8 +80,9 @@ class Penalized(PenaltyOptions, Learner):
             if averages := under(f"adam/{name}/", state):
                 optimizer.state[parameter] = {key: kept.clone() for key, kept in averages.items()}
         finish(self.train(network, examples, task, scenario, penalty, optimizer))
-        for name, parameter in network.named_parameters() if self.keep_adam else ():
-            state = state | prefixed(f"adam/{name}/", optimizer.state[parameter])
+        if self.keep_adam:
+            for name, parameter in network.named_parameters():
+                state = state | prefixed(f"adam/{name}/", optimizer.state[parameter])
         if self.anchors == "latest" and task > 1:
             state = state | self._followed(state, task, network, scenario)
         summary = fit(
@@ -178,3 +180,17 @@ def summed(
 def _is_same(one: State, other: State) -> bool:
     """The very same memory, not just equal values: those could belong to another anchor."""
     return bool(one) and one.keys() == other.keys() and all(one[k].is_set_to(other[k]) for k in one)
+
+
+def paper_datapoints(estimator: Estimator, state: State) -> int | None:
+    """As Figure 2 counts: each stored example, and two for a Gaussian, however large it is.
+
+    None for a plugin that may keep examples in a form of its own.
+    """
+    if estimator.keeps_examples is False:
+        gaussian = "share" in state and state.keys() & {"mean", "components"}
+        return 2 * len(state["share"]) if gaussian else 0
+    if isinstance(estimator, CurvatureEstimator | Layerwise):
+        return 0
+    stored = state.get("inputs", state.get("codes"))
+    return None if stored is None or not estimator.keeps_examples else len(stored)

@@ -31,8 +31,7 @@ from fsdbench.harness.learners.interface import (
     register_learner,
     weights,
 )
-from fsdbench.harness.training.loop import outputs_of
-from fsdbench.harness.training.losses import loss_of
+from fsdbench.harness.training.loop import loss_of, outputs_of
 
 
 @register_learner("replay")

@@ -14,9 +14,15 @@ from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.core.interface import State
-from fsdbench.harness.learners.interface import Learner, Scenario, register_learner, weights
-from fsdbench.harness.learners.vectors import flat, trainable
-from fsdbench.harness.training.losses import loss_of
+from fsdbench.harness.learners.interface import (
+    Learner,
+    Scenario,
+    flat,
+    register_learner,
+    trainable,
+    weights,
+)
+from fsdbench.harness.training.loop import loss_of
 
 
 @register_learner("si")

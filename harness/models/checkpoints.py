@@ -106,7 +106,8 @@ def _choose(model: nn.Module, content: object, file: Path, key: str | None) -> _
     if not fits:
         nearest = min(candidates, key=lambda c: (-len(c.state), len(c.faults)))
         where = "" if nearest.key == _TOP else f" under {nearest.key!r}"
-        more = f" (and {len(nearest.faults) - 1} more differences)" * (len(nearest.faults) > 1)
+        further = len(nearest.faults) - 1
+        more = f" (and {further} more differences)" if further else ""
         raise FsdError(f"{file} does not fit the model{where}: {nearest.faults[0]}{more}.")
     (found,) = fits.values()
     if found.outside:
@@ -224,9 +225,11 @@ def _same(first: Tensor, second: object) -> bool:
 
 def _averages(content: object, taken: str) -> list[str]:
     """Entries named like a moving average. Stored in another form, they are no candidates."""
+    if not isinstance(content, Mapping):
+        return []
     return [
         str(name)
-        for name, value in (content.items() if isinstance(content, Mapping) else ())
+        for name, value in content.items()
         if {"ema", "swa"} & set(str(name).lower().split("_"))
         and isinstance(value, Mapping | list)
         and not f"{taken}.".startswith(f"{name}.")

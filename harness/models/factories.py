@@ -85,11 +85,10 @@ class ModelFactory:
                 torch.set_default_dtype(_loaded[self].dtype)
                 network = factory(*arguments, **keywords)
         except (Exception, SystemExit) as error:
-            hint = f" Give arguments as '{self.path.name}:{name}(key=value)'."
-            needs_arguments = isinstance(error, TypeError) and "required" in str(error)
-            raise FsdError(
-                f"{self.name} failed: {describe(error)}.{hint * needs_arguments}"
-            ) from error
+            message = f"{self.name} failed: {describe(error)}."
+            if isinstance(error, TypeError) and "required" in str(error):
+                message += f" Give arguments as '{self.path.name}:{name}(key=value)'."
+            raise FsdError(message) from error
         if not isinstance(network, nn.Module):
             raise FsdError(f"{self.name} gave a {type(network).__name__}, not a torch.nn.Module.")
         # Two networks with the same weights would always be at distance zero.
@@ -161,11 +160,10 @@ def _import(path: Path, working_folder: Path) -> _Loaded:
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
             return _Loaded(module, torch.get_default_dtype())
     except (Exception, SystemExit) as error:
-        hint = ' Put its script under `if __name__ == "__main__":`.'
-        raise FsdError(
-            f"The model file {path} failed to import: {describe(error)}."
-            f"{hint * isinstance(error, SystemExit)}"
-        ) from error
+        message = f"The model file {path} failed to import: {describe(error)}."
+        if isinstance(error, SystemExit):
+            message += ' Put its script under `if __name__ == "__main__":`.'
+        raise FsdError(message) from error
 
 
 def _root(path: Path) -> Path:

@@ -164,11 +164,11 @@ def _unused(model: Any, keys: set[str], name: str, options: dict[str, Any]) -> l
         transformers.AutoModelForPreTraining.from_config,
         lambda config: _own_class(name, options)(config),
     ]
-    for build in builders if left else ():
-        with (
-            suppress(FsdError, TypeError, ValueError),
-            torch.device("meta"),
-        ):  # It has no such class.
+    for build in builders:
+        if not left:
+            break
+        # An error means that the architecture has no such class.
+        with suppress(FsdError, TypeError, ValueError), torch.device("meta"):
             left -= {key.removeprefix(prefix) for key in build(model.config).state_dict()}
     return sorted(key for key in keys if key.removeprefix(prefix) in left)
 

@@ -14,8 +14,8 @@ from fsdbench.estimators.basics.options import Option, format_options, options_o
 from fsdbench.estimators.basics.registry import is_built_in
 from fsdbench.estimators.core.interface import ESTIMATORS
 from fsdbench.estimators.distances import DISTANCES
-from fsdbench.harness.engine.costs import STEP_ROWS
-from fsdbench.harness.engine.plugins import restore, snapshot
+from fsdbench.harness.engine.jobs import STEP_ROWS
+from fsdbench.harness.engine.worker import load_sources, plugin_sources
 from fsdbench.harness.identity.code import FIRST_VERSION, Code
 from fsdbench.harness.identity.names import Names
 
@@ -116,7 +116,7 @@ class Method:
 
     def estimator(self) -> Estimator:
         """An experiment measures the error, so a fit is not refused for it unless the user asks."""
-        restore(snapshot(self.plugins))
+        load_sources(plugin_sources(self.plugins))
         estimator = create(self.name, **self.options)
         return estimator if "max_factor" in self.written else estimator.accepting_any_error()
 

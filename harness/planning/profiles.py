@@ -46,7 +46,10 @@ class Profile:
 
 def profiles() -> dict[str, Profile]:
     overrides, continual, found = _read("overrides.toml"), _read("continual.toml"), {}
-    for name, table in _read("profiles.toml").items():
+    tables = _read("profiles.toml")
+    shared = tables.pop("every")
+    for name, own in tables.items():
+        table = _merged(copy.deepcopy(shared), own)
         dataset, seeds, others = table.pop("dataset"), table.pop("seeds"), table.pop("datasets", {})
         sequences, changes = table.pop("sequences"), overrides.get(name, {})
         for other in ("standard", "quick"):  # These data sets suit no profile's usual settings.

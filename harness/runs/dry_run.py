@@ -1,13 +1,25 @@
-"""What `--dry-run` prints: the jobs that a run would start, each with an estimate of its time."""
+"""What `--dry-run` prints: the jobs that a run would start, each with an estimate of its time.
+
+An estimate is the cost that the job states, times a timed training step. The factors in jobs,
+estimators and learners were fitted to the standard profile's runs on a CPU.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from fsdbench.harness.engine.jobs import Job
+import torch
+from threadpoolctl import threadpool_limits
+
+from fsdbench.datasets import TaskSequence
+from fsdbench.estimators.basics.randomness import private_randomness
+from fsdbench.estimators.networks.running import placement
+from fsdbench.harness.architectures import Architecture
+from fsdbench.harness.engine.jobs import STEP_ROWS, Job
+from fsdbench.harness.engine.meters import best_seconds
 from fsdbench.harness.engine.store import JobStore
-from fsdbench.harness.runs.forecast import Forecast
 from fsdbench.harness.runs.plans import Plan
+from fsdbench.harness.training.loop import adam, rows_that_fit
 
 
 def describe_jobs(plans: Sequence[Plan], store: JobStore, device: str) -> Iterator[str]:
@@ -55,3 +67,38 @@ def _total(times: Sequence[float | None]) -> str:
         return f"{math.ceil(seconds)} s"
     value, unit = (seconds / 60, "min") if seconds < 6000 else (seconds / 3600, "h")
     return f"{float(f'{value:.2g}'):,g} {unit}"
+
+
+_OVERHEAD = 1.5
+"""Of gathering batches, checking and testing."""
+
+
+class Forecast:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._steps: dict[tuple[str, str], float] = {}
+
+    def seconds(self, job: Job) -> float | None:
+        """On one core, or on the GPU. None for a job that states no cost."""
+        if (cost := job.cost()) is None:
+            return None
+        key = cost.data.name, cost.architecture.name
+        if key not in self._steps:
+            self._steps[key] = self._step_seconds(cost.data, cost.architecture)
+        return _OVERHEAD * self._steps[key] * cost.rows / STEP_ROWS
+
+    def _step_seconds(self, data: TaskSequence, architecture: Architecture) -> float:
+        network, first = architecture.new(data, 0).to(self._device), data.examples(1, "train")
+        inputs = first.inputs[torch.arange(STEP_ROWS) % len(first.inputs)].to(self._device)
+        if inputs.is_floating_point():
+            inputs = inputs.to(placement(network)[0])
+        inputs = inputs[: max(2, rows_that_fit(network, inputs))]
+        optimizer = adam(network.parameters(), 0)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            network(inputs).sum().backward()
+            optimizer.step()
+
+        with threadpool_limits(1), private_randomness(0, inputs.device):
+            return best_seconds([step], 1, 6, self._device)[0] * STEP_ROWS / len(inputs)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from joblib import cpu_count
+from loky import cpu_count
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.options import Count

@@ -7,16 +7,15 @@ from contextlib import nullcontext
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.estimators.distances import Distance
-from fsdbench.harness.experiments.continual.tuning import save
+from fsdbench.harness.experiments.continual.tuned import save
 from fsdbench.harness.planning import selection
 from fsdbench.harness.planning.problem import Choice
 from fsdbench.harness.planning.profiles import Profile, load_profile
 from fsdbench.harness.runs import paper_outputs
 from fsdbench.harness.runs.dry_run import describe_jobs
 from fsdbench.harness.runs.flags import Flags
-from fsdbench.harness.runs.plans import Plan
+from fsdbench.harness.runs.plans import Plan, default_experiments, plan_requests
 from fsdbench.harness.runs.reporting import show_report
-from fsdbench.harness.runs.requests import default_experiments, plan_requests
 from fsdbench.harness.runs.results import Piece, claim, held_pieces, names_in_use, store_of
 from fsdbench.harness.runs.run import run_plans
 from fsdbench.reports.render.text import printable
@@ -62,7 +61,7 @@ def launch(experiments: Sequence[str], choice: Choice, flags: Flags) -> list[str
 def _plan(
     asked: Sequence[str], profile: Profile, choice: Choice, flags: Flags, plugins: selection.Plugins
 ) -> list[Plan]:
-    parts = paper_outputs.parts_of(asked or default_experiments(profile, choice, warn))
+    parts = paper_outputs.subsets_of(asked or default_experiments(profile, choice, warn))
     has_values = flags.tuned_file.exists() or (flags.tuned is not None and asked is not TUNING)
     held = held_pieces(flags.out) if flags.missing else frozenset()
     if held:

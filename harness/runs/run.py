@@ -13,7 +13,7 @@ from fsdbench.harness.engine.worker import THREADS, Outcome
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.runs.plans import Plan
 from fsdbench.harness.runs.results import Piece, add_pieces
-from fsdbench.harness.training.losses import score_name
+from fsdbench.harness.training.loop import score_name
 
 
 def run_plans(

@@ -1,1 +1,1 @@
-"""The training loop, its losses, and the anchor that it trains."""
+"""The training loop, the anchor that it trains, and the true FSD from that anchor."""

@@ -12,11 +12,9 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
-from fsdbench.harness.engine.costs import Cost, task_size
-from fsdbench.harness.engine.jobs import Job, Result
+from fsdbench.harness.engine.jobs import Cost, Job, Result, task_size
 from fsdbench.harness.models.heads import task_view
-from fsdbench.harness.training.loop import Training, score_on, train
-from fsdbench.harness.training.losses import constant_score
+from fsdbench.harness.training.loop import Training, constant_score, score_on, train
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, the losses that it lowers, and the scores that are reported of it."""
 
 import copy
 import itertools
@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.datasets import Examples, TaskSequence
-from fsdbench.datasets.tasks import Loss
+from fsdbench.datasets.tasks import IGNORED, Loss
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import (
     derive_seed,
@@ -22,7 +23,6 @@ from fsdbench.estimators.basics.randomness import (
 from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.networks.running import CHUNK_ROWS, forward
 from fsdbench.harness.architectures import ConvNet
-from fsdbench.harness.training.losses import count_labels, loss_of, score_of
 
 Decay: TypeAlias = Literal["none", "cosine"]
 """How the learning rate falls: not at all, or to zero along half a cosine wave."""
@@ -207,3 +207,50 @@ def _layers_that_update_buffers(model: nn.Module, inputs: Tensor) -> set[str]:
         for name, buffer in trial.named_buffers()
         if name not in before or not torch.equal(buffer, before[name])
     }
+
+
+def loss_of(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Class scores lie on the last axis. `squared` has the Euclidean distance's scale."""
+    if loss == "cross-entropy":
+        return functional.cross_entropy(outputs.flatten(0, -2), labels.flatten())
+    outputs, labels = outputs.reshape(labels.shape), labels.to(outputs.dtype)
+    if loss == "binary":
+        return functional.binary_cross_entropy_with_logits(outputs, labels)
+    return (outputs - labels).square().sum() / (2 * len(labels))
+
+
+def score_name(data: TaskSequence) -> str:
+    return "R²" if data.loss == "squared" else data.score
+
+
+def score_of(loss: Loss, outputs: Tensor, labels: Tensor, score: str = "accuracy") -> float:
+    """In percent: the labels that are right, or the share of the targets' variance explained.
+
+    The `likelihood` is the geometric mean of the probability that each label is given.
+    """
+    if loss == "squared":
+        labels = labels.double()
+        if (labels == labels[:1]).all():
+            raise FsdError(f"R² is not defined on a split of {len(labels)} equal targets.")
+        residual = (outputs.reshape(labels.shape).double() - labels).square().sum()
+        return 100 * float(1 - residual / (labels - labels.mean(0)).square().sum())
+    if score == "likelihood":
+        return 100 * math.exp(-float(loss_of(loss, outputs, labels)))
+    predicted = outputs.reshape(labels.shape) > 0 if loss == "binary" else outputs.argmax(-1)
+    return 100 * int((predicted == labels).sum()) / count_labels(labels)
+
+
+def count_labels(labels: Tensor) -> int:
+    """A prompt's positions have none."""
+    return int((labels != IGNORED).sum())
+
+
+def constant_score(data: TaskSequence, labels: Tensor) -> float:
+    """The score of the best guess that ignores the inputs."""
+    if data.loss == "squared":
+        return 0.0
+    if data.score == "likelihood":
+        shares = labels[labels != IGNORED].unique(return_counts=True)[1] / count_labels(labels)
+        return 100 * math.exp(float((shares * shares.log()).sum()))
+    guess = labels.cpu().mode(0).values.to(labels)
+    return 100 * int(((labels == guess) & (labels != IGNORED)).sum()) / count_labels(labels)

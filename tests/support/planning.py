@@ -3,7 +3,7 @@
 from fsdbench.datasets import load_dataset
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.planning.experiment import Request
-from fsdbench.harness.runs.paper_outputs import parts_of
+from fsdbench.harness.runs.paper_outputs import subsets_of
 from fsdbench.harness.runs.plans import Plan
 from fsdbench.harness.training.anchors import Anchor
 
@@ -15,4 +15,4 @@ def anchor_on(dataset, training):
 
 def entries_of(experiments, profile, data, methods, seeds=(1,), **fields):
     request = Request(profile, data, Architecture.named(data.network), methods, seeds, **fields)
-    return Plan.of(request, parts_of(experiments)).entries
+    return Plan.of(request, subsets_of(experiments)).entries

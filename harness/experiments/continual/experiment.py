@@ -4,19 +4,125 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Self
 
 from fsdbench.estimators import FsdError
-from fsdbench.harness.experiments.continual.jobs import ContinualJob, ContinualRun
-from fsdbench.harness.experiments.continual.methods import AUTHORS, ConfiguredMethod
-from fsdbench.harness.experiments.continual.search import SEED, Budget, Search, Tuned, point_of
-from fsdbench.harness.experiments.continual.setup import ContinualSetup
-from fsdbench.harness.experiments.continual.tuned import SHIPPED, Key, TunedValues
+from fsdbench.estimators.basics.options import format_options
+from fsdbench.harness.engine.jobs import Checkpoint, Cost, Job, Result, Row
+from fsdbench.harness.experiments.continual.search import (
+    SEED,
+    Budget,
+    Search,
+    Tuned,
+    best_of,
+    point_of,
+)
+from fsdbench.harness.experiments.continual.setup import AUTHORS, ConfiguredMethod, ContinualSetup
+from fsdbench.harness.experiments.continual.tuned import (
+    SHIPPED,
+    TunedValues,
+    key_of,
+)
 from fsdbench.harness.learners import LEARNERS
+from fsdbench.harness.learners.interface import Diverged, Learner
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import Profile
-from fsdbench.harness.planning.specs import read_method
+from fsdbench.harness.planning.selection import read_method
+
+
+@dataclass(frozen=True, eq=False)
+class ContinualJob(Job):
+    """Takes one method through a task sequence."""
+
+    setup: ContinualSetup
+    configured: ConfiguredMethod
+    tuned: Tuned | Search | None
+    """None: the method has no strength."""
+    chosen_by: str
+
+    def needs(self) -> list[Job]:
+        return [self.tuned] if isinstance(self.tuned, Search) else []
+
+    @property
+    def title(self) -> str:
+        return f"{self.configured.method.label} on {self.setup.data.name}, seed {self.setup.seed}"
+
+    def cost(self) -> Cost:
+        if isinstance(self.tuned, Tuned):
+            return self.tuned.point.configure(self.configured).cost(self.setup)
+        return self.configured.cost(self.setup)
+
+    def prepare(self, needed: tuple[Result, ...]) -> tuple[Learner, Tuned | None]:
+        tuned = best_of(needed[0].rows) if isinstance(self.tuned, Search) else self.tuned
+        learner = (
+            self.configured.learner() if tuned is None else tuned.point.learner(self.configured)
+        )
+        return learner, tuned
+
+
+@dataclass(frozen=True, eq=False)
+class ContinualRun(ContinualJob):
+    """One row of `continual`, and the accuracy matrix. It resumes at a task boundary."""
+
+    def run(self, *needed: Result) -> Result:
+        return self.resume(Checkpoint(), *needed)
+
+    def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
+        learner, tuned = self.prepare(needed)
+        setup, saved = self.setup, checkpoint.read()
+        matrix, tasks = list(saved.rows), setup.scenario.tasks
+        state = {name: tensor.to(setup.device) for name, tensor in saved.tensors.items()}
+        stages = setup.stages(learner, state, matrix[-1]["learned"] if matrix else 0)
+        del state, saved
+        try:
+            for state, rows in stages:
+                matrix += rows
+                if rows[0]["learned"] < tasks:
+                    checkpoint.write(Result(matrix, state))
+            outcome = {"diverged": False, **summarize(matrix)}
+        except Diverged:
+            outcome = {
+                "diverged": True,
+                **dict.fromkeys(("accuracy", "backward_transfer", "nbytes")),
+            }
+        choice = dict.fromkeys(("strength", "penalty_distance", "temperature"))
+        if tuned is not None:
+            choice = {name: tuned.point.columns[name] for name in choice}
+        used = self.configured if tuned is None else tuned.point.configure(self.configured)
+        row = {
+            "method": self.configured.method.name,
+            "scenario": "multi-head" if setup.data.multi_head else "single-head",
+            "network": setup.architecture.name,
+            "tasks": tasks,
+            "epochs": learner.epochs,
+            **choice,
+            "chosen_by": self.chosen_by,
+            "at_edge": tuned is not None and tuned.at_edge,
+            **outcome,
+            "lr": learner.lr,
+            "rate_searched": tuned is not None and tuned.point.lr is not None,
+            "authors": tuned is not None and tuned.point.authors,
+            "used_options": format_options(used.shown.options),
+        }
+        cells = [{"table": "continual_matrix", **cell} for cell in matrix]
+        return Result([{"table": "continual", **row}, *cells])
+
+
+def summarize(matrix: list[Row]) -> Row:
+    """With R[i, j] the accuracy on task j after task i, and T tasks (Appendix E.2):
+
+    accuracy = mean of R[T, j];  backward transfer = mean over j < T of R[T, j] − R[j, j].
+    """
+    r = {(cell["learned"], cell["task"]): cell["accuracy"] for cell in matrix}
+    last = matrix[-1]["learned"]
+    known = last > 1 and None not in r.values()
+    return {
+        "accuracy": fmean(r[last, j] for j in range(1, last + 1)),
+        "backward_transfer": fmean(r[last, j] - r[j, j] for j in range(1, last)) if known else None,
+        "nbytes": matrix[-1]["nbytes"],
+    }
 
 
 @register_experiment("continual")
@@ -155,15 +261,6 @@ class Continual(Experiment):
         return setup.with_network(configured.network)
 
 
-def key_of(request: Request, method: Method) -> Key:
-    """Under which a tuned value is filed. `--distance` counts as that option of the method."""
-    if "distance" in request.named and not method.is_learner:
-        method = dataclasses.replace(
-            method, learning={"distance": request.distance} | method.learning
-        )
-    return request.profile.name, request.data.name, method.label
-
-
 def _will_refuse(configured: ConfiguredMethod, request: Request) -> bool:
     """Whether the run is known to end as a skip, so that no search is needed for it."""
     method, data = configured.method, request.data
@@ -174,3 +271,28 @@ def _will_refuse(configured: ConfiguredMethod, request: Request) -> bool:
 
 def _distance(request: Request) -> str:
     return request.distance if "distance" in request.named else "tuned"
+
+
+@register_experiment("tuning")
+class Tuning(Continual):
+    """What `fsdbench tune` runs: a search for each method of `continual`, even a tuned one."""
+
+    listed = False
+
+    @classmethod
+    def datasets(cls, profile: Profile) -> list[str]:
+        return Continual.datasets(profile)
+
+    def plan(self, request: Request, seed: int) -> Iterator[Entry]:
+        for configured in self.configured_methods(request, seed):
+            if "strength" in (method := configured.method).learning:
+                raise FsdError(f"{method.label} has its strength, so there is nothing to tune.")
+            if configured.is_penalized and "strength" not in configured.options:
+                yield self.search(request, configured)
+
+    def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterator[str]:
+        if request.tuned is not None:
+            TunedValues.read(request.tuned)  # A fault in it shows now, not after the searches.
+        if not entries and "estimators" in request.named:
+            raise FsdError(f"On {request.data.name}, none of these methods has a strength to tune.")
+        return super().remarks(request, entries)

@@ -15,10 +15,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.distances import DISTANCES
-from fsdbench.harness.engine.costs import Cost
-from fsdbench.harness.engine.jobs import Checkpoint, Job, Result, Row
-from fsdbench.harness.experiments.continual.methods import TUNED, ConfiguredMethod
-from fsdbench.harness.experiments.continual.setup import ContinualSetup
+from fsdbench.harness.engine.jobs import Checkpoint, Cost, Job, Result, Row
+from fsdbench.harness.experiments.continual.setup import TUNED, ConfiguredMethod, ContinualSetup
 from fsdbench.harness.learners.interface import Diverged, Learner
 from fsdbench.harness.learners.penalized import Penalized
 
@@ -226,9 +224,11 @@ class Search(Job):
         for halvings in range(10):
             step = 0.5**halvings
             yield best.shifted("strength", step)
-            yield from [best.shifted("lr", -step / 2)] * rates
+            if rates:
+                yield best.shifted("lr", -step / 2)
             yield best.shifted("strength", -step)
-            yield from [best.shifted("lr", step / 2)] * rates
+            if rates:
+                yield best.shifted("lr", step / 2)
             if not halvings and takes_logits and "temperature" not in self.configured.options:
                 # A higher temperature weakens the penalty, which the strength makes up for.
                 yield best.shifted("strength", 0.5)._replace(

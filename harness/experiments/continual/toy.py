@@ -12,8 +12,7 @@ from torch import Tensor
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.engine.jobs import Result, Row
-from fsdbench.harness.experiments.continual.experiment import Continual
-from fsdbench.harness.experiments.continual.jobs import ContinualJob
+from fsdbench.harness.experiments.continual.experiment import Continual, ContinualJob
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.interface import Diverged
 from fsdbench.harness.planning.experiment import Entry, Request, register_experiment
@@ -57,20 +56,20 @@ class Drawing(ContinualJob):
         rows = []
         try:
             for task, (state, _) in enumerate(setup.stages(learner, tested=lambda _: False), 1):
-                rows += _rows("data", task, *setup.data.examples(task, "train"))
+                rows += _drawn_rows("data", task, *setup.data.examples(task, "train"))
                 predict = setup.predictor(learner, state, task)
                 if predict is not None and (is_curve or task in _PLANE_STAGES):
                     outputs = predict(task, grid.float().to(setup.device)).cpu()
                     if is_curve:
-                        rows += _rows("function", task, grid, outputs)
+                        rows += _drawn_rows("function", task, grid, outputs)
                     else:
-                        rows += _rows("prediction", task, grid, outputs.softmax(1)[:, 1])
+                        rows += _drawn_rows("prediction", task, grid, outputs.softmax(1)[:, 1])
         except Diverged:
             raise FsdError("Training diverged.") from None
         return Result(rows)
 
 
-def _rows(kind: str, task: int, inputs: Tensor, values: Tensor) -> list[Row]:
+def _drawn_rows(kind: str, task: int, inputs: Tensor, values: Tensor) -> list[Row]:
     table = torch.column_stack([inputs.double(), values.double()]).round(decimals=4)
     return [
         {"kind": kind, "task": task, **dict(zip(("x", "y", "value"), line, strict=False))}

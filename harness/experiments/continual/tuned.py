@@ -4,8 +4,9 @@
 mixture = { strength = 3.16, distance = "kl", lr = 0.001, epochs = 6, source = "v1" }
 """
 
+import dataclasses
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -17,9 +18,15 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.files import replacing
 from fsdbench.estimators.distances import Distance
-from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
-from fsdbench.harness.experiments.continual.search import Point, Tuned
+from fsdbench.harness.engine.jobs import Row
+from fsdbench.harness.experiments.continual.search import (
+    Point,
+    Tuned,
+    best_of,
+)
+from fsdbench.harness.experiments.continual.setup import ConfiguredMethod
 from fsdbench.harness.identity.names import Names
+from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.methods import Method
 
 SHIPPED = Path(__file__).parents[2] / "tuned.toml"
@@ -113,3 +120,27 @@ def add_tuned_values(path: Path, entries: Mapping[Key, TunedValue]) -> None:
         document.setdefault(profile, {dataset: {}}).setdefault(dataset, {})[label] = line
     with replacing(path) as scratch:
         scratch.write_text(tomlkit.dumps(document), encoding="utf-8")
+
+
+def save(request: Request, searches: Iterable[tuple[Method, list[Row]]], path: Path) -> list[str]:
+    """Add each method's best trial to the file. Gives a warning for each at the edge."""
+    entries, warnings = {}, []
+    for method, trials in searches:
+        (profile, dataset, label), tuned = key_of(request, method), best_of(trials)
+        entries[profile, request.names.aliases(dataset)[0], label] = TunedValue.of(method, tuned)
+        if tuned.at_edge:
+            warnings.append(
+                f"Warning: the best strength of {method.label} on {request.data.name}, "
+                f"{tuned.point.strength:g}, lies at the edge of those tried."
+            )
+    add_tuned_values(path, entries)
+    return warnings
+
+
+def key_of(request: Request, method: Method) -> Key:
+    """Under which a tuned value is filed. `--distance` counts as that option of the method."""
+    if "distance" in request.named and not method.is_learner:
+        method = dataclasses.replace(
+            method, learning={"distance": request.distance} | method.learning
+        )
+    return request.profile.name, request.data.name, method.label

@@ -9,19 +9,16 @@ from torch import Tensor
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.influence.response import Response
-from fsdbench.harness.engine.costs import Cost
-from fsdbench.harness.engine.jobs import Job, Result, Row
+from fsdbench.harness.engine.jobs import Cost, Job, Result, Row
 from fsdbench.harness.engine.meters import work_clock
 from fsdbench.harness.experiments.influence.conjugate import classical_influence
-from fsdbench.harness.experiments.influence.controls import (
+from fsdbench.harness.experiments.influence.setup import (
     ConjugateGradients,
+    InfluenceExperiment,
+    InfluenceSetup,
     NoFsd,
     Pbrf,
     TrainingLoss,
-)
-from fsdbench.harness.experiments.influence.setup import (
-    InfluenceExperiment,
-    InfluenceSetup,
     gets,
     numbers,
 )

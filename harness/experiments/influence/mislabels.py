@@ -13,13 +13,15 @@ from torch import Tensor
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.influence.response import Response
-from fsdbench.harness.engine.costs import Cost
-from fsdbench.harness.engine.jobs import Job, Result, Row
-from fsdbench.harness.experiments.influence.base_networks import Division
-from fsdbench.harness.experiments.influence.controls import NoFsd, Pbrf, RandomOrder, TrainingLoss
+from fsdbench.harness.engine.jobs import Cost, Job, Result, Row
 from fsdbench.harness.experiments.influence.setup import (
+    Division,
     InfluenceExperiment,
     InfluenceSetup,
+    NoFsd,
+    Pbrf,
+    RandomOrder,
+    TrainingLoss,
     gets,
     numbers,
 )
@@ -46,7 +48,9 @@ class Mislabels(InfluenceExperiment):
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         if (data := request.data).loss != "cross-entropy":
             raise FsdError(f"mislabels needs classes, but {data.name} has the {data.loss} loss.")
-        for setup in self.setups(request, seed) if gets(request, seed, self.seeds) else ():
+        if not gets(request, seed, self.seeds):
+            return
+        for setup in self.setups(request, seed):
             job = Ranking(setup, self.chains, self.checks)
             further = (CHECKS,) if setup.optimizes else ()
             yield Entry(setup.method, job, distance=setup.base.distance, further_tables=further)

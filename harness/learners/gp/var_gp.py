@@ -20,6 +20,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.optimizer import ParamsT
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
@@ -29,8 +30,6 @@ from fsdbench.estimators.core.interface import State, under
 from fsdbench.estimators.networks.running import CHUNK_ROWS
 from fsdbench.harness.learners.gp import algebra as gp
 from fsdbench.harness.learners.gp.memory import require_one_label
-from fsdbench.harness.learners.gp.var_gp_posterior import Inducing, Posterior
-from fsdbench.harness.learners.gp.yogi import Yogi
 from fsdbench.harness.learners.interface import (
     Learner,
     Predictor,
@@ -39,6 +38,63 @@ from fsdbench.harness.learners.interface import (
     register_learner,
 )
 from fsdbench.harness.training.loop import adam
+
+
+class Inducing(NamedTuple):
+    """For each output, the inducing points of one task after another."""
+
+    inputs: Tensor
+    """Z, as (outputs, tasks, M, features)."""
+    means: Tensor
+    """m, as (outputs, tasks, M, 1)."""
+    factors: Tensor
+    """L, as (outputs, tasks, M, M)."""
+
+
+class GpPosterior:
+    """The posterior over functions, given draws of h. `hyper` is (draws, 1 + features).
+
+        k(x, y) = exp(2h₀ − ½ Σ_i (x_i − y_i)² / exp(2h_i))
+        q(u_t | u_<t) = N(K_t< K_<<⁻¹ u_<t + m_t, L_t L_tᵀ)
+
+    Let ΛΛᵀ = K + εI over all inducing inputs, and u = Λv. Then u_t − K_t< K_<<⁻¹ u_<t = Λ_tt v_t.
+    So the tasks' v_t are independent, N(Λ_tt⁻¹m_t, R_t R_tᵀ) with R_t = Λ_tt⁻¹L_t, and their prior
+    is N(0, I). No joint covariance is needed.
+    """
+
+    def __init__(self, inducing: Inducing, hyper: Tensor, jitter: float) -> None:
+        tasks, size = inducing.inputs.shape[1:3]
+        log_scale, log_lengths = hyper[:, None, None].split([1, hyper.shape[1] - 1], -1)
+        self._log_variance, self._weights = 2 * log_scale, (-log_lengths).exp()
+        self._points = inducing.inputs.flatten(1, 2) * self._weights
+        # In float32, rounding can exceed the jitter, and the factorization then fails.
+        points = self._points.double()
+        products = points @ points.mT
+        halves = products.diagonal(dim1=2, dim2=3)[..., None] / 2
+        offsets = self._log_variance - halves
+        kernel = (products + offsets - halves.mT).exp()
+        factor = gp.cholesky(kernel.add(gp.identity(kernel), alpha=jitter))
+        self._offsets, self._factor = offsets.to(hyper.dtype), factor.to(hyper.dtype)
+        by_task = self._factor.unflatten(3, (tasks, size)).unflatten(2, (tasks, size))
+        self.blocks = by_task.diagonal(dim1=2, dim2=4).movedim(4, 2)
+        """Λ_tt, as (draws, outputs, tasks, M, M)."""
+        whitened = gp.solve(self.blocks, torch.cat([inducing.means, inducing.factors], 3))
+        self._means, self._roots = whitened.split([1, size], 4)
+
+    def marginals(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and deviations of f at (rows, features), each as (draws, outputs, rows)."""
+        scaled = inputs * self._weights[:, 0]
+        products = (self._points.flatten(1, 2) @ scaled.mT).unflatten(1, self._points.shape[1:3])
+        norms = scaled.square().sum(2)[:, None, None]
+        a = gp.solve(self._factor, (products + self._offsets).sub(norms, alpha=0.5).exp())
+        means = (self._means.flatten(2, 3).mT @ a).squeeze(2)
+        spread = (self._roots.mT @ a.unflatten(2, self._roots.shape[2:4])).flatten(2, 3)
+        variances = self._log_variance.exp().squeeze(3) + (spread.square() - a.square()).sum(2)
+        return means, variances.clamp_min(1e-12).sqrt()
+
+    def last_kl(self) -> Tensor:
+        """KL(q(u_t | u_<t) ‖ p(u_t | u_<t)) of the last task, averaged over the draws."""
+        return gp.standard_kl(self._means[:, :, -1], self._roots[:, :, -1]) / len(self._means)
 
 
 class Variables(NamedTuple):
@@ -115,13 +171,13 @@ class VarGp(Learner):
         mean, log_variance = state["hyper/mean"], state["hyper/log_variance"]
         hyper = _draw(mean, log_variance, self.prediction_kernel_draws)
         noise = gp.prediction_noise(scenario.classes, mean)
-        posteriors: dict[range, Posterior] = {}
+        posteriors: dict[range, GpPosterior] = {}
 
         def predict(task: int, inputs: Tensor) -> Tensor:
             tasks = range(task, task + 1) if scenario.multi_head else range(1, learned + 1)
             if tasks not in posteriors:
                 inducing = _joined([_stored(old, state) for old in tasks])
-                posteriors[tasks] = Posterior(inducing, hyper, self.jitter)
+                posteriors[tasks] = GpPosterior(inducing, hyper, self.jitter)
             marginals = map(posteriors[tasks].marginals, _flat(inputs).split(CHUNK_ROWS))
             return torch.cat([gp.log_probabilities(*each, noise) for each in marginals])
 
@@ -165,7 +221,7 @@ class VarGp(Learner):
 
         def loss(batch: Examples) -> Tensor:
             hyper = _draw(variables.hyper_mean, variables.hyper_log_variance, self.kernel_draws)
-            posterior = Posterior(_joined([*frozen, variables.inducing()]), hyper, self.jitter)
+            posterior = GpPosterior(_joined([*frozen, variables.inducing()]), hyper, self.jitter)
             value = gp.expected_loss(*posterior.marginals(batch.inputs), batch.labels, self.draws)
             shift, ratio = (
                 variables.hyper_mean - prior_mean,
@@ -196,3 +252,35 @@ def _joined(parts: list[Inducing]) -> Inducing:
     if len(parts) == 1:
         return parts[0]
     return Inducing(*(torch.cat(tensors, 1) for tensors in zip(*parts, strict=True)))
+
+
+_BETAS, _EPSILON, _START = (0.9, 0.999), 1e-3, 1e-6
+
+
+class Yogi(torch.optim.Optimizer):
+    """From "Adaptive Methods for Nonconvex Optimization".
+
+    Adam whose second moment moves additively: v ← v − (1 − β₂) sign(v − g²) g².
+    """
+
+    def __init__(self, parameters: ParamsT, lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+        self._parameters = [p for group in self.param_groups for p in group["params"]]
+        self._first = [torch.zeros_like(p) for p in self._parameters]
+        self._second = [torch.full_like(p, _START) for p in self._parameters]
+        self._steps = 0
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        self._steps += 1
+        gradients = [p.grad for p in self._parameters]
+        squares = torch._foreach_mul(gradients, gradients)
+        signs = torch._foreach_sign(torch._foreach_sub(self._second, squares))
+        torch._foreach_lerp_(self._first, gradients, 1 - _BETAS[0])
+        torch._foreach_addcmul_(self._second, signs, squares, _BETAS[1] - 1)
+        first_bias, second_bias = (1 - beta**self._steps for beta in _BETAS)
+        scales = torch._foreach_sqrt(self._second)
+        torch._foreach_add_(scales, _EPSILON * second_bias**0.5)
+        correction = second_bias**0.5 / first_bias
+        rates = [-group["lr"] * correction for group in self.param_groups for _ in group["params"]]
+        torch._foreach_addcdiv_(self._parameters, self._first, scales, rates)

@@ -10,7 +10,7 @@ import pytest
 
 from fsdbench.harness.engine.executor import execute
 from fsdbench.harness.engine.jobs import Job, Result
-from fsdbench.harness.engine.pool import Pool
+from fsdbench.harness.engine.pool import WorkerPool
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
 
@@ -51,7 +51,7 @@ def test_a_worker_killed_while_idle_is_replaced_and_no_job_fails(tmp_path):
             return Result([{"id": os.getpid()}])
 
     store, ids = JobStore(tmp_path), set()
-    with closing(Pool(1, store, {}, None)) as pool:
+    with closing(WorkerPool(1, store, {}, None)) as pool:
         for job in map(ProcessId, "ab"):
             pool.start([job])
             assert pool.wait() == [(job.key, Outcome("done"))]

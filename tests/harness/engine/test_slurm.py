@@ -13,8 +13,8 @@ from submitit.core.job_environment import SignalHandler
 from submitit.core.utils import DelayedSubmission, UncompletedJobError
 
 from fsdbench.harness.engine import slurm
-from fsdbench.harness.engine.plugins import snapshot
 from fsdbench.harness.engine.store import JobStore
+from fsdbench.harness.engine.worker import plugin_sources
 
 
 def install(scripts, folder, monkeypatch):
@@ -148,7 +148,9 @@ def test_a_preemption_or_a_time_limit_is_left_to_submitit(minutes, error, tmp_pa
     before = signal.signal(number, handler.checkpoint_and_try_requeue)
     try:
         with pytest.raises(error):
-            slurm._run_element(tmp_path / "jobs", JobStore(tmp_path), snapshot(()), "cpu", "key")
+            slurm._run_element(
+                tmp_path / "jobs", JobStore(tmp_path), plugin_sources(()), "cpu", "key"
+            )
     finally:
         signal.signal(number, before)
     assert cluster._requeue.called == (error is SystemExit)

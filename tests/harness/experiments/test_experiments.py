@@ -8,7 +8,7 @@ from plugins import write_plugin
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.engine.jobs import Result
 from fsdbench.harness.experiments import minimization
-from fsdbench.harness.experiments.pairs import FinetuneRun
+from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.training.anchors import Anchor

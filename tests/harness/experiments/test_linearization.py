@@ -7,7 +7,7 @@ from problems import mlp, moved
 from torch import nn
 from torch.nn import functional
 
-from fsdbench.harness.experiments.layer_errors import layer_errors
+from fsdbench.harness.experiments.linearization import layer_errors
 
 
 def cnn(activation):

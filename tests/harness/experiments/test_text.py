@@ -4,10 +4,8 @@ import pytest
 import torch
 from planning import anchor_on
 
-from fsdbench.harness.experiments.fidelity import Estimates
+from fsdbench.harness.experiments.fidelity import CompressionRun, Estimates, FinetuneRun, NewInputs
 from fsdbench.harness.experiments.minimization import matching_strength
-from fsdbench.harness.experiments.new_inputs import NewInputs
-from fsdbench.harness.experiments.pairs import CompressionRun, FinetuneRun
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training import truth
 from fsdbench.harness.training.loop import Training

@@ -11,11 +11,10 @@ from torch import nn
 
 from fsdbench.estimators import Unsupported, available
 from fsdbench.harness.architectures import Architecture
-from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
-from fsdbench.harness.experiments.continual.setup import ContinualSetup
+from fsdbench.harness.experiments.continual.setup import ConfiguredMethod, ContinualSetup
 from fsdbench.harness.learners import LEARNERS, interface
 from fsdbench.harness.learners.interface import Diverged
-from fsdbench.harness.planning.specs import read_method
+from fsdbench.harness.planning.selection import read_method
 
 SHORT = {"epochs": 2, "lr": 0.01, "batch_size": 32, "size": 6, "samples": 8}
 NAMES = [*LEARNERS.available(), "mixture", "bgln-s", "ntk", "kfac"]

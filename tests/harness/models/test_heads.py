@@ -11,7 +11,7 @@ from fsdbench.datasets import load_dataset
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.architectures import new_network
 from fsdbench.harness.experiments import minimization
-from fsdbench.harness.experiments.pairs import FinetuneRun
+from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.methods import Method

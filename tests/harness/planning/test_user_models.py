@@ -14,14 +14,13 @@ from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import FsdError, true_fsd
 from fsdbench.harness.cli import app as cli
 from fsdbench.harness.experiments import fidelity
-from fsdbench.harness.experiments.pairs import FinetuneRun
+from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.models.factories import ModelFactory
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.training.anchors import Anchor
-from fsdbench.harness.training.loop import Training
-from fsdbench.harness.training.losses import constant_score, loss_of, score_of
+from fsdbench.harness.training.loop import Training, constant_score, loss_of, score_of
 
 MODELS = """
 import numpy as np

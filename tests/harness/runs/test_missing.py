@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fsdbench.harness.experiments.continual.jobs import ContinualRun
+from fsdbench.harness.experiments.continual.experiment import ContinualRun
 from fsdbench.reports.folder.reading import read_rows
 
 

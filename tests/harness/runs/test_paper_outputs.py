@@ -14,8 +14,8 @@ from fsdbench.harness.identity.names import Names
 from fsdbench.harness.planning import selection
 from fsdbench.harness.planning.problem import Choice, load_problem
 from fsdbench.harness.planning.profiles import load_profile
-from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, parts_of
-from fsdbench.harness.runs.requests import plan_requests
+from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, subsets_of
+from fsdbench.harness.runs.plans import plan_requests
 from fsdbench.reports.claims.evidence import AUTHORS_SETTINGS
 
 
@@ -26,7 +26,7 @@ def planned(tmp_path):
     def cells(*names, profile="standard"):
         with without_downloads():
             plans = plan_requests(
-                parts_of(names),
+                subsets_of(names),
                 load_profile(profile),
                 Choice(data_dir=tmp_path),
                 methods=selection.choose_methods(None, selection.load_plugins(()), learners=True),

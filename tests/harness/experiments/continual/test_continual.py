@@ -16,14 +16,14 @@ from fsdbench.datasets import load_dataset
 from fsdbench.datasets.builtin.mnist_tasks import PairedDigits
 from fsdbench.estimators import available
 from fsdbench.harness.engine import store
-from fsdbench.harness.experiments.continual.jobs import summarize
+from fsdbench.harness.experiments.continual.experiment import summarize
 from fsdbench.harness.experiments.continual.search import Search, best_of
 from fsdbench.harness.experiments.continual.tuned import SHIPPED, TunedValue, TunedValues
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.bounds import Finetune
 from fsdbench.harness.learners.penalized import Penalized
 from fsdbench.harness.planning.profiles import profiles
-from fsdbench.harness.planning.specs import read_method
+from fsdbench.harness.planning.selection import read_method
 from fsdbench.reports.folder.reading import read_rows
 
 DATA = ("--dataset", "split-mnist-5k")

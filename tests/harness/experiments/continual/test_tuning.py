@@ -9,9 +9,9 @@ from continual_setups import blob_setup
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.harness.engine.jobs import Checkpoint, Result
-from fsdbench.harness.experiments.continual.methods import ConfiguredMethod
 from fsdbench.harness.experiments.continual.search import Budget, Point, Search, best_of
-from fsdbench.harness.planning.specs import read_method
+from fsdbench.harness.experiments.continual.setup import ConfiguredMethod
+from fsdbench.harness.planning.selection import read_method
 from fsdbench.reports.folder.schema import GROUP
 from fsdbench.reports.sections.continual.tuning import tuning_scores
 

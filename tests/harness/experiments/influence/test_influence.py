@@ -14,9 +14,8 @@ from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators.influence.response import Response
-from fsdbench.harness.experiments.influence.base_networks import BaseNetwork, Recipe
 from fsdbench.harness.experiments.influence.conjugate import classical_influence
-from fsdbench.harness.experiments.influence.setup import _Epochs
+from fsdbench.harness.experiments.influence.setup import BaseNetwork, Recipe, _Epochs
 from fsdbench.harness.training.loop import Training
 
 

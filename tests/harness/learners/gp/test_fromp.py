@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, Unsupported
-from fsdbench.harness.learners.gp import fromp_kernel
+from fsdbench.harness.learners.gp import fromp as fromp_module
 from fsdbench.harness.learners.gp.fromp import Fromp, memorable
 from fsdbench.harness.learners.gp.memory import recall
 from fsdbench.harness.learners.interface import Diverged
@@ -67,7 +67,7 @@ def dense_jacobian(network, inputs, after):
     ("build", "multi_head"), [(mlp, True), (mlp, False), (cnn, True), (Recurrent, False)]
 )
 def test_the_objective_matches_dense_jacobians(build, multi_head, monkeypatch):
-    monkeypatch.setattr(fromp_kernel, "MAX_VALUES", 200)  # Splits the layers and the parameters.
+    monkeypatch.setattr(fromp_module, "MAX_VALUES", 200)  # Splits the layers and the parameters.
     scenario = scenario_of(build, multi_head=multi_head)
     learner = Fromp(strength=0.7, epochs=2, lr=0.05, size=5, tau=3, jitter=1e-4)
     tasks, state, curvature = [noise_task(1, 4), noise_task(2, 7)], {}, 0

@@ -19,8 +19,7 @@ from torch.nn import functional
 from fsdbench.datasets import Examples
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.harness.learners.gp import algebra as gp_algebra
-from fsdbench.harness.learners.gp.var_gp import VarGp
-from fsdbench.harness.learners.gp.yogi import Yogi
+from fsdbench.harness.learners.gp.var_gp import VarGp, Yogi
 from fsdbench.harness.learners.interface import Diverged
 
 SMALL = VarGp(strength=0.7, epochs=3, lr=0.1, inducing=4, beta=2, kernel_draws=2, start="warm")

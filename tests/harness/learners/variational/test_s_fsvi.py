@@ -13,9 +13,8 @@ from fsdbench.estimators.statistics.examples import unpack
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.experiments.continual.setup import ContinualSetup
 from fsdbench.harness.learners.interface import Scenario
-from fsdbench.harness.learners.variational.linearized import Posterior
 from fsdbench.harness.learners.variational.mean_field import sample_logits
-from fsdbench.harness.learners.variational.s_fsvi import SFsvi
+from fsdbench.harness.learners.variational.s_fsvi import Posterior, SFsvi
 
 # By name: the network, and the prefixes of its Gaussian parameters.
 NETWORKS = {
