@@ -1,1 +1,1 @@
-from .runs.library import run_experiments as run_experiments
+from .runs.run import run_experiments as run_experiments

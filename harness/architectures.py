@@ -82,7 +82,7 @@ class Architecture:
                 kind = type(network).__name__
                 raise FsdError(f"The network {self.name} is a {kind}, not a torch.nn.Module.")
             if any(map(nn.parameter.is_lazy, network.parameters())):
-                first_outputs(network, data.examples(1, "train").inputs)
+                _give_lazy_layers_their_shapes(network, data.examples(1, "train").inputs)
         return network
 
 
@@ -95,12 +95,12 @@ def new_network(data: TaskSequence, seed: int) -> nn.Module:
     return Architecture(data.network, Code(), NETWORKS.find(data.network).build).new(data, seed)
 
 
-def first_outputs(network: nn.Module, inputs: Tensor) -> Tensor:
-    """On a few rows, in eval mode. This gives lazy layers their shapes."""
+def _give_lazy_layers_their_shapes(network: nn.Module, inputs: Tensor) -> None:
+    """Their weights are drawn from the global random state, as the other layers' were."""
     (dtype, device), rows = placement(network), inputs[:3]
     with evaluating(network, device):
         rows = rows.to(device, dtype if rows.is_floating_point() else rows.dtype)
-        return checked_forward(network, rows, "network").detach()
+        checked_forward(network, rows, "network")
 
 
 @register_network("mlp-2x100")

@@ -1,147 +1,100 @@
-"""The `fsdbench measure` command. Heavy modules are imported once it runs."""
+"""The commands on the user's own models: `drift` and `measure`."""
 
-import glob
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
-from fsdbench.harness.cli.data_flags import (
-    ClassAxis,
-    DistanceName,
-    MaskKey,
-    MaxLength,
-    Per,
-    Precision,
-    TrustRemoteCode,
-    with_reading_flags,
-)
-from fsdbench.harness.cli.output import naming_flags, parse_key, printing_to_stderr, say
+from fsdbench.harness.cli.commands import heavy_imports, with_flags
+from fsdbench.harness.options import DriftOptions, MeasureOptions
+from fsdbench.harness.terminal import printing_to_stderr, show, warn
 
-if TYPE_CHECKING:
-    from fsdbench.datasets.readers.reading import ReadOptions
+_ARGUMENTS = re.compile(r"(?<![\w'/])(output|mask|class)_(key|axis)\b(?!['.]\w)(=?)")
+_SHOWN_CHARACTERS = 100
 
 
-@with_reading_flags
-def measure(
-    anchor: Annotated[
-        str, typer.Option(metavar="CKPT", help="The weights or pretrained model to measure from.")
-    ],
-    other: Annotated[
-        list[str], typer.Option(metavar="CKPT...", help="The weights to measure to. Repeatable.")
-    ],
-    data: Annotated[
-        Path, typer.Option(metavar="FILE", help="Arrays, a table, an image folder or text.")
-    ],
-    # An option takes one value, so the rest of `--other a b c` arrives as arguments.
-    more: Annotated[list[str] | None, typer.Argument(metavar="CKPT", hidden=True)] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:FACTORY", help="The code. Pretrained models need none."),
-    ] = None,
-    estimators: Annotated[
-        str | None,
-        typer.Option(
-            help="Such as 'bgln-s[samples=64],ntk'. Default: those that take a minute or less."
-        ),
-    ] = None,
-    plugin: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Registers estimators or distances. Repeatable."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder for tables and Figure 3a.")
-    ] = None,
-    distance: DistanceName = None,
-    per: Per = None,
-    class_axis: ClassAxis = None,
-    mask_key: MaskKey = None,
-    layer: Annotated[str | None, typer.Option(help="Compare this submodule's output.")] = None,
-    temperature: Annotated[float, typer.Option(help="For a distance of logits.")] = 1.0,
-    output_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="Picks from a dict or tuple output: a name or position."),
-    ] = None,
-    samples: Annotated[
-        int | None,
-        typer.Option(min=1, help="Draws, for estimators that sample. Default: 4000; 64 of text."),
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For coresets and draws.")] = 0,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    dtype: Precision = None,
-    float64: Annotated[bool, typer.Option("--float64", help="Short for --dtype float64.")] = False,
-    key: Annotated[
-        str | None, typer.Option(help="Where the weights are in each checkpoint. Or CKPT:KEY.")
-    ] = None,
-    unpickle: Annotated[
-        bool, typer.Option("--unpickle", help="Let checkpoints run code. For trusted files only.")
-    ] = False,
-    split: Annotated[str, typer.Option(help="train or test, where the data has both.")] = "train",
-    max_length: MaxLength = None,
-    trust_remote_code: TrustRemoteCode = False,
-    *,
-    reading: "ReadOptions",
-) -> None:
+@with_flags(DriftOptions)
+def drift(options: DriftOptions) -> None:
+    """Show how far a model's outputs have moved from another's."""
+    with heavy_imports():
+        from fsdbench.harness.measure.comparison import drift_figures
+
+    with printing_to_stderr(), _naming_flags():
+        found = drift_figures(options)
+    if options.as_json:
+        print(json.dumps(found, indent=1))
+    else:
+        show(*_drift_lines(found))
+
+
+@with_flags(MeasureOptions)
+def measure(options: MeasureOptions) -> None:
     """Compare the estimators with the true FSD between your checkpoints."""
-    from fsdbench.harness.measure.comparison import Comparison
-    from fsdbench.harness.measure.estimates import Request, run_measurement
-    from fsdbench.harness.models.data_files import DataFile
-    from fsdbench.harness.models.factories import ModelFactory
-    from fsdbench.harness.planning import selection
-    from fsdbench.reports import measurements
+    with heavy_imports():
+        from fsdbench.harness.measure.estimates import run_measurement
+        from fsdbench.harness.planning.selection import choose_methods, load_plugins
+        from fsdbench.reports import measurements
 
-    if split not in ("train", "test"):
-        raise FsdError.unknown("split", split, ["train", "test"])
-    if float64 and dtype not in (None, "float64"):
-        raise FsdError("Give --float64 or --dtype, not both.")
-    if out is not None:
+    if (out := options.out) is not None:
         require_writable(out / measurements.FILES[0])
-        inputs = [Path(name).expanduser() for name in (data, reading.labels) if name]
+        inputs = [Path(name).expanduser() for name in (options.data, options.labels) if name]
         measurements.check_folder(out, inputs)
-    options: dict[str, Any] = {"distance": distance, "temperature": temperature, "per": per}
-    options |= {"layer": layer, "class_axis": class_axis, "output_key": parse_key(output_key)}
-    with printing_to_stderr() as show, naming_flags():
-        plugins = selection.load_plugins(plugin or ())
-        for message in (*plugins.warnings, *plugins.failures):
-            say(message)
-        methods = selection.choose_methods(estimators, plugins)
-        asked = Comparison(
-            anchor,
-            _expand([*other, *(more or ())]),
-            DataFile(data, reading, split, max_length, mask_key),
-            options,
-            device=selection.parse_device(device),
-            factory=None if model is None else ModelFactory.parse(model),
-            dtype="float64" if float64 else dtype,
-            key=key,
-            unpickle=unpickle,
-            trust_remote_code=trust_remote_code,
-        )
-        request = Request(asked, methods, estimators is not None, samples, seed)
-        result = run_measurement(request, say, say if as_json else show)
-    if as_json:
+    with printing_to_stderr() as show_result, _naming_flags():
+        plugins = load_plugins(options.plugin)
+        warn(*plugins.messages)
+        methods = choose_methods(options.estimators, plugins.loaded)
+        result = run_measurement(options, methods, warn if options.as_json else show_result)
+    if options.as_json:
         print(measurements.as_json(result))
     else:
         measurements.print_closing(result)
     if out is not None:
         written = measurements.write_folder(result, out)
-        say(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
-        for note in written.notes:
-            say(note)
+        warn(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")
+        warn(*written.notes)
     elif result.is_scored:
-        say("Pass --out DIR for Figure 3a and the tables as CSV.")
+        warn("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
         raise typer.Exit(1)
 
 
-def _expand(names: list[str]) -> list[str]:
-    """Each name once. Patterns are expanded here for shells that leave them."""
-    expanded = []
-    for name in names:
-        # pathlib's `glob` takes no absolute pattern.
-        matches = [] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
-        expanded += matches or [name]
-    return list(dict.fromkeys(expanded))
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    """An error from the library names the flag, in place of the argument that it stands for."""
+    try:
+        yield
+    except FsdError as error:
+        text = str(error).replace("mask_key=False", "mask_key none")
+        flagged = _ARGUMENTS.sub(
+            lambda found: f"--{found[1]}-{found[2]}{' ' if found[3] else ''}", text
+        )
+        raise FsdError(flagged) from error
+
+
+def _drift_lines(found: dict[str, Any]) -> list[str]:
+    error = "" if found["standard_error"] is None else f" ± {found['standard_error']:.2g}"
+    quantiles = ", ".join(f"{float(q):.0%}: {value:.4g}" for q, value in found["quantiles"].items())
+    lines = [
+        f"{found['distance']} per {found['per']}, over {found['examples']:,} examples and "
+        f"{found['positions']:,} positions, in {found['dtype']}",
+        f"Mean              {found['mean']:.4g}{error}",
+        f"Quantiles         {quantiles}",
+    ]
+    if found["agreement"] is not None:
+        title = "Same top class" if found["agreement_of"] == "top class" else "Same neighbour"
+        lines.append(f"{title:<18}{found['agreement']:.2%}")
+    if found["perplexity_ratio"] is not None:
+        lines.append(f"Perplexity ratio  {found['perplexity_ratio']:.4g}")
+    if found["worst"]:
+        lines += ["", "The inputs that moved most, counting from 0:"]
+    for one in found["worst"]:
+        text = " ".join(one.get("text", "").split())
+        text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+        lines.append(f"{one['example']:>8}  {one['distance']:<10.4g}  {text}".rstrip())
+    return lines

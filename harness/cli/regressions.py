@@ -9,7 +9,8 @@ import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
-from fsdbench.reports.render.text import printable
+from fsdbench.harness.cli.commands import heavy_imports
+from fsdbench.harness.terminal import show
 
 
 def baseline(
@@ -24,21 +25,22 @@ def baseline(
     accept: Annotated[bool, typer.Option("--accept", help="Write the changes to FILE.")] = False,
 ) -> None:
     """Compare FLOPs, stored bytes and seeded scores with a committed file."""
-    from fsdbench.harness.measure.baseline import Baseline, measure
-    from fsdbench.harness.planning.selection import choose_methods, load_plugins
+    with heavy_imports():
+        from fsdbench.harness.measure.baseline import Baseline, measure
+        from fsdbench.harness.planning.selection import choose_methods, load_plugins, read_method
 
     if accept:
         require_writable(file)
     stored = Baseline.new() if accept and not file.exists() else Baseline.read(file)
     plugins = load_plugins(plugin or ())
-    if broken := [*plugins.failures, *plugins.warnings]:
-        raise FsdError(" ".join(broken))
-    methods = choose_methods(estimators, plugins, learners=True)
+    if plugins.messages:
+        raise FsdError(" ".join(plugins.messages))
+    methods = choose_methods(
+        None if estimators is None else [estimators], plugins.loaded, learners=True
+    )
     if estimators is None:
         try:
-            listed = [
-                choose_methods(label, plugins, learners=True)[0] for label in stored.estimators
-            ]
+            listed = [read_method(label, plugins.loaded) for label in stored.estimators]
         except FsdError as error:
             raise FsdError(f"In {file}: {error} A plugin needs its --plugin.") from error
         kinds = {method.is_learner for method in listed} or {False}
@@ -54,7 +56,7 @@ def baseline(
                 traceback.print_exc()
             raise FsdError(f"{method.label} failed, and nothing was written. {error}") from error
         for change in (changes := list(stored.changes(method, found))):
-            print(printable(change))
+            show(change)
         if stored.lacks_new_version(method, found):
             unversioned.append(method.label)
         if changes:  # The others keep their figures, so that small drifts cannot add up.
@@ -65,7 +67,7 @@ def baseline(
         print(f"If that is meant, first raise `version` in the class of {', '.join(unversioned)}.")
     elif accept:
         stored.write(file)
-        print(printable(f"Saved {file}."))
+        show(f"Saved {file}.")
     elif count:
         print("If that is meant, run the same command with --accept.")
     if unversioned or (count and not accept):
@@ -80,16 +82,17 @@ def compare(
     ] = 1.4,
 ) -> None:
     """Name what regressed between two result folders, or two files of `make bench`."""
-    from fsdbench.reports.regressions import compare_paths
+    with heavy_imports():
+        from fsdbench.reports.regressions import compare_paths
 
     if not 1 < slowdown < math.inf:
         raise FsdError(f"--slowdown is a factor above 1, not {slowdown:g}.")
     verdicts, remarks = compare_paths(old, new, slowdown)
     for remark in remarks:
-        print(printable(f"Note: {remark}"))
+        show(f"Note: {remark}")
     for kind in ("improved", "unclear", "regressed"):
         for verdict in (verdict for verdict in verdicts if verdict.kind == kind):
-            print(printable(f"{kind.capitalize()}: {verdict.text}"))
+            show(f"{kind.capitalize()}: {verdict.text}")
     regressed = sum(verdict.kind == "regressed" for verdict in verdicts)
     print(f"{regressed} of {len(verdicts)} comparisons regressed.")
     if regressed:

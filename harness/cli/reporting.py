@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from fsdbench.estimators import FsdError
-from fsdbench.reports.render.text import printable
+from fsdbench.harness.cli.commands import heavy_imports
+from fsdbench.harness.terminal import show
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")]
 Shown = Annotated[
@@ -36,9 +37,10 @@ def report(
     ] = False,
 ) -> None:
     """Draw scores, figures and the page again from a result folder's tables."""
-    from fsdbench.reports.build import build_report
-    from fsdbench.reports.render.style import FigureStyle
-    from fsdbench.reports.render.terminal import print_report
+    with heavy_imports():
+        from fsdbench.reports.build import build_report
+        from fsdbench.reports.render.style import FigureStyle
+        from fsdbench.reports.render.terminal import print_report
 
     style = FigureStyle(_labels(estimators), _names(name), columns, stamp, svg)
     print_report(build_report(folder, style), everything)
@@ -58,8 +60,9 @@ def figure(
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite FILE.")] = False,
 ) -> None:
     """Draw one figure for a paper. The result folder stays as it is."""
-    from fsdbench.estimators.basics.files import replacing
-    from fsdbench.reports import open_results
+    with heavy_imports():
+        from fsdbench.estimators.basics.files import replacing
+        from fsdbench.reports import open_results
 
     if (kind := out.suffix.lower()[1:]) not in _FORMATS:
         raise FsdError(f"--out names a file that ends in .pdf, .svg or .png; got {out}.")
@@ -78,7 +81,7 @@ def figure(
     drawn.savefig(content := io.BytesIO(), format=kind)
     with replacing(out) as scratch:
         scratch.write_bytes(content.getvalue())
-    print(printable(f"Figure: {out.resolve()}"))
+    show(f"Figure: {out.resolve()}")
 
 
 def _labels(text: str | None) -> list[str] | None:

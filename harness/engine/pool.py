@@ -4,6 +4,7 @@ A pool of loky's or of `concurrent.futures` ends all its workers when one dies, 
 breaks when an idle worker is killed. So each worker here is a loky pool of one process.
 """
 
+import gc
 import math
 import os
 import signal
@@ -79,7 +80,8 @@ class WorkerPool:
         """They are waited for, so that their imports disturb no timing and no timeout."""
         started = []
         while len(self._idle) + len(self._running) < self._processes:
-            self._idle.append(ProcessPoolExecutor(1, env=_ENVIRONMENT))
+            # Without the garbage collector, importing torch takes a third less time.
+            self._idle.append(ProcessPoolExecutor(1, initializer=gc.disable, env=_ENVIRONMENT))
             with _interrupts_blocked():
                 started.append(self._idle[-1].submit(_initialize, os.getpid()))
         for future in started:
@@ -102,6 +104,8 @@ def _interrupts_blocked() -> Iterator[None]:
 
 def _initialize(parent: int) -> None:
     """Runs in a new worker, which then ends by itself if the main process is killed."""
+    gc.freeze()  # What the imports have made lasts, and need never be walked.
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # With psutil, loky takes a growth of 300 MB for a leak, and replaces the worker unasked.
     process_executor._USE_PSUTIL = False

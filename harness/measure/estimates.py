@@ -9,22 +9,21 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
 
-from fsdbench.estimators import FsdError, Unsupported, drift, fit
+from fsdbench.estimators import FsdError, Unsupported, fit
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.curvature.gauss_newton import backward_passes
 from fsdbench.estimators.networks.running import placement
-from fsdbench.harness.measure.comparison import Comparison, Loaded
+from fsdbench.harness.measure.comparison import Comparison
+from fsdbench.harness.options import MeasureOptions
 from fsdbench.harness.planning.methods import Method
+from fsdbench.harness.terminal import warn
 from fsdbench.reports.measurements import Measurement, Row, estimate_lines, truth_lines
-
-Say = Callable[[str], None]
 
 SECONDS = 60.0
 """About how long an estimator may take, unless the user has named it."""
@@ -36,56 +35,45 @@ _LEAST_EXAMPLES = 8
 _USUAL_OUTPUTS = 10  # For which estimators state the cost of a fit.
 
 
-@dataclass(frozen=True)
-class Request:
-    comparison: Comparison
-    methods: Sequence[Method]
-    are_named: bool
-    """Whether the user chose the methods. Otherwise those that take too long are left out."""
-    samples: int | None
-    """None: as many as suit the kind of data."""
-    seed: int
-
-
 class _TooSlow(BaseException):
     """Like an interrupt, it passes through an estimator's own handlers."""
 
 
-def run_measurement(request: Request, say: Say, show: Say) -> Measurement:
+def run_measurement(
+    options: MeasureOptions, methods: Sequence[Method], show: Callable[[str], None]
+) -> Measurement:
     """Bad input raises `FsdError` before any estimator runs.
 
-    `say` gets notes, and `show` the lines of the results as soon as each is known.
+    `show` gets the lines of the results, as soon as each is known. Unless the user has named the
+    estimators, those that take too long are left out.
     """
-    asked, notes = request.comparison, list[str]()
+    notes: list[str] = []
 
     def note(remark: str) -> None:
         notes.append(remark)
-        say(remark)
+        warn(remark)
 
     with full_precision():
-        loaded = asked.load(note, merge=True)
-        note(f"Measuring on {loaded.data.description}.")
-        result, seconds = _described(request, loaded, notes), math.inf
+        comparison = Comparison(options, options.others, note, split=options.split, merge=True)
+        note(f"Measuring on {comparison.data.description}.")
+        result, seconds = _described(options, comparison, notes), math.inf
         truths: dict[str, float] = {}
-        for name in asked.others:
-            model, start = loaded.models.other(name), time.perf_counter()
+        for name in options.others:
+            model, start = comparison.models.other(name), time.perf_counter()
             try:
-                truths[name] = drift(
-                    loaded.models.anchor, model, loaded.data.data, **loaded.options
-                ).mean
+                truths[name] = comparison.drift(model).mean
             except Exception as error:
                 raise FsdError(f"No true FSD for {name}: {describe(error)}") from error
             seconds = min(seconds, (time.perf_counter() - start) / 2)
-        methods = request.methods
-        if not request.are_named:
-            methods = [_within_a_minute(method, loaded, seconds) for method in methods]
+        if options.estimators is None:
+            methods = [_within_a_minute(method, comparison, seconds) for method in methods]
         labels = [method.label for method in methods]
         for line in truth_lines(result, truths, labels):
             show(line)
         for method in methods:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
-                rows = _estimates(request, loaded, method, truths, seconds, say)
+                rows = _estimates(options, comparison, method, truths, seconds)
             cautions = (str(w.message) for w in caught if issubclass(w.category, UserWarning))
             for caution in dict.fromkeys(cautions):
                 note(f"{method.label}: {caution}")
@@ -95,46 +83,44 @@ def run_measurement(request: Request, say: Say, show: Say) -> Measurement:
     return result
 
 
-def _described(request: Request, loaded: Loaded, notes: list[str]) -> Measurement:
+def _described(options: MeasureOptions, comparison: Comparison, notes: list[str]) -> Measurement:
     """With no rows yet."""
-    asked, options, anchor = request.comparison, loaded.options, loaded.models.anchor
-    file, factory = asked.data, asked.factory
+    arguments, anchor, factory = comparison.arguments, comparison.models.anchor, comparison.factory
     return Measurement(
         model=factory.name if factory else type(anchor).__name__,
-        anchor=asked.anchor,
-        data=str(file.path),
-        examples=len(loaded.data.numbers),
-        distance=options["distance"],
-        temperature=options["temperature"],
-        seed=request.seed,
+        anchor=options.anchor,
+        data=str(options.data),
+        examples=len(comparison.data.numbers),
+        distance=arguments["distance"],
+        temperature=options.temperature,
+        seed=options.seed,
         rows=[],
         notes=notes,
         provenance={
             "model_source": factory and factory.source,
-            "data_fingerprint": loaded.data.fingerprint,
-            "reading": dataclasses.asdict(file.reading)
-            | {"split": file.split, "max_length": file.max_length, "mask_key": file.mask_key},
-            "key": asked.key,
-            **{name: options[name] for name in ("output_key", "per", "layer", "class_axis")},
+            "data_fingerprint": comparison.data.fingerprint,
+            "reading": dataclasses.asdict(options.reading)
+            | {name: getattr(options, name) for name in ("split", "max_length", "mask_key")},
+            "key": options.key,
+            **{name: arguments[name] for name in ("output_key", "per", "layer", "class_axis")},
             "dtype": str(placement(anchor)[0]),
-            "device": asked.device,
+            "device": options.device,
             "versions": {name: version(name) for name in ("fsdbench", "torch", "numpy")},
         },
     )
 
 
 def _estimates(
-    request: Request,
-    loaded: Loaded,
+    options: MeasureOptions,
+    comparison: Comparison,
     method: Method,
     truths: dict[str, float],
     pass_seconds: float,
-    say: Say,
 ) -> list[Row]:
     # `samples=None` already means every stored example.
     if method.options.get("samples") is not None:
-        usual = _SAMPLES["example" if loaded.data.text is None else "text"]
-        method = method.with_samples(request.samples or usual)
+        usual = _SAMPLES["example" if comparison.data.text is None else "text"]
+        method = method.with_samples(options.samples or usual)
     rows = [
         Row(name, method.name, method.label, format_options(method.options), truth)
         for name, truth in truths.items()
@@ -144,7 +130,7 @@ def _estimates(
     def stopped(row: Row, error: BaseException) -> Row:
         if not isinstance(error, FsdError) and describe(error) not in shown:
             shown.add(describe(error))
-            say(traceback.format_exc().rstrip())
+            warn(traceback.format_exc().rstrip())
         status = "skipped" if isinstance(error, Unsupported) else "failed"
         return dataclasses.replace(row, status=status, message=" ".join(describe(error).split()))
 
@@ -152,16 +138,20 @@ def _estimates(
         advice = f"{words} To run it, name it with --estimators."
         return [stopped(row, Unsupported(advice)) for row in rows]
 
-    limit = None if request.are_named else SECONDS
-    if limit is not None and (seconds := _forecast(method, loaded, pass_seconds)) > limit:
+    limit = SECONDS if options.estimators is None else None
+    if limit is not None and (seconds := _forecast(method, comparison, pass_seconds)) > limit:
         return too_slow(f"It would take about {math.ceil(seconds / 60)} min.")
-    models, done = loaded.models, list[Row]()
+    models, done = comparison.models, list[Row]()
     try:
         with _time_limit(limit and _GRACE * limit) as lift:
             try:
                 estimator = method.estimator()
                 summary = fit(
-                    estimator, models.anchor, loaded.data.data, seed=request.seed, **loaded.options
+                    estimator,
+                    models.anchor,
+                    comparison.data.data,
+                    seed=options.seed,
+                    **comparison.arguments,
                 )
             except (Exception, SystemExit) as error:
                 return [stopped(row, error) for row in rows]
@@ -184,16 +174,16 @@ def _estimates(
     return done
 
 
-def _within_a_minute(method: Method, loaded: Loaded, pass_seconds: float) -> Method:
+def _within_a_minute(method: Method, comparison: Comparison, pass_seconds: float) -> Method:
     """A coreset that is too slow gets fewer examples, which its label then shows."""
-    size, seconds = method.options.get("size"), _forecast(method, loaded, pass_seconds)
+    size, seconds = method.options.get("size"), _forecast(method, comparison, pass_seconds)
     if (
         not isinstance(size, int)
         or seconds <= SECONDS
         or method.estimator_class.blind_to_activations
     ):
         return method
-    fewer = {"size": int(min(size, len(loaded.data.numbers)) * SECONDS / seconds / _GRACE)}
+    fewer = {"size": int(min(size, len(comparison.data.numbers)) * SECONDS / seconds / _GRACE)}
     if fewer["size"] < _LEAST_EXAMPLES:
         return method
     return dataclasses.replace(
@@ -201,12 +191,12 @@ def _within_a_minute(method: Method, loaded: Loaded, pass_seconds: float) -> Met
     )
 
 
-def _forecast(method: Method, loaded: Loaded, pass_seconds: float) -> float:
+def _forecast(method: Method, comparison: Comparison, pass_seconds: float) -> float:
     """Seconds for a fit and a call, or 0 if unknown. `pass_seconds`: of one network on the data."""
-    options, count = method.options, len(loaded.data.numbers)
+    options, count = method.options, len(comparison.data.numbers)
     if "probes" in options:
-        asked = options["probes"]
-        passes = backward_passes(asked if isinstance(asked, int) else None, loaded.outputs)
+        asked, outputs = options["probes"], math.prod(comparison.layout.output_shape)
+        passes = backward_passes(asked if isinstance(asked, int) else None, outputs)
         return 3 * pass_seconds * method.estimator_class.fit_cost * passes / _USUAL_OUTPUTS
     if not (kind := method.estimator_class).keeps_examples:
         return 0
@@ -214,7 +204,7 @@ def _forecast(method: Method, loaded: Loaded, pass_seconds: float) -> float:
     return (
         pass_seconds
         * share
-        * loaded.data.padding
+        * comparison.data.padding
         * (_PASSES_TO_LINEARIZE if kind.blind_to_activations else _PASSES_TO_RUN)
     )
 

@@ -1,14 +1,18 @@
-"""The user's file as data for their anchor: arrays, images, texts or a model's named inputs."""
+"""The user's file as data for their anchor: arrays, images, texts or a model's named inputs.
+
+The anchor is tried on a few rows, which settles the shape that they are given.
+"""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +34,16 @@ from fsdbench.datasets.tokenizing import (
     sentence_batches,
 )
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.errors import describe, is_interruption
+from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.inputs import model_info
 from fsdbench.estimators.inputs.selection import ATTENTION_MASK
 from fsdbench.estimators.inputs.trials import is_causal, same_outputs
+from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.models.images import ImagePreparation, read_prepared
 from fsdbench.harness.models.pretrained import known_tokens
-from fsdbench.harness.models.shapes import has_embedding, shape_for
+from fsdbench.harness.options import ModelOptions
 
 ALL_POSITIONS = "none"
 """The `--mask-key` under which all real tokens count."""
@@ -61,13 +68,17 @@ class LoadedData:
 
 @dataclass(frozen=True)
 class DataFile:
-    """The flags that say what to read."""
+    """A file, and the options that say how to read it."""
 
     path: Path
     reading: ReadOptions
     split: str = "train"
     max_length: int | None = None
     mask_key: str | None = None
+
+    @classmethod
+    def of(cls, path: Path, options: ModelOptions, split: str = "train") -> Self:
+        return cls(path, options.reading, split, options.max_length, options.mask_key)
 
     def load(
         self, anchor: nn.Module, tokenizers: Sequence[Any], images: ImagePreparation | None
@@ -303,3 +314,75 @@ def _is_plain(network: nn.Module, named: dict[str, Tensor], main: str) -> bool:
         return named[main].ndim == 2 and taken <= {*TOKEN_COLUMNS}
     has_targets = model_info.writes_targets(network) and "labels" in named
     return main == "pixel_values" and taken == {main} and not has_targets
+
+
+def has_embedding(network: nn.Module) -> bool:
+    """Whether the network has an embedding table, and so may take token ids."""
+    return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in network.modules())
+
+
+def shape_for(
+    network: nn.Module, inputs: Tensor, *, fixed: bool = False, moved_channels: bool = False
+) -> tuple[Tensor, list[str]]:
+    """The inputs as they are if the network takes them, else flat or as images; and notes.
+
+    Only reshapes that leave no doubt about the order of the values are tried, and none if the
+    shape is `fixed`. With `moved_channels`, the file had them last, so flattening is ambiguous.
+    """
+    given = tuple(inputs.shape[1:])
+    fault = _fault(network, inputs, given)
+    if fault is None:
+        return inputs, []
+    alternatives = [] if fixed else _alternatives(given)
+    for shape in alternatives:
+        if _fault(network, inputs, shape) is not None:
+            continue
+        if moved_channels and given[0] > 1:
+            raise FsdError(
+                f"The model takes {dims(shape)} values, but were its images flattened channel by "
+                f"channel (--shape {math.prod(given)}) or as the file has them (--channels none)?"
+            )
+        note = f"Reshaped each example from {dims(given)} to {dims(shape)}, which the model takes."
+        return inputs.reshape(len(inputs), *shape), [note]
+    advice = (
+        "If one column holds the labels, name it with --target. See also --drop and --values."
+        if len(given) == 1
+        else "See --shape, --channels, --color, --resize and --values."
+    )
+    raise FsdError(
+        f"The model does not take {inputs.dtype} examples of shape {dims(given)}: {fault}\n{advice}"
+    )
+
+
+def try_on(network: nn.Module, rows: Tensor) -> Any:
+    """Whatever it returns for a few rows, in eval mode. The random state stays as it is."""
+    dtype, device = placement(network)
+    batch = rows.to(device, dtype if rows.is_floating_point() else rows.dtype, copy=True)
+    with torch.no_grad(), private_randomness(0, device), evaluating(network, device):
+        return network(batch)
+
+
+def _alternatives(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    size = math.prod(shape)
+    side = math.isqrt(size)
+    if len(shape) == 1:
+        return [(1, size), *([(1, side, side), (side, side)] if side**2 == size else [])]
+    return [shape[1:] if shape[0] == 1 else (1, *shape), (size,)]
+
+
+def _fault(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | None:
+    """Two batch sizes, as a convolution may take one of them for a single example's channels."""
+    for rows in (2, 3):
+        batch = inputs[torch.arange(rows) % len(inputs)].reshape(rows, *shape)
+        try:
+            outputs = try_on(network, batch)
+        except Exception as error:
+            if is_interruption(error) or isinstance(error, FsdError):
+                raise
+            return describe(error)
+        parts = outputs.values() if isinstance(outputs, Mapping) else outputs
+        parts = parts if isinstance(outputs, Mapping | tuple | list) else [outputs]
+        shapes = [tuple(part.shape) for part in parts if isinstance(part, Tensor)]
+        if shapes and all(found[:1] != (rows,) for found in shapes):
+            return f"it turns {rows} of them into outputs of shape {shapes[0]}."
+    return None

@@ -19,8 +19,8 @@ from fsdbench.estimators.inputs.model_info import (
     writes_targets,
 )
 from fsdbench.harness.identity.code import Code
+from fsdbench.harness.models.data_files import try_on
 from fsdbench.harness.models.pretrained import base_of, load_pretrained, merged, survives_merging
-from fsdbench.harness.models.shapes import outputs_of
 
 PADDING = -1
 """Marks a classifier's padding, where an input is one tensor with no mask beside it."""
@@ -82,7 +82,7 @@ class PretrainedFactory:
         if base_of(self.source) is None:
             return
         apart = load_pretrained(self.source, self.dtype, self.trust_remote_code)
-        if not survives_merging(*(outputs_of(_plain(n), inputs) for n in (apart, self.original))):
+        if not survives_merging(*(try_on(_plain(n), inputs) for n in (apart, self.original))):
             raise FsdError(
                 f"Merging the adapter {self.name} would change its outputs, as when it is on a "
                 "layer that shares its weights. measure and drift take it."

@@ -1,9 +1,8 @@
 """What an experiment implements, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from fsdbench.datasets import TaskSequence
@@ -11,7 +10,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.registry import Registry
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.jobs import Job
-from fsdbench.harness.identity.names import Names
+from fsdbench.harness.options import RunOptions
 from fsdbench.harness.planning.methods import Control, Method
 from fsdbench.harness.planning.profiles import Profile
 from fsdbench.harness.training.anchors import Anchor, Weights
@@ -28,14 +27,20 @@ class Request:
     methods: Sequence[Method]
     seeds: Sequence[int]
     distance: str = "euclidean"
-    device: str = "cpu"
     weights: Weights | None = None
-    plugins: Sequence[Path] = ()
-    named: Collection[str] = ()
-    """Which of `estimators`, `seeds` and `distance` the user chose, rather than the defaults."""
-    tuned: Path | None = None
-    """A file of values that come before the shipped ones."""
-    names: Names = field(default_factory=Names)
+    options: RunOptions = field(default_factory=RunOptions)
+    """As they were given. The fields above say what they come to on this data set."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Today's name for each former one that the result folder or the tuned file has."""
+
+    @property
+    def device(self) -> str:
+        return self.options.device
+
+    @property
+    def named(self) -> set[str]:
+        """The options that the user set, such as `estimators`, `seeds` or `distance`."""
+        return self.options.given
 
     def anchor(self, seed: int) -> Anchor:
         """The job that gives the network after task 1. All experiments share it."""
@@ -56,8 +61,9 @@ class Entry:
     A job that fills several tables names one in each row, under the key `table`.
     """
     seed: int | None = None
+    """For the rows, if it is not the one that is being planned."""
     distance: str | None = None
-    """These two are the request's, unless they are set."""
+    """For the rows, if it is not the request's."""
     further_tables: tuple[str, ...] = ()
     replaces: tuple[Method, ...] = ()
     """The method with other options, whose rows are outdated by these."""

@@ -1,7 +1,7 @@
 """A method as a run asks for it: a name and options that travel to worker processes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
@@ -17,7 +17,6 @@ from fsdbench.estimators.distances import DISTANCES
 from fsdbench.harness.engine.jobs import STEP_ROWS
 from fsdbench.harness.engine.worker import load_sources, plugin_sources
 from fsdbench.harness.identity.code import FIRST_VERSION, Code
-from fsdbench.harness.identity.names import Names
 
 
 class Control:
@@ -58,9 +57,13 @@ class Method:
 
     @classmethod
     def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
-        """For an estimator."""
-        name, written = parse_spec(spec)
-        estimator = create(spec)
+        """For an estimator, as in `bgln-s[samples=64]`."""
+        return cls.of(*parse_spec(spec), plugins)
+
+    @classmethod
+    def of(cls, name: str, written: Mapping[str, Option], plugins: Sequence[Path] = ()) -> Self:
+        """For an estimator, with the options that the user set."""
+        estimator = create(name, **written)
         options = options_of(estimator)
         usual = [
             key for key in estimator.later_options if options[key] == getattr(type(estimator), key)
@@ -90,12 +93,11 @@ class Method:
     def estimator_class(self) -> type[Estimator]:
         return ESTIMATORS.find(self.name)
 
-    def source(self, names: Names, *distances: object) -> str:
+    def source(self, *distances: object) -> str:
         """The lasting identity of its code, and of the code of any of these that is a distance."""
         kinds = [kind for name, kind in DISTANCES.available().items() if name in distances]
-        if changed := {Code.of(kind).identity for kind in kinds} - {FIRST_VERSION}:
-            return "+".join([self.code.identity, *sorted(changed)])
-        return names.choose(self.code.identity, self.code.former[:12])
+        changed = {Code.of(kind).identity for kind in kinds} - {FIRST_VERSION}
+        return "+".join([self.code.identity, *sorted(changed)])
 
     def with_samples(self, samples: int) -> Self:
         """With an experiment's `samples`, if the estimator has that option and the user left it."""
@@ -128,7 +130,7 @@ class Method:
         return self.estimator_class.fit_cost * examples
 
     def call_cost(self, examples: int = STEP_ROWS) -> float:
-        """The same for a value with its gradient. With `samples=None` it runs on all `examples`."""
+        """Of a value with its gradient, in those rows. `samples=None` runs on all `examples`."""
         samples, reuse = self.options.get("samples", STEP_ROWS), self.options.get("reuse")
         drawing = 1.5 / reuse if isinstance(reuse, int) else 0
         rows = samples if isinstance(samples, int) else examples

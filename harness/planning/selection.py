@@ -1,24 +1,27 @@
-"""Reading what the user chose: estimators, plugins, seeds and the device."""
+"""Finding what the user chose: plugins, methods and the device.
+
+A method is written `name[key=value,...]`, where the name is an estimator's, a learner's or a
+control's. From Python, it may also be an estimator or its class.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fsdbench.estimators import FsdError, available
+from fsdbench.estimators import Estimator, FsdError, available, register
 from fsdbench.estimators.basics.options import (
     Option,
     build,
-    format_options,
     options_of,
     parse_spec,
     split_specs,
 )
 from fsdbench.estimators.basics.plugins import broken_plugins, load_plugin
-from fsdbench.estimators.basics.registry import is_built_in
+from fsdbench.estimators.basics.registry import is_built_in, origin_of
 from fsdbench.harness.architectures import NETWORKS
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.learners import LEARNERS
@@ -34,6 +37,10 @@ class Plugins:
     """Of `--plugin` files. These were asked for, so they make the exit status 1."""
     warnings: list[str]
     """Of installed plugins."""
+
+    @property
+    def messages(self) -> list[str]:
+        return [*self.warnings, *self.failures]
 
 
 def load_plugins(paths: Sequence[Path]) -> Plugins:
@@ -51,37 +58,40 @@ def load_plugins(paths: Sequence[Path]) -> Plugins:
     return plugins
 
 
-def choose_methods(text: str | None, plugins: Plugins, learners: bool = False) -> list[Method]:
-    """The methods in a comma-separated list, each once. With no list, every one."""
-    specs = (
-        [*available(), *(LEARNERS.available() if learners else ())]
-        if text is None
-        else split_specs(text)
-    )
-    if not specs:
+def choose_methods(
+    given: Iterable[Any] | None, plugins: Sequence[Path] = (), learners: bool = False
+) -> list[Method]:
+    """Each of them once. A text may list several, with commas between. With None, every one."""
+    if given is None:
+        given = [*available(), *(LEARNERS.available() if learners else ())]
+    read, methods = read_method if learners else Method.from_spec, []
+    for one in given:
+        if isinstance(one, str):
+            methods += [read(spec, plugins) for spec in split_specs(one)]
+        else:
+            methods.append(_from_python(one, plugins))
+    if not methods:
         raise FsdError("The list of estimators is empty. `fsdbench list` shows them.")
-    read = read_method if learners else Method.from_spec
-    methods = (read(spec, plugins.loaded) for spec in specs)
     return list({method.label: method for method in methods}.values())
 
 
-def parse_seeds(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and len(part) < 16 for part in parts):
-        raise FsdError(f"--seeds lists whole numbers from 0 up, such as 20,21; got {text!r}.")
-    return sorted({int(part) for part in parts})
+def _from_python(given: Any, plugins: Sequence[Path]) -> Method:
+    """From an estimator or its class. A class that is not registered gets its own name."""
+    kind = given if isinstance(given, type) else type(given)
+    if not issubclass(kind, Estimator):
+        raise FsdError(f"estimators takes names and subclasses of Estimator, not {given!r}.")
+    known = (name for name, other in available().items() if origin_of(other) == origin_of(kind))
+    register(name := next(known, kind.__name__))(kind)
+    usual = options_of(kind())
+    options = usual if given is kind else options_of(given)
+    changed = {key: value for key, value in options.items() if value != usual[key]}
+    return Method.of(name, changed, plugins)
 
 
-def parse_device(text: str, elsewhere: bool = False) -> str:
-    """`elsewhere`: the jobs run on other machines, so this one need not have the device."""
-    kind, colon, index = text.partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
-        raise FsdError.unknown("device", text, ["cpu", "cuda", "cuda:0"])
-    if kind == "cpu":
-        return kind
-    if not elsewhere and int(index or 0) >= (count := torch.cuda.device_count()):
-        raise FsdError(f"The device {text} is not available: torch sees {count} GPUs.")
-    return text
+def require_device(device: str) -> None:
+    index = int(device.partition(":")[2] or 0)
+    if device != "cpu" and index >= (count := torch.cuda.device_count()):
+        raise FsdError(f"The device {device} is not available: torch sees {count} GPUs.")
 
 
 EXTRAS = ("network", "variant")
@@ -97,8 +107,7 @@ def read_method(spec: str, plugins: Sequence[Path] = ()) -> Method:
         options = {key: written.pop(key) for key in theirs if key in written}
         # A temperature may get its distance from `--distance`, later.
         learning = _learning(name, PenaltyOptions, written, {"distance": "kl"}, theirs)
-        method = Method.from_spec(f"{name}[{format_options(options)}]", plugins)
-        return dataclasses.replace(method, learning=learning)
+        return dataclasses.replace(Method.of(name, options, plugins), learning=learning)
     if name in learners:
         kind = learners[name]
         if "strength" in written and not kind.penalized:

@@ -23,9 +23,9 @@ from fsdbench.harness.models.data_files import (
     real_tokens,
     require_known_tokens,
     text_model_kind,
+    try_on,
 )
 from fsdbench.harness.models.plain import PADDING, SECOND_TEXT, Logits
-from fsdbench.harness.models.shapes import outputs_of
 
 DEFAULT_LENGTH = 64
 
@@ -105,7 +105,8 @@ def _conversations(examples: list[Example], counts_all: bool, pad_id: int) -> Ta
     for one in examples:
         ids = real_tokens(one)
         labels = ids if counts_all else real_tokens(one, "labels")
-        rows += [(ids[:-1], labels[1:])] if set(labels[1:]) - {IGNORED} else []
+        if set(labels[1:]) - {IGNORED}:
+            rows.append((ids[:-1], labels[1:]))
     width = max(len(ids) for ids, _ in rows)
     return Task(
         np.array([ids + [pad_id] * (width - len(ids)) for ids, _ in rows]),
@@ -158,7 +159,7 @@ def _require_classifier(network: Any, inputs: Any) -> None:
     plain, name = Logits(network), type(network).__name__
     row = torch.tensor(inputs[[(inputs == PADDING).sum(1).argmax()]])
     try:
-        padded, alone = (outputs_of(plain, one) for one in (row, row[row != PADDING][None]))
+        padded, alone = (try_on(plain, one) for one in (row, row[row != PADDING][None]))
     except AttributeError:  # It has no logits.
         padded = alone = torch.zeros(0)
     if padded.ndim != 2 or network.config.problem_type not in (None, "single_label_classification"):

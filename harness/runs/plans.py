@@ -1,33 +1,34 @@
-"""A plan: the jobs that some experiments need for one request, and the rows that each gives."""
+"""From the user's options to plans: the jobs of some experiments on one data set."""
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.options import format_options
+from fsdbench.estimators.distances.interface import Distance
 from fsdbench.harness.engine.jobs import Job, Row
-from fsdbench.harness.identity.names import Names
+from fsdbench.harness.options import Choice, RunOptions
 from fsdbench.harness.planning.experiment import EXPERIMENTS, Entry, Request, listed_experiments
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.planning.preflight import preflight
-from fsdbench.harness.planning.problem import Choice, load_problem
-from fsdbench.harness.planning.profiles import Profile, profiles
-from fsdbench.harness.planning.selection import read_method
-from fsdbench.harness.runs.paper_outputs import Subset
-from fsdbench.harness.runs.results import PieceName
+from fsdbench.harness.planning.problem import Problem, load_problem, preflight
+from fsdbench.harness.planning.profiles import Profile, load_profile, profiles
+from fsdbench.harness.planning.selection import choose_methods, read_method, require_device
+from fsdbench.harness.runs.paper_outputs import Subset, subsets_of
+from fsdbench.harness.runs.results import FormerNames, PieceName, held_pieces
+from fsdbench.harness.terminal import warn
 from fsdbench.reports.folder.reading import piece_key
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The jobs that some experiments need for one request, and the rows that each gives."""
+
     request: Request
     experiments: list[str]
     entries: dict[tuple[str, int, str], Entry]
@@ -37,12 +38,15 @@ class Plan:
     remarks: list[str]
 
     @classmethod
-    def of(cls, request: Request, parts: Sequence[Subset]) -> Self:
-        """Whatever one of the parts wants."""
-        names, profile = list(dict.fromkeys(part.experiment for part in parts)), request.profile
+    def of(cls, request: Request, subsets: Sequence[Subset]) -> Self:
+        """Whatever one of the subsets wants."""
+        names, profile = (
+            list(dict.fromkeys(subset.experiment for subset in subsets)),
+            request.profile,
+        )
         plan = cls(request, names, {}, {"anchor": profile.settings["anchor"]}, [])
         for name in names:
-            plan._add(name, [part for part in parts if part.experiment == name])
+            plan._add(name, [subset for subset in subsets if subset.experiment == name])
         return plan
 
     @property
@@ -78,14 +82,15 @@ class Plan:
         entries = {name: entry for name, entry in self.entries.items() if entry.job.key in keys}
         return dataclasses.replace(self, entries=entries)
 
-    def _add(self, name: str, parts: Sequence[Subset]) -> None:
+    def _add(self, name: str, subsets: Sequence[Subset]) -> None:
         profile = self.request.profile
         experiment, wanted = EXPERIMENTS.find(name).from_profile(profile), []
         methods = list(filter(experiment.admits, self.request.methods))
         request = dataclasses.replace(self.request, methods=methods)
-        for seed in request.seeds if methods else ():
+        seeds = request.seeds if methods else ()
+        for seed in seeds:
             for entry in experiment.plan(request, seed):
-                if any(part.wants(entry.method, request) for part in parts):
+                if any(subset.wants(entry.method, request) for subset in subsets):
                     wanted.append(entry)
                     rows_seed = seed if entry.seed is None else entry.seed
                     for table in (entry.table or name, *entry.further_tables):
@@ -94,70 +99,52 @@ class Plan:
         self.remarks.extend(experiment.remarks(request, wanted))
 
 
-def plan_requests(
-    parts: Sequence[Subset],
-    profile: Profile,
-    choice: Choice,
-    *,
-    methods: Sequence[Method],
-    seeds: Sequence[int],
-    distance: str,
-    device: str,
-    plugins: Sequence[Path],
-    say: Callable[[str], None],
-    names: Names,
-    named: Collection[str] = (),
-    tuned: Path | None = None,
-    held: Collection[PieceName] = (),
-) -> list[Plan]:
-    """Loads and checks everything, so that bad input raises `FsdError` before any job.
+def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path]) -> list[Plan]:
+    """For these experiments, figures and tables; with none, for all that suit the problem.
 
-    The `held` pieces need not be run. `Request` explains the other arguments.
+    It loads and checks everything, so that bad input raises `FsdError` before any job.
     """
-    for method in methods if "estimators" in named else ():
-        if not any(EXPERIMENTS.find(part.experiment).admits(method) for part in parts):
-            others = sorted(n for n, kind in listed_experiments().items() if kind.admits(method))
-            places = f"experiment{'s' * (len(others) > 1)} {' and '.join(others)}"
-            raise FsdError(f"{method.label} is for the {places} only.")
+    profile = load_profile(options.profile)
+    subsets = subsets_of(names or _default_experiments(profile, options))
+    held = held_pieces(options.out) if options.missing else frozenset()
+    if held:
+        warn(f"The pieces in {options.out} count as done, whatever code or settings made them.")
+    methods = choose_methods(options.estimators, plugins, learners=True)
+    distance = None if options.distance is None else Distance(options.distance).name
+    if not options.slurm:  # There, the jobs run on other machines.
+        require_device(options.device)
+    if options.estimators is not None:
+        _require_places(methods, subsets)
+    former = FormerNames.read(options.out, options.tuned_file)
+    for method in methods:
+        former.recognize(method.code.identity, method.code.former[:12])
     plans = []
-    for (dataset, fixed_data), group in _groups(parts, profile, choice).items():
-        problem = load_problem(Choice() if fixed_data else choice, dataset, names)
-        data = problem.data
-        if choice.data_dir is not None and DATASETS[dataset].embedded and not fixed_data:
-            say(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
-        for note in data.notes:
-            say(note)
-        for part in group:
-            if data.tasks < (needed := EXPERIMENTS.find(part.experiment).min_tasks):
-                raise FsdError(
-                    f"The experiment {part.experiment} needs {needed} tasks or more, and "
-                    f"{dataset} has {data.tasks}."
-                )
-        is_extra = choice.is_left_to_the_profile and dataset != profile.dataset
+    for (dataset, fixed_data), group in _groups(subsets, profile, options).items():
+        problem = _problem(Choice() if fixed_data else options, dataset, group, former)
+        settings = profile.on(problem.kind)
+        is_extra = options.is_left_to_the_profile and dataset != profile.dataset
         request = Request(
-            profile.on(problem.kind),
-            data,
+            settings,
+            problem.data,
             problem.architecture,
-            _methods(methods, profile.on(problem.kind), plugins, "estimators" in named, is_extra),
-            seeds,
-            distance if "distance" in named else data.distance,
-            device,
+            _methods(methods, settings, plugins, options.estimators is not None, is_extra),
+            options.seeds or profile.seeds,
+            distance or problem.data.distance,
             problem.weights,
-            plugins,
-            named,
-            tuned,
-            names,
+            options,
+            former.renamed,
         )
-        request = request if problem.is_built_in else _checked(request, say)
-        for _, some in groupby(group, lambda part: EXPERIMENTS.find(part.experiment).runs_first):
+        if not problem.is_built_in:
+            preflight(request.anchor(request.seeds[0]), request.distance)
+            warn(f"The results are named {problem.data.name}.")
+        for _, some in groupby(group, lambda one: EXPERIMENTS.find(one.experiment).runs_first):
             plan = Plan.of(request, list(some))
             plans.append(plan.without(held) if held else plan)
-    for remark in dict.fromkeys(remark for plan in plans for remark in plan.remarks):
-        say(remark)
+    warn(*dict.fromkeys(remark for plan in plans for remark in plan.remarks))
     return plans
 
 
-def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], None]) -> list[str]:
+def _default_experiments(profile: Profile, choice: Choice) -> list[str]:
     """All that suit the problem, without those that would be costly on it."""
     kinds = listed_experiments()
     if choice.is_left_to_the_profile:
@@ -167,16 +154,45 @@ def default_experiments(profile: Profile, choice: Choice, say: Callable[[str], N
         is_for_it = any(choice.dataset in p.datasets_of(name) for p in profiles().values())
         if kind.min_tasks == 1 and is_for_it:
             return [name]
-    only_data = dataclasses.replace(choice, dataset=None).is_left_to_the_profile
     usual = [name for name, kind in kinds.items() if not kind.fixed_data]
     costly = [
         name
         for name in usual
         if kinds[name].only_if_named
-        and not (only_data and choice.dataset in kinds[name].datasets(profile))
+        and (choice.has_own_parts or choice.dataset not in kinds[name].datasets(profile))
     ]
-    say(f"On this data or network, these run only if you name them: {', '.join(costly)}.")
+    warn(f"On this data or network, these run only if you name them: {', '.join(costly)}.")
     return [name for name in usual if name not in costly]
+
+
+def _require_places(methods: Sequence[Method], subsets: Sequence[Subset]) -> None:
+    """Each method that the user named must take subset in one of the experiments."""
+    for method in methods:
+        if not any(EXPERIMENTS.find(subset.experiment).admits(method) for subset in subsets):
+            others = sorted(n for n, kind in listed_experiments().items() if kind.admits(method))
+            noun = "experiments" if len(others) > 1 else "experiment"
+            raise FsdError(f"{method.label} is for the {noun} {' and '.join(others)} only.")
+
+
+def _problem(
+    choice: Choice, dataset: str, subsets: Sequence[Subset], former: FormerNames
+) -> Problem:
+    """With enough tasks for these experiments, and under the name that the result folder knows."""
+    problem = load_problem(choice, dataset)
+    data = problem.data
+    if choice.data_dir is not None and DATASETS[dataset].embedded:
+        warn(f"{dataset} is embedded, so --data-dir is not read. See --profile and --dataset.")
+    warn(*data.notes)
+    for subset in subsets:
+        if data.tasks < (needed := EXPERIMENTS.find(subset.experiment).min_tasks):
+            raise FsdError(
+                f"The experiment {subset.experiment} needs {needed} tasks or more, and "
+                f"{dataset} has {data.tasks}."
+            )
+    former.recognize(data.name, *problem.former_names)
+    if (name := former.in_folder(data.name)) == data.name:
+        return problem
+    return dataclasses.replace(problem, data=dataclasses.replace(data, name=name))
 
 
 def _methods(
@@ -203,29 +219,20 @@ def _methods(
     ]
 
 
-def _checked(request: Request, say: Callable[[str], None]) -> Request:
-    data, device = request.data, request.device
-    here = device if torch.cuda.is_available() else "cpu"  # A login node has no GPU.
-    anchor = dataclasses.replace(request.anchor(request.seeds[0]), device=here)
-    preflight(anchor, request.distance)
-    say(f"The results are named {data.name}.")
-    return request
-
-
 def _groups(
-    parts: Sequence[Subset], profile: Profile, choice: Choice
+    subsets: Sequence[Subset], profile: Profile, choice: Choice
 ) -> dict[tuple[str, bool], list[Subset]]:
-    """The parts by data set, and by whether their experiment has `fixed_data`."""
+    """The subsets by data set, and by whether their experiment has `fixed_data`."""
     groups = defaultdict(list)
     for name, kind in sorted(EXPERIMENTS.available().items(), key=lambda item: item[1].order):
-        asked = [part for part in parts if part.experiment == name]
+        asked = [subset for subset in subsets if subset.experiment == name]
         datasets = [profile.dataset if choice.dataset is None else choice.dataset]
         if choice.is_left_to_the_profile or kind.fixed_data:
             datasets = kind.datasets(profile)
-        places = [(at, part) for at in datasets for part in asked if part.covers(at)]
+        places = [(at, subset) for at in datasets for subset in asked if subset.covers(at)]
         # The user's data takes the paper's place, and so does a stand-in for Split CIFAR.
-        placed = {part.name for _, part in places}
-        places += [(datasets[0], part) for part in asked if part.name not in placed]
-        for dataset, part in places:
-            groups[dataset, kind.fixed_data].append(part)
+        placed = {subset.name for _, subset in places}
+        places += [(datasets[0], subset) for subset in asked if subset.name not in placed]
+        for dataset, subset in places:
+            groups[dataset, kind.fixed_data].append(subset)
     return groups

@@ -7,11 +7,11 @@ import csv
 import io
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -19,7 +19,6 @@ from fsdbench.estimators import FsdError
 from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
-from fsdbench.harness.identity.names import Names
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.folder.reading import (
     FORMAT_VERSION,
@@ -69,11 +68,45 @@ def held_pieces(folder: Path) -> frozenset[PieceName]:
     )
 
 
-def names_in_use(folder: Path, tuned: Path | None) -> Names:
-    manifest = read_manifest(folder) if (folder / "run.json").exists() else {"pieces": []}
-    in_results = {piece[key] for piece in manifest["pieces"] for key in ("dataset", "source")}
-    tuned_text = tuned.read_text("utf-8", "replace") if tuned and tuned.is_file() else ""
-    return Names(dict(manifest.get("former_names", {})), in_results, tuned_text)
+@dataclass(frozen=True)
+class FormerNames:
+    """Keeps joining results and tuned values that were stored under a former name.
+
+    The first release named a plugin, and the results for a user's network or data, by a hash that
+    every comment changed. Such a name can be computed again as long as the user's files are as
+    they were. `run.json` then records it, so that it is still known once they have gained a
+    comment. The same goes for the names of networks from before these covered what the code builds.
+    """
+
+    renamed: dict[str, str]
+    """Today's name for each former one that is in use."""
+    in_results: Collection[str]
+    """The data set names and sources that the result folder has."""
+    tuned_text: str = ""
+    """The file of tuned values."""
+
+    @classmethod
+    def read(cls, folder: Path, tuned: Path) -> Self:
+        manifest = read_manifest(folder) if (folder / "run.json").exists() else {"pieces": []}
+        tuned_text = tuned.read_text("utf-8", "replace") if tuned.is_file() else ""
+        return cls(dict(manifest.get("former_names", {})), _names_in(manifest), tuned_text)
+
+    def recognize(self, name: str, *formers: str) -> None:
+        """A former name may fit several of today's. It stays with the first of them."""
+        for former in (former for former in formers if former and former != name):
+            self.renamed.update({old: name for old, new in self.renamed.items() if new == former})
+            if former in self.in_results or former in self.tuned_text:
+                self.renamed.setdefault(former, name)
+
+    def in_folder(self, name: str) -> str:
+        """What the result folder calls the thing that has this name today."""
+        today = self.renamed.get(name, name)
+        names = [today, *(old for old, new in self.renamed.items() if new == today)]
+        return next((known for known in names if known in self.in_results), name)
+
+
+def _names_in(manifest: dict[str, Any]) -> set[str]:
+    return {piece[key] for piece in manifest["pieces"] for key in ("dataset", "source")}
 
 
 @contextmanager
@@ -116,10 +149,11 @@ def add_pieces(
     pieces: Sequence[Piece],
     run_id: str,
     run: dict[str, Any],
-    former_names: Mapping[str, str] | None = None,
+    renamed: Mapping[str, str] | None = None,
 ) -> None:
     """Replace these pieces' rows. One that failed keeps its earlier rows, and is marked."""
     manifest = read_manifest(folder)
+    names = FormerNames(dict(renamed or {}), _names_in(manifest))
     records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
     tables = []
     for experiment in sorted({piece.experiment for piece in pieces}):
@@ -129,12 +163,14 @@ def add_pieces(
         for piece in (piece for piece in pieces if piece.experiment == experiment):
             key = piece_key(piece.columns)
             record = {"experiment": experiment, **{name: piece.columns[name] for name in PIECE}}
-            record |= {**piece.origin, "run": run_id, "rows": len(piece.rows)}
+            origin = piece.origin | {"source": names.in_folder(piece.origin["source"])}
+            record |= {**origin, "run": run_id, "rows": len(piece.rows)}
             if piece.outcome.status == "failed":
                 record = records.get((experiment, key), record)
             else:
                 old = records.get((experiment, key))
-                if old and piece.outcome.was_stored and _is_unchanged(piece, rows[key], old):
+                same_code = old and all(old.get(name) == value for name, value in origin.items())
+                if old and same_code and piece.outcome.was_stored and _same_rows(piece, rows[key]):
                     record["run"] = old["run"]  # It names the machine that did the work.
                 outdated = {piece_key(piece.columns | {"options": o}) for o in piece.replaces}
                 for name in outdated - {key}:
@@ -148,16 +184,15 @@ def add_pieces(
     runs = manifest["runs"] | {run_id: run}
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
-    if former_names:
-        manifest["former_names"] = manifest.get("former_names", {}) | dict(former_names)
+    if names.renamed:
+        manifest["former_names"] = manifest.get("former_names", {}) | names.renamed
     replace_together([*tables, (folder / "run.json", _as_json(manifest))])
 
 
-def _is_unchanged(piece: Piece, rows: list[Row], record: dict[str, Any]) -> bool:
-    same_code = all(record.get(name) == value for name, value in piece.origin.items())
+def _same_rows(piece: Piece, rows: list[Row]) -> bool:
     pairs = zip(piece.rows, rows, strict=False)
-    same_rows = all(old.get(name) == value for new, old in pairs for name, value in new.items())
-    return same_code and len(rows) == len(piece.rows) and same_rows
+    same = all(old.get(name) == value for new, old in pairs for name, value in new.items())
+    return same and len(rows) == len(piece.rows)
 
 
 def _as_csv(rows: list[Row]) -> bytes | None:

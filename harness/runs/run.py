@@ -1,34 +1,142 @@
-"""Runs: from their experiments' jobs, through the engine, to rows in the result folder."""
+"""A whole run, for the command line and for Python alike: plan, execute, record, report."""
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeAlias
 
+from loky import cpu_count
+
+from fsdbench.datasets.builtin.downloads import without_downloads
+from fsdbench.estimators import Estimator
+from fsdbench.estimators.basics.files import require_writable
 from fsdbench.estimators.basics.options import format_options
+from fsdbench.estimators.basics.plugins import loaded_plugins
 from fsdbench.harness.engine.executor import execute
 from fsdbench.harness.engine.jobs import Row, digest
 from fsdbench.harness.engine.provenance import provenance
 from fsdbench.harness.engine.slurm import Slurm
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import THREADS, Outcome
+from fsdbench.harness.experiments.continual.tuned import save_searches
+from fsdbench.harness.options import RunOptions
 from fsdbench.harness.planning.experiment import Request
-from fsdbench.harness.runs.plans import Plan
-from fsdbench.harness.runs.results import Piece, add_pieces
+from fsdbench.harness.planning.selection import Plugins, load_plugins
+from fsdbench.harness.runs.dry_run import describe_jobs
+from fsdbench.harness.runs.paper_outputs import canonical, output_files
+from fsdbench.harness.runs.plans import Plan, make_plans
+from fsdbench.harness.runs.reporting import show_report
+from fsdbench.harness.runs.results import Piece, add_pieces, claim, store_of
+from fsdbench.harness.terminal import show, warn
 from fsdbench.harness.training.loop import score_name
+from fsdbench.reports.results import Results
+
+# Each worker holds torch and a copy of the data, about a gigabyte.
+_MAX_DEFAULT_PROCESSES = 8
+_FOLLOWING = "The other experiments follow. The page will be updated when they are done."
+
+Given: TypeAlias = str | Estimator | type[Estimator]
 
 
-def run_plans(
+def run_experiments(
+    experiments: str | Sequence[str] | None = None,
+    *,
+    estimators: Given | Sequence[Given] | None = None,
+    out: str | PathLike[str] = "results",
+    profile: str = "quick",
+    seeds: str | Iterable[int] | None = None,
+    jobs: int | None = None,
+    **flags: Any,
+) -> Results | None:
+    """Run experiments and write the report. Call it again to resume.
+
+    A job that fails costs the others nothing: it gives a warning, and is among the result's
+    `notes`. With `dry_run=True` the jobs are only listed, and None is returned.
+
+    Args:
+        experiments: Such as "fidelity", or figures and tables such as "figure-3a". None: all.
+        estimators: Names such as "ntk[size=50]", instances or classes. None: all that are known.
+        out: The result folder to add to.
+        profile: "quick", "standard" or "paper".
+        seeds: A list of them, not a count. None: the profile's.
+        jobs: The number of processes. None: one for each core, up to 8.
+        **flags: The other flags of `fsdbench run`, with underscores, such as `data_dir`.
+    """
+    flags |= {"estimators": estimators, "out": out, "profile": profile, "seeds": seeds}
+    options = RunOptions.of(experiments=experiments, jobs=jobs, **flags)
+    # Workers need the files that `load_plugin` has run here.
+    for failure in run(replace(options, plugin=(*options.plugin, *loaded_plugins()))):
+        warnings.warn(failure, stacklevel=2)
+    return None if options.dry_run else Results(options.out)
+
+
+def run(options: RunOptions) -> list[str]:
+    """Returns a message for each kind of failure. Bad input raises before any job has run."""
+    names = list(map(canonical, options.experiments))
+    plans, plugins, slurm = _prepare(names, options)
+    if options.dry_run:
+        return plugins.failures
+    with claim(options.out) as store:
+        added = _run_plans(plans, options, plugins, store, slurm)
+        show_report(options.out, next(filter(None, added), []))
+    show(*output_files(names, options.out))
+    return _failures(added) + plugins.failures
+
+
+def tune(options: RunOptions) -> list[str]:
+    """Runs each method's search, and adds its best values to the tuned file. Otherwise as `run`."""
+    plans, plugins, slurm = _prepare(["tuning"], options)
+    if options.dry_run:
+        return plugins.failures
+    require_writable(options.tuned_file)
+    with claim(options.out) as store:
+        added, cautions = _run_plans(plans, options, plugins, store, slurm), []
+        for plan, pieces in zip(plans, added, strict=True):
+            found = [(piece.method, piece.rows) for piece in pieces if piece.method and piece.rows]
+            cautions += save_searches(plan.request, found, options.tuned_file)
+        show_report(options.out, next(filter(None, added), []))
+    warn(*cautions)
+    show(f"Tuned values: {options.tuned_file.resolve()}")
+    return _failures(added) + plugins.failures
+
+
+def _prepare(names: Sequence[str], options: RunOptions) -> tuple[list[Plan], Plugins, Slurm | None]:
+    """Loads and checks all that is needed. In a dry run, it lists the jobs."""
+    slurm, plugins = _cluster(options), load_plugins(options.plugin)
+    warn(*plugins.messages)
+    with without_downloads() if options.dry_run else nullcontext():
+        plans = make_plans(names, options, plugins.loaded)
+    if options.dry_run:
+        show(*describe_jobs(plans, store_of(options.out), "cpu" if slurm else options.device))
+    return plans, plugins, slurm
+
+
+def _cluster(options: RunOptions) -> Slurm | None:
+    if not options.slurm:
+        return None
+    minutes, gigabytes = options.time or Slurm.minutes, options.memory or Slurm.gigabytes
+    gpus = options.gpus or int(options.device != "cpu")
+    return Slurm(options.partition, minutes, gpus, gigabytes, options.jobs)
+
+
+def _failures(added: list[list[Piece]]) -> list[str]:
+    statuses = [piece.outcome.status for pieces in added for piece in pieces]
+    failed = statuses.count("failed")
+    return [f"{failed} of {len(statuses)} measurements failed."] if failed else []
+
+
+def _run_plans(
     plans: Sequence[Plan],
-    folder: Path,
+    options: RunOptions,
+    plugins: Plugins,
     store: JobStore,
-    processes: int,
-    timeout: float | None = None,
-    slurm: Slurm | None = None,
-    show_main: Callable[[list[Piece]], None] = lambda pieces: None,
+    slurm: Slurm | None,
 ) -> list[list[Piece]]:
     """All the plans' jobs share one queue, and each plan's rows are added once it is complete.
 
-    The folder must be claimed. If the first plan is the main comparison, it runs before the others,
-    and `show_main` gets its pieces while they are still to come.
+    If the first plan is the main comparison, it is run and shown before the others start.
     """
     # Described first, since the checkout may be edited during a long run.
     records = [_describe(plan) for plan in plans]
@@ -40,21 +148,21 @@ def run_plans(
                 record = records[index] | {"anchors": list(_anchors(plan.request, store))}
                 added[index] = pieces = list(_pieces(plan, outcomes, store))
                 if slurm is not None:
-                    record["hardware"] = _nodes(pieces, plan.request.device)
-                add_pieces(folder, pieces, digest(record)[:12], record, plan.request.names.former)
+                    record["hardware"] = _nodes(pieces, options.device)
+                add_pieces(options.out, pieces, digest(record)[:12], record, plan.request.renamed)
                 is_new = not all(piece.outcome.was_stored for piece in pieces)
                 if not index and main and is_new and any(job.key not in outcomes for job in jobs):
-                    show_main(pieces)
+                    show_report(options.out, pieces)
+                    warn(_FOLLOWING)
 
     jobs = [job for plan in plans for job in plan.jobs]
-    plugins = list(dict.fromkeys(path for plan in plans for path in plan.request.plugins))
     main = plans[0].jobs if plans[0].runs_first and slurm is None else []
     execute(
         jobs,
         store,
-        processes,
-        plugins,
-        timeout=timeout,
+        options.jobs or min(cpu_count(), _MAX_DEFAULT_PROCESSES),
+        plugins.loaded,
+        timeout=options.timeout,
         slurm=slurm,
         so_far=add_complete,
         first=main,
@@ -66,9 +174,7 @@ def _pieces(plan: Plan, outcomes: dict[str, Outcome], store: JobStore) -> Iterat
     for (table, seed, _), entry in plan.entries.items():
         method, outcome = entry.method, outcomes[entry.job.key]
         columns = plan.columns(entry, seed)
-        source = method.source(
-            plan.request.names, columns["distance"], method.learning.get("distance")
-        )
+        source = method.source(columns["distance"], method.learning.get("distance"))
         origin = {"source": source, "keeps_examples": method.keeps_examples}
         rows = store.read(entry.job).rows if outcome.status == "done" else []
         rows = [row for row in rows if row.pop("table", table) == table]

@@ -45,7 +45,7 @@ def tiny(monkeypatch):
 def run(command, tiny, tmp_path, monkeypatch):
     """`fsdbench run` on 300 random images, by default into `tmp_path / "out"`. Draws no figure."""
     write_digits(tmp_path / "data", train=300)
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
 
     def call(*arguments, out="out", jobs=1):
         data = ["--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"]

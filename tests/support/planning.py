@@ -2,6 +2,7 @@
 
 from fsdbench.datasets import load_dataset
 from fsdbench.harness.architectures import Architecture
+from fsdbench.harness.options import RunOptions
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.runs.paper_outputs import subsets_of
 from fsdbench.harness.runs.plans import Plan
@@ -13,6 +14,10 @@ def anchor_on(dataset, training):
     return Anchor(data, training, 1, "cpu", Architecture.named(data.network))
 
 
-def entries_of(experiments, profile, data, methods, seeds=(1,), **fields):
-    request = Request(profile, data, Architecture.named(data.network), methods, seeds, **fields)
+def entries_of(experiments, profile, data, methods, seeds=(1,), named=()):
+    """`named`: which of `estimators` and `seeds` count as the user's choice."""
+    given = {"estimators": [method.label for method in methods], "seeds": seeds}
+    options = RunOptions(out="no results", **{name: given[name] for name in named})
+    architecture = Architecture.named(data.network)
+    request = Request(profile, data, architecture, methods, seeds, options=options)
     return Plan.of(request, subsets_of(experiments)).entries

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -169,15 +170,17 @@ class Continual(Experiment):
             if isinstance(job, ContinualJob):
                 labels[job.chosen_by][job.configured.method.label] = None
         where = f"for {request.data.name} in the {request.profile.name} profile"
-        if request.tuned is not None and (names := ", ".join(labels["shipped"])):
+        if _tuned_file(request) and (names := ", ".join(labels["shipped"])):
             yield f"The tuned file has no value {where}, so these take the shipped ones: {names}."
         if names := ", ".join(labels["search"]):
             yield f"These have no tuned value {where}, so a search comes first: {names}."
 
     def entries(self, kind: type[ContinualJob], request: Request, seed: int) -> Iterator[Entry]:
         """A job of that kind for each method, after a search for those that have no tuned value."""
-        paths = {"file": request.tuned, "shipped": SHIPPED}
-        files = {name: TunedValues.read(path) for name, path in paths.items() if path is not None}
+        paths = {"file": _tuned_file(request), "shipped": SHIPPED}
+        files = {
+            name: TunedValues.read(path, request.renamed) for name, path in paths.items() if path
+        }
         for configured in self.configured_methods(request, seed):
             tuned: Tuned | Search | None = None
             chosen_by, key = "", key_of(request, configured.method)
@@ -189,7 +192,7 @@ class Continual(Experiment):
             elif configured.is_penalized:
                 for name, values in files.items():
                     if tuned is None:
-                        tuned, chosen_by = values.find(key, configured, request.names), name
+                        tuned, chosen_by = values.find(key, configured), name
                 if tuned is None:
                     entry = self.search(request, configured)
                     assert isinstance(entry.job, Search)
@@ -269,6 +272,12 @@ def _will_refuse(configured: ConfiguredMethod, request: Request) -> bool:
     return len(data.examples(1, "train").labels.unique()) < data.classes
 
 
+def _tuned_file(request: Request) -> Path | None:
+    """The user's values, which come before the shipped ones. A file that they name must exist."""
+    path = request.options.tuned_file
+    return path if "tuned" in request.named or path.exists() else None
+
+
 def _distance(request: Request) -> str:
     return request.distance if "distance" in request.named else "tuned"
 
@@ -291,8 +300,8 @@ class Tuning(Continual):
                 yield self.search(request, configured)
 
     def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterator[str]:
-        if request.tuned is not None:
-            TunedValues.read(request.tuned)  # A fault in it shows now, not after the searches.
+        if (path := request.options.tuned_file).exists():
+            TunedValues.read(path)  # A fault in it shows now, not after the searches.
         if not entries and "estimators" in request.named:
             raise FsdError(f"On {request.data.name}, none of these methods has a strength to tune.")
         return super().remarks(request, entries)

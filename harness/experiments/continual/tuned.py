@@ -25,7 +25,6 @@ from fsdbench.harness.experiments.continual.search import (
     best_of,
 )
 from fsdbench.harness.experiments.continual.setup import ConfiguredMethod
-from fsdbench.harness.identity.names import Names
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.methods import Method
 
@@ -54,7 +53,7 @@ class TunedValue(BaseModel, strict=True, extra="forbid"):
         point = (
             tuned.point._replace(temperature=None) if tuned.point.temperature == 1 else tuned.point
         )
-        source = method.source(Names(), point.distance)
+        source = method.source(point.distance)
         return cls(**point._asdict(), at_edge=tuned.at_edge, source=source)
 
 
@@ -66,28 +65,24 @@ class TunedValues:
     entries: dict[Key, TunedValue]
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, renamed: Mapping[str, str] | None = None) -> Self:
+        """Under today's names, if `renamed` has them. A value filed under those comes first."""
         try:
             content = _FILE.validate_python(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         except (OSError, ValueError) as error:
             raise FsdError(f"Cannot read the tuned values in {path}: {describe(error)}") from error
-        return cls(
-            {
-                (profile, dataset, label): entry
-                for profile, datasets in content.items()
-                for dataset, methods in datasets.items()
-                for label, entry in methods.items()
-            }
-        )
+        entries, today = dict[Key, TunedValue](), renamed or {}
+        for profile, datasets in content.items():
+            for dataset in sorted(datasets, key=lambda name: name in today):
+                for label, entry in datasets[dataset].items():
+                    entry.source = entry.source and today.get(entry.source, entry.source)
+                    entries.setdefault((profile, today.get(dataset, dataset), label), entry)
+        return cls(entries)
 
-    def find(self, key: Key, configured: ConfiguredMethod, names: Names) -> Tuned | None:
+    def find(self, key: Key, configured: ConfiguredMethod) -> Tuned | None:
         """None too if the value was found for another version of the method."""
-        (profile, dataset, label), method = key, configured.method
-        keys = [(profile, name, label) for name in names.aliases(dataset)]
-        entry = next((self.entries[key] for key in keys if key in self.entries), None)
-        if entry is None:
-            return None
-        if entry.source not in (None, *names.aliases(method.source(names, entry.distance))):
+        (_, dataset, label), method, entry = key, configured.method, self.entries.get(key)
+        if entry is None or entry.source not in (None, method.source(entry.distance)):
             return None
         schedule = {name: getattr(entry, name) for name in {"lr", "epochs"} - {*configured.fixed}}
         point = Point(entry.strength, authors=entry.authors, **schedule)
@@ -122,12 +117,14 @@ def add_tuned_values(path: Path, entries: Mapping[Key, TunedValue]) -> None:
         scratch.write_text(tomlkit.dumps(document), encoding="utf-8")
 
 
-def save(request: Request, searches: Iterable[tuple[Method, list[Row]]], path: Path) -> list[str]:
+def save_searches(
+    request: Request, searches: Iterable[tuple[Method, list[Row]]], path: Path
+) -> list[str]:
     """Add each method's best trial to the file. Gives a warning for each at the edge."""
     entries, warnings = {}, []
     for method, trials in searches:
-        (profile, dataset, label), tuned = key_of(request, method), best_of(trials)
-        entries[profile, request.names.aliases(dataset)[0], label] = TunedValue.of(method, tuned)
+        tuned = best_of(trials)
+        entries[key_of(request, method)] = TunedValue.of(method, tuned)
         if tuned.at_edge:
             warnings.append(
                 f"Warning: the best strength of {method.label} on {request.data.name}, "
@@ -143,4 +140,5 @@ def key_of(request: Request, method: Method) -> Key:
         method = dataclasses.replace(
             method, learning={"distance": request.distance} | method.learning
         )
-    return request.profile.name, request.data.name, method.label
+    dataset = request.renamed.get(request.data.name, request.data.name)
+    return request.profile.name, dataset, method.label

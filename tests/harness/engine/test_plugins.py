@@ -42,7 +42,7 @@ def waves(data_dir):
 def plugged(command, tiny, tmp_path, monkeypatch):
     """Fidelity with `spirals.py`, in a folder of its own. Draws no figure."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
     profiles.profiles()["quick"].overrides["own"]["anchor"]["least_steps"] = 5
     (tmp_path / "spirals.py").write_text(SPIRALS)
     (tmp_path / "waves.py").write_text(LAZY)

@@ -14,8 +14,9 @@ from planning import anchor_on
 from fsdbench.estimators import FsdError, load_plugin
 from fsdbench.harness.engine import jobs
 from fsdbench.harness.identity import imports
-from fsdbench.harness.identity.names import Names
-from fsdbench.harness.planning.problem import Choice, load_problem
+from fsdbench.harness.options import Choice
+from fsdbench.harness.planning.problem import load_problem
+from fsdbench.harness.runs.results import FormerNames
 from fsdbench.harness.training.loop import Training
 
 MODEL = """
@@ -102,7 +103,7 @@ def test_a_registered_network_is_named_by_what_it_builds_too():
 
 
 def test_each_width_has_its_own_rows_and_comes_from_the_cache_again(command, tiny, monkeypatch):
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
 
     def run(width):
         settle(width=width)
@@ -131,14 +132,18 @@ def test_a_file_that_changes_during_the_run_stops_its_jobs(setting, monkeypatch)
 
 
 def test_a_name_from_before_builds_counted_stays_with_the_first_build():
-    names = Names(in_results={"by-code"})
-    assert names.choose("narrow", "by-code", "by-bytes") == "by-code"
-    assert names.choose("wide", "by-code", "by-bytes") == "wide"
-    assert names.choose("narrow", "by-code", "by-bytes") == "by-code"
+    def in_folder(name, *formers):
+        names.recognize(name, *formers)
+        return names.in_folder(name)
+
+    names = FormerNames({}, {"by-code"})
+    assert in_folder("narrow", "by-code", "by-bytes") == "by-code"
+    assert in_folder("wide", "by-code", "by-bytes") == "wide"
+    assert in_folder("narrow", "by-code", "by-bytes") == "by-code"
     # The folder is older still, and its files have gained a comment since.
-    names = Names({"by-bytes": "by-code"}, {"by-bytes"})
-    assert names.choose("narrow", "by-code", "commented") == "by-bytes"
-    assert names.choose("wide", "by-code", "commented") == "wide"
+    names = FormerNames({"by-bytes": "by-code"}, {"by-bytes"})
+    assert in_folder("narrow", "by-code", "commented") == "by-bytes"
+    assert in_folder("wide", "by-code", "commented") == "wide"
 
 
 @pytest.mark.parametrize("upgraded", ["Some_Layers", "its_kernels", "unrelated"])

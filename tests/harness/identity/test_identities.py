@@ -65,7 +65,7 @@ def released(command, tiny, tmp_path, monkeypatch):
     """Runs in a folder whose plugins, results and tuned values are of commit c9ebe1e."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
 
     def run(*words):
         done = command("run", *words, *ON_GRID)

@@ -20,7 +20,8 @@ from transformers_zoo import TEMPLATE, bert, byte_tokenizer, divergences, gpt2, 
 from fsdbench.datasets import tokenized
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.measure import estimates
-from fsdbench.harness.planning.problem import Choice, load_problem
+from fsdbench.harness.options import Choice
+from fsdbench.harness.planning.problem import load_problem
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore")]
 

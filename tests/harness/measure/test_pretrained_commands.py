@@ -15,10 +15,10 @@ from problems import moved
 from transformers_zoo import bert, gpt2, kl_per_token, padded, save_tokenizer, sentences
 
 from fsdbench.datasets import Examples
-from fsdbench.datasets.readers.reading import ReadOptions
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.models.plain import Logits
-from fsdbench.harness.planning.problem import Choice, load_problem
+from fsdbench.harness.options import Choice
+from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.training import loop
 from fsdbench.harness.training.truth import Truth
 
@@ -125,7 +125,7 @@ def test_a_language_models_task_is_its_text_in_windows():
 def test_a_classifiers_padding_is_masked_and_its_names_keep_their_numbers(command):
     anchor = saved(bert(id2label={0: "Pos", 1: "Neg"}, pad_token_id=1))
     write_lines("a.csv", rows := sentences(30), ["neg", "pos"] * 15)
-    choice = Choice(model="old", data=Path("a.csv"), reading=ReadOptions(target="label"))
+    choice = Choice(model="old", data=Path("a.csv"), target="label")
     problem = load_problem(choice, "")
     inputs, labels = problem.data.examples(1, "train")
     assert labels.tolist() == [1, 0] * 15

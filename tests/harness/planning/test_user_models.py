@@ -16,9 +16,10 @@ from fsdbench.harness.cli import app as cli
 from fsdbench.harness.experiments import fidelity
 from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.models.factories import ModelFactory
+from fsdbench.harness.options import Choice
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.experiment import Request
-from fsdbench.harness.planning.problem import Choice, load_problem
+from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.training.anchors import Anchor
 from fsdbench.harness.training.loop import Training, constant_score, loss_of, score_of
 
@@ -61,7 +62,7 @@ CLASSES, TARGETS = X[:, :3].argmax(1), X[:, 0] - X[:, 1]
 def own(command, tiny, tmp_path, monkeypatch):
     """Runs in a folder with `m.py` and a few data files. Draws no figure."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
     overrides = profiles.profiles()["quick"].overrides["own"]
     overrides["anchor"] |= {"least_steps": 40, "lr": 0.02}
     overrides["minimization"] |= {"least_steps": 20, "lr": 0.02}
@@ -167,7 +168,7 @@ def test_a_later_table_must_agree_with_the_first_in_columns_and_classes(own, tmp
     def later(frame, **options):
         frame.to_csv("later.csv", index=False)
         files = {"data": tmp_path / "first.csv", "later": (tmp_path / "later.csv",)}
-        choice = Choice(**files, model="m.py:mlp", reading=ReadOptions(target="y", **options))
+        choice = Choice(**files, model="m.py:mlp", target="y", **options)
         return load_problem(choice, "").data.parts[1]["train"]
 
     assert later(first.query("y != 'p'")).labels.tolist() == CLASSES[CLASSES > 0].tolist()

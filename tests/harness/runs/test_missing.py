@@ -16,7 +16,7 @@ def learn(command, tiny, tmp_path, monkeypatch):
     tiny["continual"] |= {"tasks": 2}
     tiny["continual"]["options"] |= {"epochs": 1}
     tiny["continual"]["tuning"] |= {"trials": 2, "strengths": [0.01, 100]}
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
 
     def call(methods, *flags, out="out", status=0):
         shutil.rmtree(tmp_path / out / ".cache", ignore_errors=True)

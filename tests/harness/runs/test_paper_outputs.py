@@ -10,12 +10,10 @@ from digits import write_digits
 from fsdbench.datasets import DATASETS
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators import FsdError
-from fsdbench.harness.identity.names import Names
-from fsdbench.harness.planning import selection
-from fsdbench.harness.planning.problem import Choice, load_problem
-from fsdbench.harness.planning.profiles import load_profile
-from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical, subsets_of
-from fsdbench.harness.runs.plans import plan_requests
+from fsdbench.harness.options import Choice, RunOptions
+from fsdbench.harness.planning.problem import load_problem
+from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical
+from fsdbench.harness.runs.plans import make_plans
 from fsdbench.reports.claims.evidence import AUTHORS_SETTINGS
 
 
@@ -25,18 +23,8 @@ def planned(tmp_path):
 
     def cells(*names, profile="standard"):
         with without_downloads():
-            plans = plan_requests(
-                subsets_of(names),
-                load_profile(profile),
-                Choice(data_dir=tmp_path),
-                methods=selection.choose_methods(None, selection.load_plugins(()), learners=True),
-                seeds=[20],
-                distance="euclidean",
-                device="cpu",
-                plugins=(),
-                say=lambda message: None,
-                names=Names(),
-            )
+            options = RunOptions(profile=profile, data_dir=tmp_path, out=tmp_path, seeds=[20])
+            plans = make_plans(names, options, ())
         return {
             (plan.request.data.name, table, label)
             for plan in plans

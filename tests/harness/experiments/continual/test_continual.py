@@ -39,7 +39,7 @@ def short(tiny):
 
 @pytest.fixture
 def fsdbench(command, short, tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdbench.harness.runs.launch.show_report", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.run.show_report", lambda *_: None)
     return lambda *words, out="out", jobs=1: command(
         *words, "--out", tmp_path / out, "--jobs", jobs
     )
