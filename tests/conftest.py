@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -14,6 +16,11 @@ torch.set_num_threads(1)
 def pytest_collectstart():
     """Parameters that are drawn as a file is imported are the same in every process."""
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk over all of torch and transformers, again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

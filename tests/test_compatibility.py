@@ -1,18 +1,25 @@
 """Programs that were written against an earlier release keep working."""
 
+import dataclasses
+import inspect
+import re
 import shutil
-from importlib import metadata
+from importlib import import_module, metadata
 
 import pytest
 import torch
+import typer
 from checkout import Checkout
 from digits import ROOT
 from torch import nn
 
 import fsdbench.datasets
 import fsdbench.estimators
+from fsdbench.harness import cli
 
 FIXTURES = ROOT / "tests" / "fixtures"
+SHOWN = (FIXTURES / "manual-0.1.0.txt").read_text().splitlines()
+"""What that release's manual shows: `module:name(arguments)`, commands and `name[options]`."""
 
 
 @pytest.fixture
@@ -24,6 +31,29 @@ def networks():
 @pytest.fixture
 def data():
     return torch.randn(90, 3), torch.arange(90) % 3
+
+
+def offered(kind, name):
+    """The flags, options or arguments that it has today. This fails if it is gone."""
+    if kind == "command":
+        command = typer.main.get_command(inspect.getmodule(cli.main).app).commands[name]
+        return {word for flag in command.params for word in flag.opts}
+    if kind == "estimator":
+        return {field.name for field in dataclasses.fields(fsdbench.estimators.create(name))}
+    module, _, path = name.partition(":")
+    owner, _, member = path.partition(".")
+    found = getattr(import_module(module), owner)
+    if member:
+        is_field = any(member in inspect.get_annotations(base) for base in found.__mro__)
+        found = getattr(found, member, None) if is_field else getattr(found, member)
+    return set(inspect.signature(found).parameters) if inspect.isfunction(found) else set()
+
+
+def test_every_name_argument_option_and_flag_that_the_manual_showed_is_still_there():
+    for line in SHOWN:
+        name, *words = re.findall(r"[\w.:-]+", line.removeprefix("fsdbench "))
+        kind = "command" if line.startswith("fsdbench ") else "estimator" if "[" in line else "name"
+        assert set(words) <= offered(kind, name), line
 
 
 def test_a_program_that_uses_the_whole_library(networks, data, tmp_path):

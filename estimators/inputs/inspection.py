@@ -17,6 +17,7 @@ from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.inputs import model_info, outputs, trials
 from fsdbench.estimators.inputs.batches import Batches
+from fsdbench.estimators.inputs.outputs import SHIFTED, Masking, with_pairing
 from fsdbench.estimators.inputs.picking import (
     LABELS,
     MAIN_INPUTS,
@@ -25,7 +26,6 @@ from fsdbench.estimators.inputs.picking import (
     Picker,
     is_numeric,
 )
-from fsdbench.estimators.inputs.positions import SHIFTED, Masking, with_pairing
 from fsdbench.estimators.inputs.selection import (
     ATTENTION_MASK,
     COUNTED,

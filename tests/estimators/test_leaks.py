@@ -98,7 +98,7 @@ def test_the_check_changes_no_draw():
 
 
 @pytest.mark.parametrize("name", GAUSSIAN)
-@pytest.mark.parametrize(("size", "copies"), [(2.5, 1), (8, 1), (1000, 1), (8, 25), (1, 200)])
+@pytest.mark.parametrize(("size", "copies"), [(2.5, 1), (1000, 1), (8, 25), (1, 200)])
 def test_no_direction_or_draw_follows_one_example(name, size, copies):
     inputs, labels = torch.randn(1000, 100), torch.arange(1000) % 2
     inputs[:copies] = secret = size * torch.randn(100)

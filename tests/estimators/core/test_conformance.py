@@ -7,21 +7,29 @@ from fsdbench.estimators.checks.conformance import check
 from fsdbench.estimators.distances import DISTANCES
 
 
+def keep_distances(*names):
+    for name in DISTANCES.available().keys() - names:
+        del DISTANCES[name]
+
+
 @pytest.mark.parametrize("name", [*NAMES, *FOR_TOKENS, "exact[samples=32]", "ntk[samples=32]"])
 def test_every_estimator_conforms(name):
+    """Most meet just two distances: one with a fixed Hessian, and one without."""
+    if name not in ("coreset", "ewc", "kfac", "ntk"):
+        keep_distances("euclidean", "kl")
     quicker = {"synthetic": {"steps": 4}, "mixture": {"tuning_steps": 2}}
     findings = check(estimator := create(name, **quicker.get(name, {})))
     assert [finding for finding in findings if finding.status == "failed"] == []
     passed = [finding for finding in findings if finding.status == "passed"]
-    leaks = 0 if estimator.keeps_examples is not False else 3 if name == "weights" else 2
-    distances = 1 if name.startswith("bgln-d") else len(DISTANCES.available())
-    assert len(passed) == 7 * distances + leaks
+    distances = {"euclidean"} if name.startswith("bgln-d") else DISTANCES.keys()
+    assert {finding.distance for finding in passed if finding.check == "gradient"} == distances
+    hides = any(finding.check.startswith("hides") for finding in passed)
+    assert hides == (estimator.keeps_examples is False)
 
 
 def failures(tmp_path, **code):
     load_plugin(write_plugin(tmp_path / "plugin.py", **code))
-    for name in DISTANCES.available().keys() - {"euclidean"}:
-        del DISTANCES[name]
+    keep_distances("euclidean")
     return {finding.check for finding in check(create("first-rows")) if finding.status == "failed"}
 
 

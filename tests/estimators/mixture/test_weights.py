@@ -97,15 +97,16 @@ def test_the_gradient_is_less_noisy_than_without_weights(monkeypatch):
     assert weighted < noise()
 
 
-@pytest.mark.parametrize("samples", [1, 7, 32])
-def test_few_draws_and_a_shared_pool_have_the_same_mean(samples):
+def test_few_draws_and_a_shared_pool_have_the_same_mean():
     anchor, data, *_ = classifier("digits")
     model, fits = moved(anchor, 0.2), {"distance": "kl", "reuse": 1}
     expected = fit("mixture", anchor, data, samples=50_000, **fits)(model).item()
-    penalty = Penalty(fit("mixture", anchor, data, **fits), samples=samples)
-    with torch.no_grad():
-        found = torch.stack([penalty(model) for _ in range(1000 // min(samples, 4))])
-    assert abs(found.mean() - expected) < 4 * found.std() / len(found) ** 0.5 + 0.02 * expected
+    summary = fit("mixture", anchor, data, **fits)
+    for samples in (1, 7, 32):
+        penalty = Penalty(summary, samples=samples)
+        with torch.no_grad():
+            found = torch.stack([penalty(model) for _ in range(1000 // min(samples, 4))])
+        assert abs(found.mean() - expected) < 4 * found.std() / len(found) ** 0.5 + 0.02 * expected
 
 
 def test_another_anchor_gets_weights_of_its_own():

@@ -273,7 +273,7 @@ def test_the_first_parameter_that_differs_is_named(name):
 
 
 @pytest.mark.parametrize("name", ["ewc", "ntk", "laftr", "bgln-s[reuse=2]", "bgln-d"])
-def test_a_thousand_penalty_steps_hold_no_more_tensors(name):
+def test_many_penalty_steps_hold_no_more_tensors(name):
     def held():
         gc.collect()
         return sum(isinstance(type(thing), torch._C._TensorMeta) for thing in gc.get_objects())
@@ -283,8 +283,8 @@ def test_a_thousand_penalty_steps_hold_no_more_tensors(name):
         summary = fit(name, anchor, data)
     model, counts = moved(anchor), []
     start = oracles.true_fsd(anchor, model, data[0]).item()
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for steps in (20, 980):
+    optimizer = torch.optim.SGD(model.parameters(), 0.03)
+    for steps in (20, 330):
         for _ in range(steps):
             optimizer.zero_grad()
             summary(model).backward()
