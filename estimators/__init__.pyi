@@ -3,8 +3,6 @@ from .basics.errors import FsdError as FsdError
 from .basics.errors import NotFiniteWarning as NotFiniteWarning
 from .basics.errors import Unsupported as Unsupported
 from .basics.plugins import load_plugin as load_plugin
-from .statistics.reliability import Reliability as Reliability
-from .statistics.reliability import reliability as reliability
 from .core.drift import Drift as Drift
 from .core.drift import drift as drift
 from .core.drift import true_fsd as true_fsd
@@ -27,4 +25,6 @@ from .distances import register_distance as register_distance
 from .influence.response import Influence as Influence
 from .influence.scores import self_influence as self_influence
 from .inputs.batches import Batches as Batches
+from .statistics.reliability import Reliability as Reliability
+from .statistics.reliability import reliability as reliability
 from .statistics.screening import screened as screened

@@ -1,6 +1,7 @@
 """Controls that run both real networks on real examples: all of them, or a few."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -39,7 +40,7 @@ class StoredExamples(SampledEstimator):
 class AugmentedExamples(StoredExamples):
     """Base for those that keep so few that an optimizer could memorize them."""
 
-    later_options = ("augment",)
+    later_options: ClassVar[tuple[str, ...]] = ("augment",)
 
     augment: bool = field(default=False, kw_only=True)
     """For a penalty on photographs: each draw is shifted and flipped."""

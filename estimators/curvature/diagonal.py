@@ -32,7 +32,7 @@ def add_squares(total: Tensor, a: Tensor, g: Tensor) -> Tensor:
     """
     if a.shape[-2] == 1:
         # With one position, the square of gaᵀ is g²(a²)ᵀ: no example needs its own gradient.
-        first, *others = g.squeeze(-2)
+        first, *others = g.squeeze(-2).unbind()
         g_squared = first.square()
         for column in others:  # Squaring all at once would leave the cache.
             g_squared.addcmul_(column, column)

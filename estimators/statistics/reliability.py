@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -36,7 +36,7 @@ _VALUES, _MIN_ROWS, _MAX_ROWS = 2**21, 64, 8192
 class CheckedEstimator(Estimator):
     """Base for those whose fit measures an error against the true FSD."""
 
-    later_options = ("max_factor",)
+    later_options: ClassVar[tuple[str, ...]] = ("max_factor",)
 
     max_factor: Annotated[float, Field(ge=1)] | None = field(default=MAX_FACTOR, kw_only=True)
     """A fit that its own check finds further off the true FSD is refused. None: any is accepted."""

@@ -118,7 +118,7 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
     for limit in (
         "tracing.gating._PASS_LIMIT",
         "curvature.diagonal._BLOCK",
-        "networks.handling._CHUNK_PIXEL_VALUES",
+        "networks.running._CHUNK_PIXEL_VALUES",
     ):
         monkeypatch.setattr(f"fsdbench.estimators.{limit}", 130)
     anchor, model, data = problem("residual", 11)
