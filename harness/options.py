@@ -273,7 +273,7 @@ class Choice(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Choice):
-    """Of `run`, `tune` and `run_experiments`. An experiment finds them in `request.options`."""
+    """What `run`, `tune` and `run_experiments` take. An experiment gets `request.options`."""
 
     experiments: tuple[str, ...] = flag(
         "Experiments such as fidelity, or figures and tables of the papers such as figure-3a. "

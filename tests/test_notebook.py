@@ -6,6 +6,14 @@ from nbclient import NotebookClient
 
 from fsdbench.reports import open_results
 
+NO_PAGE_FIGURES = """
+from fsdbench.harness.cli.commands import heavy_imports
+
+with heavy_imports():
+    import fsdbench.harness.runs.run, fsdbench.reports.build
+fsdbench.reports.build.draw = lambda *_: None
+"""
+
 
 def test_a_new_estimator_reaches_figure_3a_and_an_edit_reruns_only_it(tmp_path):
     notebook = nbformat.read(ROOT / "examples/new_estimator.ipynb", 4)
@@ -13,7 +21,7 @@ def test_a_new_estimator_reaches_figure_3a_and_an_edit_reruns_only_it(tmp_path):
     edited = define.source.replace("return context.distance", "return 100 * context.distance")
     again = [nbformat.v4.new_code_cell(code) for code in (define.source, run.source)]
     changed = [nbformat.v4.new_code_cell(code) for code in (edited, run.source)]
-    notebook.cells += again + changed
+    notebook.cells = [nbformat.v4.new_code_cell(NO_PAGE_FIGURES), *notebook.cells, *again, *changed]
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
     def printed(cell):

@@ -49,21 +49,27 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(repository, wheel):
     assert {f"fsdbench/{folder}/py.typed" for folder in FOLDERS} <= packed
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_fidelity(source, repository, wheel, tmp_path):
-    site = tmp_path / "site"
-    origin = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    call(*PIP, "install", *OFFLINE, "--target", site, origin)
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+def install(origin, folder):
+    """Gives the keywords of `call` for a process that finds just this copy."""
+    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", folder / "site", origin)
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder / "site")}}
+
+
+def test_a_copy_from_git_runs_fidelity_and_records_its_commit(repository, tmp_path):
+    outside = install(f"git+{repository.as_uri()}", tmp_path)
     where = call(sys.executable, "-c", "import fsdbench.harness as h; print(h.__file__)", **outside)
-    assert where.startswith(str(site))
+    assert where.startswith(str(tmp_path / "site"))
     write_digits(tmp_path / "data")
     options = ["--estimators", "ewc", "--dataset", "permuted-mnist", "--data-dir", "data"]
-    command = site / "bin/fsdbench", "run", "fidelity", "--jobs", "1"
+    command = tmp_path / "site/bin/fsdbench", "run", "fidelity", "--jobs", "1"
     assert "Leaderboard" in call(*command, *options, **outside)
     (run,) = json.loads((tmp_path / "results/run.json").read_text())["runs"].values()
-    head = call("git", "rev-parse", "HEAD", cwd=repository).strip()
-    assert run["commit"] == (head if source == "git" else None)
+    assert run["commit"] == call("git", "rev-parse", "HEAD", cwd=repository).strip()
+
+
+def test_a_copy_from_a_wheel_has_no_commit(wheel, tmp_path):
+    code = "from fsdbench.harness.engine.provenance import commit; print(commit())"
+    assert call(sys.executable, "-c", code, **install(wheel, tmp_path)) == "None\n"
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def _parameter(option: "Field[Any]") -> inspect.Parameter:
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """For a command's imports of torch or pandas, which take half the time without the collector.
+    """Pauses the garbage collector while a command imports torch or pandas, which halves the time.
 
     They make a million lasting objects. It would walk those again and again, and once more at exit.
     """

@@ -62,7 +62,7 @@ def _purposes(kinds: Mapping[str, type]) -> list[tuple[str, str]]:
 
 
 def _defaults(kind: Any, base: type = object) -> str:
-    """Of the options that `base` lacks."""
+    """The default of each option that `base` lacks."""
     names = [f.name for f in dataclasses.fields(kind) if not hasattr(base, f.name)]
     defaults: dict[str, Option] = {name: getattr(kind, name) for name in names}
     return " ".join(format_options({key: value}) for key, value in sorted(defaults.items()))

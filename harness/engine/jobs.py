@@ -87,7 +87,7 @@ class Job(ABC):
         return ()
 
     def cost(self) -> Cost | None:
-        """For `--dry-run`, and without the jobs that it needs. None: it is not known."""
+        """Its work for `--dry-run`, without that of the jobs that it needs. None: not known."""
         return None
 
     @abstractmethod

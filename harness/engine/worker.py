@@ -69,7 +69,7 @@ def run_job(job: Job, store: JobStore) -> Outcome:
 
 
 def pack(jobs: Iterable[Job]) -> bytes:
-    """For `run_packed`. The jobs share one copy of their data."""
+    """Pickles the jobs for `run_packed`. They share one copy of their data."""
     return bytes(dumps({job.key: job for job in jobs}))
 
 

@@ -61,7 +61,7 @@ class Metering(Job):
     settings: Costs
     method: Method
     measure: Method
-    """The same with the samples that `fidelity` gives it."""
+    """The method with as many samples as `fidelity` gives it."""
     processor: str
     """Part of the key, since timings hold for one kind of machine."""
 

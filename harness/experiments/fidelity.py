@@ -93,7 +93,7 @@ class FinetuneRun(PairRun):
     steps: list[int]
     batch_size: int
     rank: int = 0
-    """Of LoRA. 0: all weights are trained."""
+    """LoRA's rank. 0: all weights are trained."""
 
     @property
     def title(self) -> str:
@@ -180,7 +180,7 @@ class Fidelity(Experiment):
             yield Entry(method, Estimates(anchor, request.distance, runs, method))
 
     def configured(self, method: Method) -> Method:
-        """With this experiment's samples. An estimator's None means every stored example."""
+        """The method with this experiment's samples, unless it takes every stored example."""
         takes_all = method.control is None and method.options.get("samples") is None
         return method if takes_all else sampling(method, self.samples)
 

@@ -25,7 +25,7 @@ from fsdbench.harness.training.truth import Truth
 
 NO_PENALTY = Method("none", {}, keeps_examples=False)
 _AIM = 0.97
-"""Of the way to the target. A run that ends just below it would not count."""
+"""A match aims this far towards the target, since a run that ends just below it would not count."""
 
 
 @register_experiment("minimization")

@@ -45,7 +45,7 @@ def is_library(top: str) -> bool:
 
 
 def library_versions(modules: Iterable[str]) -> list[str]:
-    """Of the installed packages that hold these modules, and of all that those require."""
+    """The releases of the packages that hold these modules, and of all that those require."""
     tops = {top_level(module) for module in modules} - sys.stdlib_module_names - {"fsdbench"}
     waiting = [name for top in tops for name in _distributions(top)]
     found: dict[str, str] = {}

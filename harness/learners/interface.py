@@ -106,7 +106,7 @@ class Schedule:
     lr: PositiveFloat = 1e-3
     batch_size: Count = 128
     decay: Decay = "cosine"
-    """Of the learning rate, within each task."""
+    """How the learning rate falls within each task."""
     least_steps: NonNegativeInt = 0
     """For tasks so small that the epochs would be over before anything is learned."""
 
@@ -123,7 +123,7 @@ class Learner(Schedule, ABC):
     """
 
     version: ClassVar[int] = 1
-    """Of a built-in learner: raise it when its numbers change. A plugin needs none."""
+    """Raise it when a built-in learner's numbers change. A plugin needs none."""
 
     penalized: ClassVar[bool] = True
     """Whether `strength` does anything, and so needs tuning."""

@@ -112,7 +112,7 @@ class Penalized(PenaltyOptions, Learner):
 
     @cached_property
     def _fitted(self) -> dict[int, Summary]:
-        """By task. They only save factorizing the same state again at each later task."""
+        """Summaries by task, kept only to save factorizing a state again at each later task."""
         return {}
 
     def penalty(

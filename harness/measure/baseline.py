@@ -44,7 +44,7 @@ class _Problem:
 
 
 def measure(method: Method) -> dict[str, Metrics]:
-    """By problem."""
+    """The method's metrics on each problem."""
     if method.control is not None or (method.learning and not method.is_learner):
         raise FsdError("A baseline has estimators without options for learning, and learners.")
     with fixed_conditions():
@@ -180,7 +180,7 @@ class Baseline(BaseModel, strict=True, extra="allow"):
     estimators: dict[str, dict[str, dict[str, int | float | None]]]
     """By label and problem. Learners stand here too."""
     versions: dict[str, str] | None = None
-    """Of the built-in methods. A file that has this table demands new ones for new numbers."""
+    """The built-in methods' versions. A file that has them demands new ones for new numbers."""
 
     @classmethod
     def new(cls) -> Self:
@@ -205,7 +205,7 @@ class Baseline(BaseModel, strict=True, extra="allow"):
             scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     def changes(self, method: Method, found: dict[str, Metrics]) -> Iterator[str]:
-        """For the better too: an improvement that is not accepted could be lost again unseen."""
+        """Each difference, even an improvement: one that is not accepted could be lost unseen."""
         if method.label not in self.estimators:
             yield f"{method.label} is not in the baseline."
             return

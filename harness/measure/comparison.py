@@ -66,7 +66,7 @@ class Comparison:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """For `fit`, with the distance and `per` that the inspection settled."""
+        """The keywords for `fit`, with the distance and `per` that the inspection settled."""
         return self._given() | {"distance": self.layout.distance.name, "per": self.layout.per}
 
     @torch.no_grad()

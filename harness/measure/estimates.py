@@ -29,7 +29,7 @@ SECONDS = 60.0
 """About how long an estimator may take, unless the user has named it."""
 _GRACE = 1.25
 _SAMPLES = {"example": 4000, "text": 64}
-# What stored examples cost, in passes of one network over them and their padding.
+# What an estimator's rows cost, in passes of one network over them.
 _PASSES_TO_RUN, _PASSES_TO_LINEARIZE = 3, 12
 _LEAST_EXAMPLES = 8
 _USUAL_OUTPUTS = 10  # For which estimators state the cost of a fit.
@@ -84,7 +84,7 @@ def run_measurement(
 
 
 def _described(options: MeasureOptions, comparison: Comparison, notes: list[str]) -> Measurement:
-    """With no rows yet."""
+    """The measurement with its provenance, and no rows yet."""
     arguments, anchor, factory = comparison.arguments, comparison.models.anchor, comparison.factory
     return Measurement(
         model=factory.name if factory else type(anchor).__name__,
@@ -177,11 +177,9 @@ def _estimates(
 def _within_a_minute(method: Method, comparison: Comparison, pass_seconds: float) -> Method:
     """A coreset that is too slow gets fewer examples, which its label then shows."""
     size, seconds = method.options.get("size"), _forecast(method, comparison, pass_seconds)
-    if (
-        not isinstance(size, int)
-        or seconds <= SECONDS
-        or method.estimator_class.blind_to_activations
-    ):
+    kind = method.estimator_class
+    can_shrink = kind.keeps_examples and not kind.blind_to_activations
+    if seconds <= SECONDS or not can_shrink or not isinstance(size, int):
         return method
     fewer = {"size": int(min(size, len(comparison.data.numbers)) * SECONDS / seconds / _GRACE)}
     if fewer["size"] < _LEAST_EXAMPLES:
@@ -193,20 +191,19 @@ def _within_a_minute(method: Method, comparison: Comparison, pass_seconds: float
 
 def _forecast(method: Method, comparison: Comparison, pass_seconds: float) -> float:
     """Seconds for a fit and a call, or 0 if unknown. `pass_seconds`: of one network on the data."""
-    options, count = method.options, len(comparison.data.numbers)
+    options, kind, data = method.options, method.estimator_class, comparison.data
     if "probes" in options:
         asked, outputs = options["probes"], math.prod(comparison.layout.output_shape)
         passes = backward_passes(asked if isinstance(asked, int) else None, outputs)
-        return 3 * pass_seconds * method.estimator_class.fit_cost * passes / _USUAL_OUTPUTS
-    if not (kind := method.estimator_class).keeps_examples:
-        return 0
-    share = min(1, size / count) if isinstance(size := options.get("size"), int) else 1
-    return (
-        pass_seconds
-        * share
-        * comparison.data.padding
-        * (_PASSES_TO_LINEARIZE if kind.blind_to_activations else _PASSES_TO_RUN)
-    )
+        return _PASSES_TO_RUN * pass_seconds * kind.fit_cost * passes / _USUAL_OUTPUTS
+    count, size, samples, rows = len(data.numbers), options.get("size"), options.get("samples"), 0.0
+    if kind.keeps_examples:
+        stored = min(size, count) if isinstance(size, int) else count
+        each = _PASSES_TO_LINEARIZE if kind.blind_to_activations else _PASSES_TO_RUN
+        rows = stored * data.padding * each
+    elif isinstance(samples, int):
+        rows = samples * _PASSES_TO_RUN * kind.call_cost
+    return pass_seconds * rows / count
 
 
 @contextmanager

@@ -9,10 +9,11 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress, repeat
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,9 @@ from fsdbench.harness.options import ModelOptions
 
 ALL_POSITIONS = "none"
 """The `--mask-key` under which all real tokens count."""
+
+_Named: TypeAlias = dict[str, Callable[[], Tensor | None]]
+"""A file's arrays by name, each read only if it is needed. One that holds no numbers is None."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class DataFile:
     def load(
         self, anchor: nn.Module, tokenizers: Sequence[Any], images: ImagePreparation | None
     ) -> LoadedData:
-        """For `drift` and `measure`."""
+        """The whole file as one data set, for `drift` and `measure`."""
         main = model_info.main_input(anchor)
         named = self._named_tensors() if main or self.mask_key else {}
         if main in named and not _is_plain(anchor, named, main):
@@ -140,7 +144,7 @@ class DataFile:
     def tokenizing(
         self, stored: Texts, network: Any, tokenizers: Sequence[Any], max_length: int | None
     ) -> Tokenizing:
-        """With the first tokenizer; for conversations, the first that has a template."""
+        """It uses the first tokenizer; for conversations, the first that has a template."""
         is_plain = isinstance(stored.examples[0], str | dict)
         with_template = (one for one in tokenizers if one.chat_template and not is_plain)
         tokenizer = next(with_template, next(iter(tokenizers), None))
@@ -212,24 +216,24 @@ class DataFile:
             data, numbers, description, _hash(texts), stored.notes, {}, texts.__getitem__
         )
 
-    def _named_tensors(self) -> dict[str, Tensor]:
+    def _named_tensors(self) -> _Named:
         path = self.path.expanduser()
         kind = None if path.is_dir() else format_of(path)
         if kind == "npz":
-            arrays = {name: read_named_array(path, name) for name in array_names(path)}
-            return {k: torch.tensor(one) for k, one in arrays.items() if one.dtype.kind in "biuf"}
+            return {name: partial(_read_tensor, path, name) for name in array_names(path)}
         found = read_tensors(path) if kind == "tensors" else {}
-        return found if isinstance(found, dict) else {}
+        return {name: partial(found.get, name) for name in found} if isinstance(found, dict) else {}
 
-    def _batch(self, named: dict[str, Tensor], main: str) -> LoadedData:
+    def _batch(self, stored: _Named, main: str) -> LoadedData:
         """A processor's batch, such as speech with its transcripts' ids."""
         self.reading.refuse("a model's named inputs", *vars(self.reading))
         if self.max_length is not None:
             raise FsdError(f"--max-length cuts texts, and {self.path} holds a model's inputs.")
-        count, mask_key = (
-            len(named[main]),
-            None if self.mask_key == ALL_POSITIONS else self.mask_key,
-        )
+        named = {name: tensor for name, read in stored.items() if (tensor := read()) is not None}
+        if main not in named:
+            raise FsdError(f"{self.path}: {main!r} holds no numbers.")
+        count = len(named[main])
+        mask_key = None if self.mask_key == ALL_POSITIONS else self.mask_key
         if self.split == "test":
             raise FsdError(f"{self.path} has no test split.")
         content = fingerprint(*(one.double().numpy() for one in named.values()))
@@ -237,15 +241,17 @@ class DataFile:
         return LoadedData(named, range(count), description, content, [], {"mask_key": mask_key})
 
     def _masked(
-        self, inputs: Tensor, labels: Tensor | None, named: dict[str, Tensor]
+        self, inputs: Tensor, labels: Tensor | None, named: _Named
     ) -> tuple[Any, dict[str, Any]]:
         if self.mask_key in (None, ALL_POSITIONS, "labels"):
             mask_key = False if self.mask_key == ALL_POSITIONS else self.mask_key
             return (inputs, labels), {"mask_key": mask_key}
         if self.mask_key not in named:
             raise FsdError(f"{self.path}: {FsdError.unknown('array', str(self.mask_key), named)}")
+        if (mask := named[self.mask_key]()) is None:
+            raise FsdError(f"{self.path}: {self.mask_key!r} holds no numbers.")
         keys = {"input_key": 0, "mask_key": 1, "label_key": None if labels is None else 2}
-        return (inputs, named[self.mask_key], labels), keys
+        return (inputs, mask, labels), keys
 
 
 def takes_text(network: nn.Module) -> bool:
@@ -288,6 +294,11 @@ def require_own_embeddings(name: str, encoder: Any, loaded: LoadedData) -> None:
         )
 
 
+def _read_tensor(path: Path, name: str) -> Tensor | None:
+    array = read_named_array(path, name)
+    return torch.tensor(array) if array.dtype.kind in "biuf" else None
+
+
 def _hash(examples: object) -> str:
     return hashlib.sha256(json.dumps(examples).encode()).hexdigest()
 
@@ -307,11 +318,11 @@ def _inputs_of(network: nn.Module) -> set[str]:
     return (model_info.argument_names(network) or set()) - model_info.label_names(network)
 
 
-def _is_plain(network: nn.Module, named: dict[str, Tensor], main: str) -> bool:
+def _is_plain(network: nn.Module, named: _Named, main: str) -> bool:
     """Whether the readers of texts or of images know all that the network takes of these."""
     taken = _inputs_of(network) & named.keys()
     if main == "input_ids":
-        return named[main].ndim == 2 and taken <= {*TOKEN_COLUMNS}
+        return taken <= {*TOKEN_COLUMNS} and ((ids := named[main]()) is None or ids.ndim == 2)
     has_targets = model_info.writes_targets(network) and "labels" in named
     return main == "pixel_values" and taken == {main} and not has_targets
 

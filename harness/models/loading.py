@@ -196,7 +196,7 @@ class PretrainedModels(ComparedModels):
         return is_changed or self._vocabulary is not None
 
     def _merge(self, name: str, network: nn.Module, layout: Inspection) -> nn.Module:
-        """With its adapter merged, if that keeps its outputs. `network` is used up."""
+        """The model with its adapter merged, if that keeps its outputs. `network` is used up."""
         before = Trial(network, layout.selection)(layout.first[:1])
         whole = merged(network)
         after = Trial(whole, layout.selection)

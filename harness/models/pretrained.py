@@ -72,7 +72,7 @@ def load_pretrained(
 
 
 def load_tokenizers(names: Sequence[str], trust_remote_code: bool = False) -> list[Any]:
-    """Of the models that have one, in their order. They must give a token the same number."""
+    """The tokenizer of each model that has one. They must give a token the same number."""
     loaded = {name: _tokenizer(name, trust_remote_code) for name in dict.fromkeys(names)}
     found = {name: tokenizer for name, tokenizer in loaded.items() if tokenizer is not None}
     for name, tokenizer in list(found.items())[1:]:
@@ -156,7 +156,7 @@ def _from_transformers(name: str, kind: Any, options: dict[str, Any]) -> tuple[A
 
 
 def _unused(model: Any, keys: set[str], name: str, options: dict[str, Any]) -> list[str]:
-    """Less those of a head for another task, which a model leaves out on purpose."""
+    """The keys, less those of a head for another task, which a model leaves out on purpose."""
     transformers, prefix = library("transformers"), f"{model.base_model_prefix}."
     left = {key.removeprefix(prefix) for key in keys if not key.endswith(_STEP_COUNTER)}
     builders: list[Callable[[Any], Any]] = [

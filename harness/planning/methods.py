@@ -57,12 +57,12 @@ class Method:
 
     @classmethod
     def from_spec(cls, spec: str, plugins: Sequence[Path] = ()) -> Self:
-        """For an estimator, as in `bgln-s[samples=64]`."""
+        """An estimator's method, from text such as `bgln-s[samples=64]`."""
         return cls.of(*parse_spec(spec), plugins)
 
     @classmethod
     def of(cls, name: str, written: Mapping[str, Option], plugins: Sequence[Path] = ()) -> Self:
-        """For an estimator, with the options that the user set."""
+        """An estimator's method, from its name and the options that the user set."""
         estimator = create(name, **written)
         options = options_of(estimator)
         usual = [
@@ -126,11 +126,11 @@ class Method:
         return fit(self.estimator(), anchor, data, distance=distance, seed=seed)
 
     def fit_cost(self, examples: int) -> float:
-        """In rows of plain training."""
+        """The cost of a fit on so many examples, in rows of plain training."""
         return self.estimator_class.fit_cost * examples
 
     def call_cost(self, examples: int = STEP_ROWS) -> float:
-        """Of a value with its gradient, in those rows. `samples=None` runs on all `examples`."""
+        """The cost of a value and its gradient. With `samples=None` it runs on all `examples`."""
         samples, reuse = self.options.get("samples", STEP_ROWS), self.options.get("reuse")
         drawing = 1.5 / reuse if isinstance(reuse, int) else 0
         rows = samples if isinstance(samples, int) else examples

@@ -54,7 +54,7 @@ USERS_DATA = "own"
 """Stands for all data from files and plugins, in a profile's overrides."""
 
 PRETRAINED = "pretrained"
-"""The same for the user's pretrained model, on any data."""
+"""Stands there for the user's pretrained model, on any data."""
 
 _MAX_NAME_CHARACTERS = 32
 _TRIAL_ROWS = 8

@@ -22,13 +22,13 @@ class Profile:
     dataset: str
     seeds: list[int]
     settings: Settings
-    """For `anchor`, and for each experiment."""
+    """A table for `anchor`, one for `methods`, and one for each experiment."""
     overrides: dict[str, Settings] = dataclasses.field(default_factory=dict)
     """By data set: the settings that differ there."""
     datasets: dict[str, str] = dataclasses.field(default_factory=dict)
     """By experiment: the data set, where it is not `dataset`."""
     sequences: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """The same, for experiments that run on several."""
+    """By experiment: the data sets, where it runs on several."""
 
     def datasets_of(self, experiment: str) -> list[str]:
         """Empty where the experiment takes the common `dataset`."""

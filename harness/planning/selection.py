@@ -34,9 +34,9 @@ from fsdbench.harness.planning.methods import Method
 class Plugins:
     loaded: list[Path]
     failures: list[str]
-    """Of `--plugin` files. These were asked for, so they make the exit status 1."""
+    """`--plugin` files that failed. These were asked for, so they make the exit status 1."""
     warnings: list[str]
-    """Of installed plugins."""
+    """Installed plugins that failed."""
 
     @property
     def messages(self) -> list[str]:

@@ -70,7 +70,7 @@ def _total(times: Sequence[float | None]) -> str:
 
 
 _OVERHEAD = 1.5
-"""Of gathering batches, checking and testing."""
+"""What gathering batches, checking and testing multiply a step's time by."""
 
 
 class Forecast:

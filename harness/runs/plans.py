@@ -34,7 +34,7 @@ class Plan:
     entries: dict[tuple[str, int, str], Entry]
     """By table, seed and label."""
     settings: dict[str, Any]
-    """Of each table, for `run.json`."""
+    """The settings behind each table, for `run.json`."""
     remarks: list[str]
 
     @classmethod
@@ -100,7 +100,7 @@ class Plan:
 
 
 def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path]) -> list[Plan]:
-    """For these experiments, figures and tables; with none, for all that suit the problem.
+    """Plans these experiments, figures and tables; with no names, all that suit the problem.
 
     It loads and checks everything, so that bad input raises `FsdError` before any job.
     """
@@ -177,7 +177,7 @@ def _require_places(methods: Sequence[Method], subsets: Sequence[Subset]) -> Non
 def _problem(
     choice: Choice, dataset: str, subsets: Sequence[Subset], former: FormerNames
 ) -> Problem:
-    """With enough tasks for these experiments, and under the name that the result folder knows."""
+    """Loads it, checks that it has enough tasks, and names it as the result folder does."""
     problem = load_problem(choice, dataset)
     data = problem.data
     if choice.data_dir is not None and DATASETS[dataset].embedded:

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeAlias
 from filelock import FileLock, Timeout
 
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.files import replace_together
 from fsdbench.harness.engine.jobs import Row
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.engine.worker import Outcome
@@ -31,7 +32,6 @@ from fsdbench.reports.folder.reading import (
     table_path,
 )
 from fsdbench.reports.folder.schema import declared_tables
-from fsdbench.reports.folder.writing import replace_together
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
 """The experiment, and the `piece_key`."""

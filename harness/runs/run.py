@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from loky import cpu_count
@@ -27,10 +28,10 @@ from fsdbench.harness.planning.selection import Plugins, load_plugins
 from fsdbench.harness.runs.dry_run import describe_jobs
 from fsdbench.harness.runs.paper_outputs import canonical, output_files
 from fsdbench.harness.runs.plans import Plan, make_plans
-from fsdbench.harness.runs.reporting import show_report
 from fsdbench.harness.runs.results import Piece, add_pieces, claim, store_of
 from fsdbench.harness.terminal import show, warn
 from fsdbench.harness.training.loop import score_name
+from fsdbench.reports.render.terminal import print_report
 from fsdbench.reports.results import Results
 
 # Each worker holds torch and a copy of the data, about a gigabyte.
@@ -100,6 +101,17 @@ def tune(options: RunOptions) -> list[str]:
     warn(*cautions)
     show(f"Tuned values: {options.tuned_file.resolve()}")
     return _failures(added) + plugins.failures
+
+
+def show_report(folder: Path, latest: Sequence[Piece]) -> None:
+    """Write the page, and print the part of it that has these pieces."""
+    from fsdbench.reports.build import build_report  # Slow to import, and a dry run needs none.
+
+    tables = {
+        (one.experiment, one.columns["profile"], one.columns["dataset"], one.columns["distance"])
+        for one in latest
+    }
+    print_report(build_report(folder, latest=sorted(tables)))
 
 
 def _prepare(names: Sequence[str], options: RunOptions) -> tuple[list[Plan], Plugins, Slurm | None]:

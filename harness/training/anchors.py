@@ -46,7 +46,7 @@ class Anchor(Job):
         return self.cost_of(0 if self.weights else self.training.rows(self.size(1)))
 
     def cost_of(self, rows: float) -> Cost:
-        """For any job that uses this anchor's data and architecture."""
+        """The cost of training this anchor's network on so many rows. Other jobs use it too."""
         return Cost(rows, self.data, self.architecture)
 
     def size(self, task: int) -> int:

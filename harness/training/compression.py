@@ -13,7 +13,7 @@ _GROUP = 64
 
 
 def matrices(model: nn.Module) -> dict[str, Tensor]:
-    """By their layers' names. Embeddings are left out, and so is a head that is tied to one."""
+    """The weight matrices by layer name, without embeddings or a head that is tied to one."""
     owners = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     return {
         name: weight

@@ -74,8 +74,9 @@ def test_an_experiment(tmp_path):
         file.write(settings)
     write_digits(tmp_path / "data", train=300)
     chosen = ["--dataset", "permuted-mnist", "--data-dir", "data", "--estimators", "ewc,bgln-s-var"]
-    assert re.search(r"\d+ s  spread of ewc", checkout.fsdbench("run", *chosen, "--dry-run"))
-    assert "no section" in checkout.fsdbench("run", "spread", *chosen, "--jobs", 1)
+    said = checkout.commands(["run", *chosen, "--dry-run"], ["run", "spread", *chosen, "--jobs", 1])
+    assert re.search(r"\d+ s  spread of ewc", said)
+    assert "no section" in said
     (checkout.source / "reports/sections/spread.py").write_text(section)
     checkout.fsdbench("report", "results")
     scores = pd.read_csv(tmp_path / "results/tables/spread_scores.csv").set_index("label")["value"]

@@ -1,5 +1,6 @@
 """A copy of the source that a test may edit, and run in a process of its own."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,24 @@ from digits import ROOT
 
 FOLDERS = ["estimators", "datasets", "harness", "reports"]
 
+_SCRIPT = """
+import json, sys
+from fsdbench.harness.cli import main
+from fsdbench.harness.cli.commands import heavy_imports
+
+commands, report = json.loads(sys.argv[1])
+if not report:
+    with heavy_imports():
+        from fsdbench.harness.runs import run
+    run.show_report = lambda *_: None
+for words in commands:
+    try:
+        main(words)
+    except SystemExit as end:
+        if end.code:
+            raise
+"""
+
 
 class Checkout:
     def __init__(self, folder):
@@ -16,10 +35,14 @@ class Checkout:
         for name in FOLDERS:
             shutil.copytree(ROOT / name, self.source / name, ignore=lambda *_: ["__pycache__"])
 
-    def python(self, code, *arguments):
-        """What it prints to both streams. It must succeed."""
+    def fsdbench(self, *arguments):
+        return self.commands(arguments)
+
+    def commands(self, *commands, report=True):
+        """What these commands print to both streams, in one process. They must succeed."""
+        lines = [[str(word) for word in words] for words in commands]
         done = subprocess.run(
-            [sys.executable, "-c", code, *map(str, arguments)],
+            [sys.executable, "-c", _SCRIPT, json.dumps([lines, report])],
             cwd=self.folder,
             env=os.environ | {"PYTHONPATH": str(self.source.parent)},
             stdout=subprocess.PIPE,
@@ -28,6 +51,3 @@ class Checkout:
         )
         assert done.returncode == 0, done.stdout
         return done.stdout
-
-    def fsdbench(self, *arguments):
-        return self.python("from fsdbench.harness.cli import main; main()", *arguments)

@@ -144,7 +144,7 @@ class Continual(Experiment):
     seeds: dict[str, int] = field(default_factory=dict)
     """By label: how many of the profile's seeds it gets. Variants run only if they are here."""
     other_seeds: int | None = None
-    """The same for the other built-in methods. None: all."""
+    """How many seeds each of the other built-in methods gets. None: all."""
     tasks: int | None = None
 
     @classmethod

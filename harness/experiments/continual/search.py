@@ -34,7 +34,7 @@ class Budget:
     """The coarse grid, which is tried with each distance before the best point's neighbours."""
     validation_share: float
     epoch_share: float
-    """Of each method's epochs, rounded up: the short schedule."""
+    """The short schedule has this share of each method's epochs, rounded up."""
     tasks: int | None = None
     screening_examples: int | None = None
     """If set, the first trials train on this many examples a task, and cannot win."""
@@ -70,7 +70,7 @@ class Point(NamedTuple):
         return dict(zip(("strength", "penalty_distance", *self._fields[2:]), self, strict=True))
 
     def configure(self, configured: ConfiguredMethod) -> ConfiguredMethod:
-        """With this schedule. The strength, distance and temperature have columns of their own."""
+        """The method with this schedule. Its strength, distance and temperature are set apart."""
         if self.authors:
             if configured.authors is None:
                 raise FsdError(
@@ -140,9 +140,8 @@ class Search(Job):
         screened = dataclasses.replace(self.setup, max_examples=budget.screening_examples)
         costs = [self.configured.cost(screened, budget.epoch_share)] * budget.screenings
         costs += [self.configured.cost(self.setup, budget.epoch_share)] * budget.trials
-        long = [authors or self.configured, *[self.configured] * budget.trials][
-            : budget.long_trials
-        ]
+        long = [authors or self.configured] + [self.configured] * budget.trials
+        long = long[: budget.long_trials]
         costs[budget.trials - len(long) :] = [method.cost(self.setup) for method in long]
         return costs[0]._replace(rows=sum(cost.rows for cost in costs))
 
@@ -175,7 +174,7 @@ class Search(Job):
     def _candidates(
         self, trials: list[Row], refusals: dict[str | None, Unsupported]
     ) -> Iterator[Point]:
-        """For the next trial, which takes the first that is new."""
+        """Points for the next trial, which takes the first that is new."""
         budget, done = self.budget, len(trials)
         screening, short_left = done < budget.screenings, budget.trials - budget.long_trials - done
         yield from self._grid() if screening or not budget.screenings else _finalists(trials)
@@ -249,7 +248,7 @@ class Search(Job):
 
 
 def point_of(learner: Learner, configured: ConfiguredMethod) -> Point:
-    """Of a method whose strength is set."""
+    """The point of a method whose strength is set already."""
     if configured.method.is_learner:
         return Point(learner.strength)
     assert isinstance(learner, Penalized)

@@ -243,7 +243,7 @@ class ConfiguredMethod:
         return Penalized(estimator=method.estimator(), **options)
 
     def cost(self, setup: ContinualSetup, epoch_share: float = 1) -> Cost:
-        """Of learning all the tasks, with this share of its epochs."""
+        """The cost of learning all the tasks, with this share of its epochs."""
         method, options, total = self.method, dict[str, Any](self.options), 0.0
         epochs, batch = math.ceil(epoch_share * options["epochs"]), options["batch_size"]
         for old_tasks in range(setup.scenario.tasks):

@@ -128,7 +128,7 @@ class Scores(Job):
     def _scores(
         self, response: Response, training: Examples, removed: Examples
     ) -> tuple[Tensor, Tensor]:
-        """And the residuals, which only `cg` has."""
+        """The scores, and the residuals, which only `cg` has."""
         if self.setup.method.control is ConjugateGradients:
             settings = response.distance, response.damping, self.cg_tolerance, self.cg_iterations
             return classical_influence(response.anchor, training.inputs, removed, *settings)

@@ -72,9 +72,9 @@ class Recipe:
     rates: list[float]
     validation_share: float = 0.1
     most_examples: int | None = None
-    """To train on."""
+    """The most examples to train on."""
     corrupted_share: float = 0.0
-    """Of the labels, validation's too. Each gets another class, drawn uniformly."""
+    """This share of the labels, validation's too, gets another class, drawn uniformly."""
 
 
 class Division(NamedTuple):
@@ -183,7 +183,7 @@ class BaseNetwork(Job):
 
 @dataclass(frozen=True)
 class ResponseSchedule:
-    """Of the SGD that seeks the response. A sampled FSD term gets `batch_size` rows a step."""
+    """The SGD that seeks the response. A sampled FSD term gets `batch_size` rows a step."""
 
     epochs: int
     lr: float
@@ -251,7 +251,7 @@ class InfluenceSetup:
         return self.method.control not in (TrainingLoss, RandomOrder)
 
     def cost(self, responses: int) -> Cost:
-        """Of so many responses, which are solved together."""
+        """The cost of so many responses, which are solved together."""
         each = 0.8 * self.schedule.epochs * self.base.size if self.optimizes else 0
         return self.base.anchor.cost_of(responses * each)
 

@@ -66,7 +66,7 @@ class Frcl(Learner):
     jitter: PositiveFloat = 1e-3
     """ε."""
     draws: Count = 10
-    """Of each example's logits, in each step."""
+    """Draws of each example's logits in each step."""
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         require_one_label("frcl", examples, scenario)

@@ -125,7 +125,7 @@ class VarGp(Learner):
 
     lr: float = 0.03
     kernel_lr: PositiveFloat = 3e-3
-    """For q(h). If it is large, the hyperprior shrinks the kernel before anything is learned."""
+    """q(h)'s rate. If it is large, the hyperprior shrinks the kernel before anything is learned."""
     inducing: Count = 60
     """M: the inducing points that each task adds to each output."""
     beta: PositiveFloat = 10.0
@@ -138,9 +138,9 @@ class VarGp(Learner):
     optimizer: Literal["yogi", "adam"] = "yogi"
     jitter: PositiveFloat = 1e-4
     kernel_draws: Count = 3
-    """Of h, in each step."""
+    """Draws of h in each step."""
     draws: Count = 10
-    """Of each example's logits, for each draw of h."""
+    """Draws of each example's logits, for each draw of h."""
     prediction_kernel_draws: Count = 3
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:

@@ -58,7 +58,7 @@ class MeanField(ABC):
 
     @abstractmethod
     def sampler(self, samples: int) -> Sampler:
-        """For predicting. Its randomness is drawn now, so it is a fixed function of its inputs."""
+        """Logits to predict from. The randomness is drawn now, so they depend on inputs alone."""
 
     def parameters(self) -> list[Tensor]:
         return [self.mean, self.log_variance]

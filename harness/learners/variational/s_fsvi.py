@@ -54,7 +54,7 @@ from fsdbench.harness.training.loop import outputs_of
 
 
 class Moments(NamedTuple):
-    """Of outputs at context points: (tasks, points, classes)."""
+    """The outputs' means and variances at context points: (tasks, points, classes)."""
 
     mean: Tensor
     variance: Tensor
@@ -183,12 +183,12 @@ class SFsvi(Learner):
     context_dropout: bool = False
     """Whether dropout is on at context points. Both posteriors then get the same masks."""
     samples: Count = 5
-    """Of the weights, in each step."""
+    """Draws of the weights in each step."""
     prediction_samples: Count = 5
     log_variance: float = -9.0
     """The weights' log σ² start uniform within 1 of this."""
     prior_variance: PositiveFloat = 1e-3
-    """Of the outputs, at the first task."""
+    """The prior variance of the outputs, at the first task."""
     first_contexts: Count = 40
     """The points in each step of the first task."""
     first_points: Literal["uniform", "mixed"] = "uniform"

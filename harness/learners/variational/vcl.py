@@ -55,14 +55,14 @@ class Vcl(Learner):
 
     batch_size: int = 256
     samples: Count = 10
-    """Of the weights, in each step."""
+    """Draws of the weights in each step."""
     prediction_samples: Count = 100
     prior_variance: PositiveFloat = 1.0
-    """Of every weight at the first task, and of each new head's."""
+    """The prior of every weight at the first task, and of each new head's weights."""
     log_variance: float = -6.0
     """What the weights' log σ² starts from."""
     start_epochs: Count | None = None
-    """Of the maximum-likelihood fit that the first task's means start from. None: `epochs`."""
+    """The first task's means start from a maximum-likelihood fit this long. None: `epochs`."""
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.build()
@@ -155,7 +155,7 @@ class VclCoreset(Vcl):
     """The coreset's examples of each task."""
     selection: Literal["random", "k-center"] = "random"
     coreset_epochs: Count = 100
-    """Of the copy. A single head has one copy for all tasks; several heads have one each."""
+    """How long a copy is fitted. A single head has one copy, and several heads have one each."""
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         scenario.require_classes("VCL")

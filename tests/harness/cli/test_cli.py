@@ -95,20 +95,12 @@ def test_entry_points_are_found_and_a_broken_one_is_named(tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-plugins\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[fsdbench.estimators]\na = absent\nb = sound_plugin\n")
     done = subprocess.run(
-        [
-            sys.executable,
-            ROOT / "run_all.py",
-            "fidelity",
-            "--estimators",
-            "first-rows",
-            "--jobs",
-            "1",
-        ],
+        [sys.executable, ROOT / "run_all.py", "cost", "--estimators", "first-rows", "--dry-run"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "To measure FSD: first-rows" in done.stdout
+    assert "cost of first-rows" in done.stdout
     assert "The plugin a (absent) failed to import" in done.stderr

@@ -8,20 +8,23 @@ from digits import ROOT, write_digits
 
 
 @pytest.mark.skipif(os.name != "posix", reason="kills a process group")
-def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
+def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(
+    command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
     write_digits(tmp_path / "data", train=200)
 
-    def command(out, jobs):
+    def arguments(out, jobs):
         return [
-            *(sys.executable, ROOT / "run_all.py", "fidelity", "--jobs", jobs),
-            *("--estimators", "bgln-s-var,weights", "--out", tmp_path / out),
+            *("fidelity", "--jobs", jobs),
+            *("--estimators", "bgln-s-var[samples=50],weights", "--out", tmp_path / out),
             *("--dataset", "permuted-mnist", "--data-dir", tmp_path / "data"),
         ]
 
     def stopped(stop):
         """The workers share the pipe, so reading it to its end also waits for them to be gone."""
         with subprocess.Popen(
-            command("killed", "2"),
+            [sys.executable, ROOT / "run_all.py", *arguments("killed", "2")],
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -39,11 +42,9 @@ def test_a_run_interrupted_and_then_killed_resumes_to_the_same_tables(tmp_path):
     stopped(lambda pid: os.kill(pid, signal.SIGKILL))
     assert not (tmp_path / "killed/tables").exists()
 
-    resumed, whole = (
-        subprocess.run(command(out, jobs), capture_output=True, text=True, check=True)
-        for out, jobs in (("killed", "1"), ("whole", "1"))
-    )
-    assert 0 < resumed.stderr.count(": done") <= whole.stderr.count(": done") - 10
+    resumed, whole = (command("run", *arguments(out, 1)) for out in ("killed", "whole"))
+    assert resumed.status == whole.status == 0
+    assert 0 < resumed.err.count(": done") <= whole.err.count(": done") - 10
     tables = sorted((tmp_path / "whole/tables").iterdir())
     assert [table.stem for table in tables] == [
         "claims",

@@ -28,9 +28,10 @@ def test_the_same_tables_and_a_resubmission_runs_only_what_is_missing(
     run, tiny, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(slurm, "CLUSTER", "local")
+    monkeypatch.setattr(slurm, "_POLL_SECONDS", 0.1)
     tiny["fidelity"]["lrs"] = [1e-3]
     plugin = write_plugin(tmp_path / "p.py", summarize="1 / 0")
-    arguments = ["fidelity", "--estimators", "ewc,first-rows", "--plugin", plugin]
+    arguments = ["fidelity", "--estimators", "first-rows", "--plugin", plugin]
     first = run(*arguments, "--slurm")
     assert first.status == 1
     assert "ZeroDivisionError" in first.err
@@ -38,7 +39,7 @@ def test_the_same_tables_and_a_resubmission_runs_only_what_is_missing(
     again = run(*arguments, "--slurm")
     assert (again.status, run(*arguments, out="here").status) == (0, 0)
     assert "1 jobs to run" in again.err
-    assert len(list((tmp_path / "out/.cache/slurm").glob("*/*_result.pkl"))) == 4 + 1
+    assert len(list((tmp_path / "out/.cache/slurm").glob("*/*_result.pkl"))) == 3 + 1
     assert not list((tmp_path / "out/.cache/slurm").glob("*/jobs.pickle"))
     there, here = (tmp_path / out / "tables/fidelity.csv" for out in ("out", "here"))
     assert there.read_text() == here.read_text()

@@ -43,18 +43,18 @@ def test_comments_change_no_name_tuned_value_or_cache_key(tmp_path):
     with (checkout.source / "harness/continual.toml").open("a") as file:
         file.write("[quick.own.tuning]\ntrials = 2\nlong_trials = 1\nstrengths = [0.1]\n")
     chosen = [*ON_GRID, "--model", "model.py:net", "--estimators", "first-rows"]
-    checkout.fsdbench("tune", *chosen)
-    checkout.fsdbench("run", "fidelity", "continual", *chosen)
+    run = ["run", "fidelity", "continual", *chosen]
+    checkout.commands(["tune", *chosen], run, report=False)
     before = pieces(tmp_path)
     add_comments(tmp_path)
-    assert "\n0 jobs to run" in checkout.fsdbench("run", "fidelity", "continual", *chosen)
+    assert "\n0 jobs to run" in checkout.commands(run, report=False)
     assert pieces(tmp_path).equals(before)
     assert pd.read_csv(tmp_path / "results/tables/continual.csv")["chosen_by"].item() == "file"
 
     # A change to our code is different: the cache lets go, and the names hold.
     with (checkout.source / "estimators/core/fitting.py").open("a") as file:
         file.write("UNUSED = 1\n")
-    listed = checkout.fsdbench("run", "fidelity", "continual", *chosen, "--dry-run")
+    listed = checkout.fsdbench(*run, "--dry-run")
     assert ", 0 already stored" in listed
     assert f"named {before['dataset'][0]}." in listed
     assert "a search comes first" not in listed

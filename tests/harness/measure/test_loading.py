@@ -364,7 +364,7 @@ def test_measure_names_the_estimators_that_take_too_long_and_runs_them_if_asked(
     monkeypatch.setattr(estimates, "SECONDS", 1e-4)
     flags = ["measure", "--anchor", "old", "--other", "new", *texts, "--json"]
     rows = {row["label"]: row for row in json.loads(command(*flags).out)}
-    assert "It would take about" in rows["ewc"]["message"]
+    assert all("It would take about" in rows[name]["message"] for name in ("ewc", "self-sample"))
     assert all("name it with --estimators" in rows[name]["message"] for name in ("ntk", "ngram"))
     rows = json.loads(command(*flags, "--estimators", "ewc,coreset").out)
     assert [row["status"] for row in rows] == ["done"] * 2

@@ -87,14 +87,14 @@ def test_only_fidelity_and_minimization_run_first():
     assert first == ["fidelity", "minimization"]
 
 
-def test_a_run_with_nothing_to_do_keeps_its_report_unless_a_file_is_gone(
+def test_a_run_with_nothing_to_do_shows_the_same_report_and_draws_only_what_is_gone(
     launch, tmp_path, capsys, monkeypatch
 ):
     flags = {"estimators": ["weights", "bgln-d"], "distance": "kl"}
     launch("fidelity", **flags)
     first = capsys.readouterr().out
     with monkeypatch.context() as patch:
-        patch.setattr(build, "build_report", None)
+        patch.setattr(build, "png_and_pdf", None)
         launch("fidelity", **flags)
     out, err = capsys.readouterr()
     assert out == first
