@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 import torch
 
 from fsdbench.datasets.builtin.cifar import few_cifar, split_cifar
-from fsdbench.datasets.builtin.mnist import Digits, embedded_digits, full_digits, full_fashion
-from fsdbench.datasets.builtin.mnist_tasks import (
+from fsdbench.datasets.builtin.mnist import (
+    Digits,
     DigitTasks,
     PairedDigits,
     PermutedDigits,
     RotatedDigits,
+    embedded_digits,
+    full_digits,
+    full_fashion,
 )
 from fsdbench.datasets.builtin.prose import gpt2_text, text_small, text_tiny
 from fsdbench.datasets.builtin.toys import toy_curve, toy_plane

@@ -1,24 +1,28 @@
-"""Tasks that the user gives as arrays, in files or from a plugin."""
+"""Tasks that the user gives as arrays, and later ones derived from them if there is only one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fsdbench.datasets.derived import count_distinct, describe_rearrangement, rearrangement
-from fsdbench.datasets.readers.reading import Array
+from fsdbench.datasets.readers.interface import Array
 from fsdbench.datasets.tasks import IGNORED, Examples, Loss, Split, TaskSequence, fingerprint
 from fsdbench.estimators import FsdError
+
+Rearrangement: TypeAlias = Callable[[Array], Array]
 
 MIN_EXAMPLES = 20
 """A task must leave some for training, for validation and for testing."""
 
 _TASKS_WITH_DERIVED = 10
 _TEST_SHARE = 0.2
+# Fewer columns have too few orders to tell the tasks apart.
+_MIN_UNMIRRORED = 4
 
 
 class Task(NamedTuple):
@@ -179,3 +183,86 @@ def _labels(labels: Array, loss: Loss, title: str) -> Array:
             "The squared loss takes any numbers."
         )
     return labels.astype(np.int64)
+
+
+def describe_rearrangement(inputs: Array) -> str:
+    if inputs.dtype.kind != "f":
+        return "exchange the token ids that occur, but for 0"
+    if inputs.ndim > 3:
+        return "permute the pixels, alike in all channels"
+    if inputs[0].size == 1:
+        return "mirror the one column within its range"
+    return "permute the columns, each rescaled to the range of its new place"
+
+
+def count_distinct(inputs: Array, tasks: int) -> int:
+    """A few columns, pixels or token ids have fewer arrangements than there are tasks."""
+    some = inputs[:: max(1, len(inputs) // 200)]
+    later = (rearrangement(inputs, task)(some) for task in range(2, tasks + 1))
+    return len({rows.tobytes() for rows in (some, *later)})
+
+
+def rearrangement(inputs: Array, task: int) -> Rearrangement:
+    """What turns task 1's training `inputs`, or its test inputs, into those of `task`.
+
+    The labels stay. As in Permuted MNIST, a task's arrangement does not depend on a run's seed.
+    """
+    # RandomState's stream is frozen, so the tasks are the same with every NumPy.
+    random = np.random.RandomState(task - 1)
+    if inputs.dtype.kind != "f":
+        return _exchange_tokens(inputs, random)
+    if inputs.ndim > 3:
+        order = _another_order(inputs[0, 0].size, "pixel positions", random)
+        return lambda x: x.reshape(*x.shape[:2], -1).take(order, axis=2).reshape(x.shape)
+    return _permute_columns(inputs.reshape(len(inputs), -1), random)
+
+
+def _exchange_tokens(inputs: Array, random: np.random.RandomState) -> Rearrangement:
+    """0 and −1 stay, since they are usually the padding."""
+    ids = np.setdiff1d(inputs, [0, -1])
+    others = ids[_another_order(len(ids), "token ids beside 0", random)]
+
+    def exchange(x: Array) -> Array:
+        places = np.searchsorted(ids[:-1], x)
+        return np.where(ids[places] == x, others[places], x).astype(x.dtype)
+
+    return exchange
+
+
+def _permute_columns(table: Array, random: np.random.RandomState) -> Rearrangement:
+    """Constant columns stay. Of just a few columns, one is also mirrored within its range."""
+    low, span = table.min(axis=0), np.ptp(table, axis=0)
+    varying = np.flatnonzero(span)
+    sources, mirrored = varying, np.zeros(len(varying), bool)
+    if len(varying) != 1:
+        sources = varying[_another_order(len(varying), "columns that vary", random)]
+    if len(varying) < _MIN_UNMIRRORED:
+        mirrored[random.randint(len(varying))] = True
+
+    def permute(x: Array) -> Array:
+        rows = x.reshape(len(x), -1).copy()
+        shares = (rows[:, sources] - low[sources]) / span[sources]
+        rows[:, varying] = low[varying] + np.where(mirrored, 1 - shares, shares) * span[varying]
+        return rows.reshape(x.shape)
+
+    return permute
+
+
+def _another_order(count: int, things: str, random: np.random.RandomState) -> NDArray[np.int64]:
+    if count < 2:
+        raise FsdError(
+            f"Later tasks cannot be derived from inputs with {count} {things}. "
+            "Give a second task of your own."
+        )
+    while ((order := random.permutation(count)) == np.arange(count)).all():
+        pass
+    return order
+
+
+def next_token_task(tokens: Array, length: int) -> Task:
+    """A long text as windows of one length, in which each token has the next as its label.
+
+    The windows do not overlap. Tokens that do not fill a last one are left out.
+    """
+    used = max(0, len(tokens) - 1) // length * length
+    return Task(tokens[:used].reshape(-1, length), tokens[1 : used + 1].reshape(-1, length))

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from jinja2 import TemplateError
 
-from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.readers.interface import ReadOptions
 from fsdbench.datasets.readers.texts import Chat, Pair, Texts, read_texts, texts_of
 from fsdbench.datasets.tasks import IGNORED
 from fsdbench.estimators import FsdError

@@ -35,7 +35,7 @@ from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstim
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.kfac import MAX_FACTOR_ENTRIES
 from fsdbench.estimators.networks.displacement import displacement
-from fsdbench.estimators.networks.modes import plain_attention
+from fsdbench.estimators.networks.running import plain_attention
 
 
 @register("ekfac")

@@ -14,7 +14,7 @@ from fsdbench.estimators.curvature.gauss_newton import Curvature, CurvatureEstim
 from fsdbench.estimators.curvature.quadratic import are_alike, origins, stacked, weights_of
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.displacement import displacement
-from fsdbench.estimators.networks.modes import plain_attention
+from fsdbench.estimators.networks.running import plain_attention
 
 
 @register("ewc")

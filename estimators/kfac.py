@@ -37,7 +37,7 @@ from fsdbench.estimators.curvature.quadratic import (
 )
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.displacement import displacement
-from fsdbench.estimators.networks.modes import plain_attention
+from fsdbench.estimators.networks.running import plain_attention
 from fsdbench.estimators.statistics.moments import MATRIX_LIMIT
 
 MAX_FACTOR_ENTRIES = MATRIX_LIMIT // 8

@@ -36,7 +36,7 @@ from fsdbench.estimators.curvature.quadratic import quadratic_form
 from fsdbench.estimators.curvature.taps import Tapped, open_trace
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.displacement import displacement, unequal
-from fsdbench.estimators.networks.modes import plain_attention
+from fsdbench.estimators.networks.running import plain_attention
 from fsdbench.estimators.statistics.moments import require_matrix_fits
 
 
@@ -48,6 +48,7 @@ class Layerwise(Estimator):
     version = 1
     wide_state = True
     blind_to_activations = True
+    paper_datapoints = 0
 
     def summarize(self, anchor: nn.Module, data: Batches, context: Context) -> State:
         with plain_attention():

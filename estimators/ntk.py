@@ -19,8 +19,13 @@ from fsdbench.estimators.curvature.detached import detached, require_unmoved
 from fsdbench.estimators.curvature.quadratic import stacked
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.networks.displacement import displacement
-from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
-from fsdbench.estimators.networks.running import call_with, two_or_more
+from fsdbench.estimators.networks.running import (
+    call_with,
+    evaluating,
+    forward_mode_setup,
+    plain_attention,
+    two_or_more,
+)
 from fsdbench.estimators.statistics.examples import choose_coreset, pack, unpack
 from fsdbench.estimators.tracing.calls import entered_layers, trace
 from fsdbench.estimators.tracing.chain import Link, read_chain

@@ -16,8 +16,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
 from fsdbench.estimators.basics.registry import Registry, description_of, module_of, origin_of
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import checked_forward, placement
+from fsdbench.estimators.networks.running import Head, checked_forward, evaluating, placement
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.models.plain import pretrained_copy
 
@@ -259,3 +258,11 @@ class Enlarged(nn.Module):
         large = functional.interpolate((images - self.mean) / self.std, self.side, mode="bilinear")
         outputs: Tensor = self.network(large)
         return outputs
+
+
+def task_view(model: nn.Module, data: TaskSequence, task: int) -> nn.Module:
+    """`model` is a whole network or any task's view. With a single head, it is its own view."""
+    if not data.multi_head:
+        return model
+    network = model.network if isinstance(model, Head) else model
+    return Head(network, (task - 1) * data.classes, task * data.classes)

@@ -22,7 +22,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.options import split_specs
 
 if TYPE_CHECKING:
-    from fsdbench.datasets.readers.reading import ReadOptions
+    from fsdbench.datasets.readers.interface import ReadOptions
 
 SAVED = "saved"
 """The `--dtype` under which each model runs as it was saved."""
@@ -198,7 +198,7 @@ class FileOptions(Options):
 
     @property
     def reading(self) -> "ReadOptions":
-        from fsdbench.datasets.readers.reading import ReadOptions  # It imports torch.
+        from fsdbench.datasets.readers.interface import ReadOptions
 
         return ReadOptions(**{one.name: getattr(self, one.name) for one in fields(FileOptions)})
 
@@ -225,7 +225,7 @@ class ModelOptions(FileOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice(ModelOptions):
+class ProblemOptions(ModelOptions):
     """The options of `run` that choose its problem: the data, the network and the anchor."""
 
     data_dir: Path | None = flag("Where real data lies. Default: ~/.cache/fsdbench.")
@@ -272,7 +272,7 @@ class Choice(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Choice):
+class RunOptions(ProblemOptions):
     """What `run`, `tune` and `run_experiments` take. An experiment gets `request.options`."""
 
     experiments: tuple[str, ...] = flag(

@@ -1,3 +1,2 @@
-from .errors import ReportError as ReportError
 from .results import Results as Results
 from .results import open_results as open_results

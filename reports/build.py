@@ -35,13 +35,12 @@ from fsdbench.reports.core.terminal_summary import (
 from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
 from fsdbench.reports.folder.reading import read_manifest
 from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
-from fsdbench.reports.papers.display_order import titled
+from fsdbench.reports.papers.published import titled
 from fsdbench.reports.render import markup
 from fsdbench.reports.render.page import Subsection, render_beside, render_page, split_at_headings
-from fsdbench.reports.render.style import FigureStyle
 from fsdbench.reports.render.tables import Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import Report
-from fsdbench.reports.render.theme import png_and_pdf, svg, themed
+from fsdbench.reports.render.theme import FigureStyle, png_and_pdf, svg, themed
 from fsdbench.reports.sections.leaderboard import overview_table
 
 _FIGURE_HASHES = ".fsdbench-figures"

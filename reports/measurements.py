@@ -33,7 +33,7 @@ FILES = (_MANIFEST, _TABLE, *_IF_SCORED)
 
 
 @dataclass(frozen=True)
-class Row:
+class Estimate:
     """One estimator's result for one checkpoint, which `other` names."""
 
     other: str
@@ -60,7 +60,7 @@ class Measurement:
     distance: str
     temperature: float
     seed: int
-    rows: list[Row]
+    rows: list[Estimate]
     notes: list[str]
     provenance: dict[str, Any]
 
@@ -122,7 +122,7 @@ def truth_lines(
     return [*map(_one_line, lines), head]
 
 
-def estimate_lines(rows: Sequence[Row], labels: Sequence[str]) -> Iterator[str]:
+def estimate_lines(rows: Sequence[Estimate], labels: Sequence[str]) -> Iterator[str]:
     """One estimator's lines of that table."""
     for row in rows:
         estimate = row.status if row.estimate is None else text.significant(row.estimate, 5)
@@ -135,7 +135,7 @@ def _table_line(labels: Sequence[str], label: str, estimate: str, ratio: str, ot
     return f"{_one_line(label):<{width}}  {estimate:>12}  {ratio:>16}  {_one_line(other)}".rstrip()
 
 
-def print_closing(result: Measurement) -> None:
+def print_scores(result: Measurement) -> None:
     """The scores over all checkpoints, and why estimators did not run."""
     print_all(_scores_and_failures(result))
 

@@ -23,8 +23,7 @@ from fsdbench.reports.core.section import (
 from fsdbench.reports.folder.reading import read_manifest, read_rows, table_names
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render.page import render_beside
-from fsdbench.reports.render.style import FigureStyle
-from fsdbench.reports.render.theme import themed
+from fsdbench.reports.render.theme import FigureStyle, themed
 from fsdbench.reports.sections.leaderboard import leaderboard_table
 
 

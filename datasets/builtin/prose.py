@@ -8,11 +8,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from fsdbench.datasets.given import Task, given_tasks
+from fsdbench.datasets.given import Task, given_tasks, next_token_task
+from fsdbench.datasets.readers.interface import Array
 from fsdbench.datasets.readers.opening import read_text
-from fsdbench.datasets.readers.reading import Array
 from fsdbench.datasets.tasks import TaskSequence, fingerprint
-from fsdbench.datasets.windows import next_token_task
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.extras import library
 

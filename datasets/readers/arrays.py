@@ -12,9 +12,8 @@ from typing import cast
 import numpy as np
 from numpy.lib import format as npy
 
-from fsdbench.datasets.readers.detection import IDX_TYPES, is_idx
-from fsdbench.datasets.readers.opening import damaged, opened, require_room
-from fsdbench.datasets.readers.reading import NO_TARGET, Array, RawData, ReadOptions, listed
+from fsdbench.datasets.readers.interface import NO_TARGET, Array, RawData, ReadOptions, listed
+from fsdbench.datasets.readers.opening import IDX_TYPES, damaged, is_idx, opened, require_room
 from fsdbench.estimators import FsdError
 
 _INPUTS = "x|xs|inputs?|images?|imgs?|data|features|tokens|inputids|pixelvalues|arr0"

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from fsdbench.datasets.readers import opening
-from fsdbench.datasets.readers.reading import Array, RawData, ReadOptions, listed
+from fsdbench.datasets.readers.interface import Array, RawData, ReadOptions, listed
 from fsdbench.estimators import FsdError
 
 Prepare: TypeAlias = Callable[[Image.Image], Array]

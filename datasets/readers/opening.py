@@ -1,4 +1,4 @@
-"""Opening a user's file: its bytes or its text, compressed or not, and the limits on its size."""
+"""Opening a user's file: its format, its bytes or its text, and the limits on its size."""
 
 import bz2
 import gzip
@@ -12,12 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+import torch
 from bs4.dammit import UnicodeDammit
 
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
+
+Format: TypeAlias = Literal[
+    "npy", "idx", "npz", "sparse", "tensors", "parquet", "spreadsheet", "text"
+]
 
 MAX_VALUES = 2_000_000_000
 MAX_TABLE_BYTES = 2**30
@@ -39,6 +44,22 @@ _DAMAGE = (
     zipfile.BadZipFile,
     NotImplementedError,
 )
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_IDX_AXES = 8
+# Before zip files, torch began with a pickle of this number.
+LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_UNSUPPORTED = {
+    (b"\x89PNG", b"\xff\xd8\xff"): "one image. Name its folder",
+    (b"\x89HDF", b"CDF\x01", b"CDF\x02"): "an HDF5 or NetCDF file. Save it with numpy.savez",
+    (b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT"): "a MATLAB file. Save its arrays with numpy.savez",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file. Save it as Parquet",
+    (b"RDX2\n", b"RDX3\n", b"X\n\0\0"): "a file of R's. Save it as CSV or Parquet",
+    (b"SQLite format 3\0",): "an SQLite database. Save a table as CSV",
+    (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a"): "packed by zstd, 7-Zip or RAR. Unpack it",
+    (b"\xd0\xcf\x11\xe0",): "an old or encrypted spreadsheet. Save it as CSV or .xlsx",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle. Save it with numpy.savez",
+    (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
 
 
 def require_room(path: Path, shape: Sequence[int], itemsize: int) -> None:
@@ -109,3 +130,73 @@ def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
         return content.decode(encoding), encoding
     except (LookupError, UnicodeError) as error:
         raise FsdError(f"Cannot read {path} with --encoding {encoding}: {error}.") from error
+
+
+def format_of(path: Path) -> Format:
+    """The first bytes decide, not the name. A format that nothing reads is named in an error."""
+    start = first_bytes(path)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _format_of_zip(path)
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if is_idx(start):
+        return "idx"
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    if is_safetensors(start) or LEGACY_MAGIC in start[:32]:
+        return "tensors"
+    for marks, what in _UNSUPPORTED.items():
+        if start.startswith(marks):
+            raise FsdError(f"{path} is {what}.")
+    if start[257:263] in (b"ustar\0", b"ustar "):
+        raise FsdError(f"{path} is a tar archive. Unpack it.")
+    if path.suffix.lower() in (".npy", ".npz"):
+        raise FsdError(f"{path} is damaged: it does not begin as a {path.suffix} file does.")
+    return "text"
+
+
+def is_idx(start: bytes) -> bool:
+    is_marked = len(start) >= 4 and not any(start[:2])
+    return is_marked and start[2] in IDX_TYPES and start[3] <= _MAX_IDX_AXES
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and not any(start[4:8])
+
+
+def array_names(path: Path) -> list[str]:
+    """The names of the arrays in a `.npz` file."""
+    return [member.removesuffix(".npy") for member in zip_members(path) if member.endswith(".npy")]
+
+
+def _format_of_zip(path: Path) -> Format:
+    members = zip_members(path)
+    if "xl/workbook.xml" in members:
+        return "spreadsheet"
+    if any(member.endswith("/data.pkl") for member in members):
+        return "tensors"
+    if not (names := array_names(path)):
+        raise FsdError(
+            f"{path} is a zip archive without NumPy arrays. Unpack a table or a folder of images, "
+            "and save a spreadsheet as CSV or .xlsx."
+        )
+    return "sparse" if {"format", "shape", "data"} <= set(names) else "npz"
+
+
+def zip_members(path: Path) -> list[str]:
+    with opened(path) as stream, zipfile.ZipFile(stream) as archive:
+        return archive.namelist()
+
+
+def first_bytes(path: Path) -> bytes:
+    if not path.exists():
+        raise FsdError(f"There is no data file {path}.")
+    if not path.is_file():
+        raise FsdError(
+            f"{path} is not a plain file. Data is read more than once, so save it first."
+        )
+    with opened(path) as stream:
+        start = stream.read(512)
+    if not start:
+        raise FsdError(f"{path} is empty.")
+    return start

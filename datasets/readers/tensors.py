@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from fsdbench.datasets.readers.detection import is_safetensors
-from fsdbench.datasets.readers.opening import damaged, opened, require_room
-from fsdbench.datasets.readers.reading import Array
+from fsdbench.datasets.readers.interface import Array
+from fsdbench.datasets.readers.opening import damaged, is_safetensors, opened, require_room
 from fsdbench.estimators import FsdError
 
 _LEGACY_PICKLES = 5  # Before zip files, torch wrote this many, and then the values.

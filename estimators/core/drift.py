@@ -37,8 +37,7 @@ from fsdbench.estimators.networks.checks import (
     require_finite,
     require_module,
 )
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import placement, unwrapped
+from fsdbench.estimators.networks.running import evaluating, placement, unwrapped
 
 
 @dataclass(frozen=True, eq=False)

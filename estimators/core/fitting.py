@@ -34,8 +34,7 @@ from fsdbench.estimators.networks.checks import (
     require_whole,
 )
 from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent, shareable
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import placement, unwrapped
+from fsdbench.estimators.networks.running import evaluating, placement, unwrapped
 from fsdbench.estimators.tracing.calls import require_no_checkpoints
 
 

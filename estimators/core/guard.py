@@ -20,8 +20,13 @@ from fsdbench.estimators.inputs.selection import Selection
 from fsdbench.estimators.networks.checks import require_comparable, require_module, require_whole
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.displacement import compare_buffers_again
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import placement, tensors_of, unwrapped, version_of
+from fsdbench.estimators.networks.running import (
+    evaluating,
+    placement,
+    tensors_of,
+    unwrapped,
+    version_of,
+)
 from fsdbench.estimators.networks.settings import (
     Settings,
     described,

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.networks.running import evaluating, forward
 
 OutputLayer: TypeAlias = Callable[[Tensor], Tensor]
 """From what is kept of some rows to the anchor's outputs on them."""

@@ -131,6 +131,9 @@ class Estimator(ABC):
     paper_memory: ClassVar[str | None] = None
     """The memory cost that the BGLN paper states for it, in the paper's symbols."""
 
+    paper_datapoints: ClassVar[int | None] = None
+    """What that paper's Figure 2 counts for a summary. None: it follows from the state."""
+
     def __post_init__(self) -> None:
         require_bounds(self)
 

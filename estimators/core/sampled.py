@@ -21,8 +21,7 @@ from fsdbench.estimators.core.heads import OutputLayer
 from fsdbench.estimators.core.interface import Context, Estimator, State
 from fsdbench.estimators.core.passes import fits_at_once, in_passes, row_size
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import Network, forward, pinned
+from fsdbench.estimators.networks.running import Network, evaluating, forward, pinned
 from fsdbench.estimators.tracing.gating import Gate, join_gates, record_gates, run_gated
 
 POOL_LIMIT = 2**29

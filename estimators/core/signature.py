@@ -19,8 +19,7 @@ from fsdbench.estimators.basics.precision import full_precision
 from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.selection import Part, join, split
 from fsdbench.estimators.networks.checks import MASKED, differ, thinned
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import checked_forward, placement
+from fsdbench.estimators.networks.running import checked_forward, evaluating, placement
 
 _ROWS, _FIRST_ROWS, _VALUES = 4, 2, 64
 # Up to this many columns get a range each. Ids need one more than measurements do.

@@ -50,13 +50,15 @@ from fsdbench.estimators.networks.copies import (
     require_independent,
     shareable,
 )
-from fsdbench.estimators.networks.modes import (
+from fsdbench.estimators.networks.running import (
     LOCK,
     WithoutAutocast,
     evaluating,
     has_wrapped_forward,
+    placement,
+    tensors_of,
+    unwrapped,
 )
-from fsdbench.estimators.networks.running import placement, tensors_of, unwrapped
 from fsdbench.estimators.networks.settings import described, differences
 
 FORMAT_VERSION = 3

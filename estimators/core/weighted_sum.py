@@ -37,8 +37,7 @@ from fsdbench.estimators.core.sampled import (
     shares_passes,
 )
 from fsdbench.estimators.core.summary import BoundCall, Summary
-from fsdbench.estimators.networks.modes import LOCK, evaluating
-from fsdbench.estimators.networks.running import Head, tensors_of
+from fsdbench.estimators.networks.running import LOCK, Head, evaluating, tensors_of
 
 _MAX_SLOTS = 32
 

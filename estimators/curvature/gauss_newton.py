@@ -37,6 +37,7 @@ class CurvatureEstimator(Estimator):
 
     wide_state = True
     blind_to_activations = True
+    paper_datapoints = 0
 
     probes: Count | None = None
     """Random backward passes per example, in place of one per output. None: 32, above 1,024."""

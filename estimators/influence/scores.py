@@ -17,8 +17,7 @@ from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.inspection import inspect_like
 from fsdbench.estimators.inputs.picking import IGNORED
 from fsdbench.estimators.inputs.selection import Key, Keys, Selection
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import checked_forward, placement
+from fsdbench.estimators.networks.running import checked_forward, evaluating, placement
 
 # The paper's schedule.
 _EPOCHS, _BATCH_SIZE = 20, 128

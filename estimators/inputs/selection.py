@@ -18,8 +18,13 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.inputs.model_info import class_order, runner_of
-from fsdbench.estimators.networks.modes import evaluating, plain_attention
-from fsdbench.estimators.networks.running import contents, find_layer, placement
+from fsdbench.estimators.networks.running import (
+    contents,
+    evaluating,
+    find_layer,
+    placement,
+    plain_attention,
+)
 
 
 def lengths_in(values: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ from fsdbench.estimators.inputs.selection import (
     split,
 )
 from fsdbench.estimators.networks.checks import differ, thinned
-from fsdbench.estimators.networks.modes import evaluating
 from fsdbench.estimators.networks.running import (
     CALL_FAULTS,
     checked_call,
     checked_forward,
+    evaluating,
     find_layer,
     placement,
 )

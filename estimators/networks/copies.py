@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fsdbench.estimators.basics.errors import FsdError, describe, is_interruption
 from fsdbench.estimators.basics.footprint import tensors_in
 from fsdbench.estimators.networks.checks import require_module
-from fsdbench.estimators.networks.modes import LOCK, MAX_STATISTIC
-from fsdbench.estimators.networks.running import forward, tensors_of
+from fsdbench.estimators.networks.running import LOCK, MAX_STATISTIC, forward, tensors_of
 
 _FREEZING = -1  # A key in deepcopy's memo that is no object's id.
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.networks.modes import original_of
+from fsdbench.estimators.networks.running import original_of
 
 _STANDARD = {nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm2d.forward}
 

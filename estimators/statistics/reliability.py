@@ -18,8 +18,7 @@ from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.inputs.batches import Batches, Data
 from fsdbench.estimators.inputs.inspection import inspect_like
 from fsdbench.estimators.inputs.selection import Key, Keys, Selection
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.networks.running import evaluating, forward
 from fsdbench.estimators.statistics.changes import Changes, SmallChanges
 from fsdbench.estimators.statistics.sampling import priority_sample
 from fsdbench.estimators.statistics.uncertainty import hessian_varies

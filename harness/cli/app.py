@@ -16,7 +16,6 @@ from fsdbench.harness.cli.reporting import figure, report
 from fsdbench.harness.options import RunOptions
 from fsdbench.harness.planning.profiles import load_profile
 from fsdbench.harness.terminal import show, warn
-from fsdbench.reports.errors import ReportError
 
 app = typer.Typer(
     help="Compare estimators of function space distance (FSD) with the truth.",
@@ -128,6 +127,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without UTF-8.
     try:
         app(arguments, prog_name="fsdbench")
-    except (FsdError, ReportError, OSError) as error:
+    except (FsdError, OSError) as error:
         warn(f"Error: {error}")
         sys.exit(2)

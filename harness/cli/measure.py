@@ -53,7 +53,7 @@ def measure(options: MeasureOptions) -> None:
     if options.as_json:
         print(measurements.as_json(result))
     else:
-        measurements.print_closing(result)
+        measurements.print_scores(result)
     if out is not None:
         written = measurements.write_folder(result, out)
         warn(f"Wrote {', '.join(path.name for path in written.paths.values())} to {out}.")

@@ -39,8 +39,8 @@ def report(
     """Draw scores, figures and the page again from a result folder's tables."""
     with heavy_imports():
         from fsdbench.reports.build import build_report
-        from fsdbench.reports.render.style import FigureStyle
         from fsdbench.reports.render.terminal import print_report
+        from fsdbench.reports.render.theme import FigureStyle
 
     style = FigureStyle(_labels(estimators), _names(name), columns, stamp, svg)
     print_report(build_report(folder, style), everything)

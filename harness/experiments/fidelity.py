@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.harness.architectures import task_view
 from fsdbench.harness.engine.jobs import FORWARD, Cost, Job, Result, Row
-from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Control, Method
 from fsdbench.harness.training import compression

@@ -18,8 +18,12 @@ from torch.nn.modules.dropout import _DropoutNd
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.networks.displacement import displacement
-from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
-from fsdbench.estimators.networks.running import call_with
+from fsdbench.estimators.networks.running import (
+    call_with,
+    evaluating,
+    forward_mode_setup,
+    plain_attention,
+)
 from fsdbench.estimators.tracing.gating import record_gates, run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 from fsdbench.harness.engine.jobs import Cost, Job, Result, Row

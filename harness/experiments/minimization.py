@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary, Unsupported
 from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.harness.architectures import task_view
 from fsdbench.harness.engine.jobs import FORWARD, Cost, Job, Result, Row
 from fsdbench.harness.experiments.fidelity import NewInputs, runner_of, sampling, summary_of
-from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.anchors import Anchor

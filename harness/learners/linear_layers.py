@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from torch import Tensor, nn
 
 from fsdbench.estimators import Unsupported
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import checked_forward
+from fsdbench.estimators.networks.running import checked_forward, evaluating
 
 
 def mlp_layers(network: nn.Module, input_shape: tuple[int, ...]) -> list[nn.Linear] | None:

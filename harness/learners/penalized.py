@@ -23,9 +23,7 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.interface import Context, State, name_of, under
 from fsdbench.estimators.core.sampled import shares_passes
 from fsdbench.estimators.core.weighted_sum import WeightedSum
-from fsdbench.estimators.curvature.gauss_newton import CurvatureEstimator
 from fsdbench.estimators.distances import Distance
-from fsdbench.estimators.layerwise import Layerwise
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.learners.interface import (
@@ -187,10 +185,10 @@ def paper_datapoints(estimator: Estimator, state: State) -> int | None:
 
     None for a plugin that may keep examples in a form of its own.
     """
+    if estimator.paper_datapoints is not None:
+        return estimator.paper_datapoints
     if estimator.keeps_examples is False:
         gaussian = "share" in state and state.keys() & {"mean", "components"}
         return 2 * len(state["share"]) if gaussian else 0
-    if isinstance(estimator, CurvatureEstimator | Layerwise):
-        return 0
     stored = state.get("inputs", state.get("codes"))
     return None if stored is None or not estimator.keeps_examples else len(stored)

@@ -23,7 +23,7 @@ from fsdbench.harness.measure.comparison import Comparison
 from fsdbench.harness.options import MeasureOptions
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.terminal import warn
-from fsdbench.reports.measurements import Measurement, Row, estimate_lines, truth_lines
+from fsdbench.reports.measurements import Estimate, Measurement, estimate_lines, truth_lines
 
 SECONDS = 60.0
 """About how long an estimator may take, unless the user has named it."""
@@ -116,32 +116,32 @@ def _estimates(
     method: Method,
     truths: dict[str, float],
     pass_seconds: float,
-) -> list[Row]:
+) -> list[Estimate]:
     # `samples=None` already means every stored example.
     if method.options.get("samples") is not None:
         usual = _SAMPLES["example" if comparison.data.text is None else "text"]
         method = method.with_samples(options.samples or usual)
     rows = [
-        Row(name, method.name, method.label, format_options(method.options), truth)
+        Estimate(name, method.name, method.label, format_options(method.options), truth)
         for name, truth in truths.items()
     ]
     shown: set[str] = set()
 
-    def stopped(row: Row, error: BaseException) -> Row:
+    def stopped(row: Estimate, error: BaseException) -> Estimate:
         if not isinstance(error, FsdError) and describe(error) not in shown:
             shown.add(describe(error))
             warn(traceback.format_exc().rstrip())
         status = "skipped" if isinstance(error, Unsupported) else "failed"
         return dataclasses.replace(row, status=status, message=" ".join(describe(error).split()))
 
-    def too_slow(words: str) -> list[Row]:
+    def too_slow(words: str) -> list[Estimate]:
         advice = f"{words} To run it, name it with --estimators."
         return [stopped(row, Unsupported(advice)) for row in rows]
 
     limit = SECONDS if options.estimators is None else None
     if limit is not None and (seconds := _forecast(method, comparison, pass_seconds)) > limit:
         return too_slow(f"It would take about {math.ceil(seconds / 60)} min.")
-    models, done = comparison.models, list[Row]()
+    models, done = comparison.models, list[Estimate]()
     try:
         with _time_limit(limit and _GRACE * limit) as lift:
             try:

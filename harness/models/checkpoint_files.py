@@ -13,12 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fsdbench.datasets.readers.detection import (
-    LEGACY_MAGIC,
-    first_bytes,
-    is_safetensors,
-    zip_members,
-)
+from fsdbench.datasets.readers.opening import LEGACY_MAGIC, first_bytes, is_safetensors, zip_members
 from fsdbench.datasets.readers.tensors import UnsafePickle, load_saved
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe

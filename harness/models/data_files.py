@@ -19,12 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from fsdbench.datasets.readers.arrays import read_named_array
-from fsdbench.datasets.readers.detection import array_names, format_of
-from fsdbench.datasets.readers.files import UserData
-from fsdbench.datasets.readers.inputs import dims
-from fsdbench.datasets.readers.reading import ReadOptions, listed
+from fsdbench.datasets.readers.interface import ReadOptions, dims, listed
+from fsdbench.datasets.readers.opening import array_names, format_of
 from fsdbench.datasets.readers.tensors import read_tensors
 from fsdbench.datasets.readers.texts import TOKEN_COLUMNS, Pair, Texts, read_texts
+from fsdbench.datasets.readers.user_data import UserData
 from fsdbench.datasets.tasks import IGNORED, fingerprint
 from fsdbench.datasets.tokenizing import (
     ModelKind,
@@ -40,8 +39,7 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.inputs import model_info
 from fsdbench.estimators.inputs.selection import ATTENTION_MASK
 from fsdbench.estimators.inputs.trials import is_causal, same_outputs
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import placement
+from fsdbench.estimators.networks.running import evaluating, placement
 from fsdbench.harness.models.images import ImagePreparation, read_prepared
 from fsdbench.harness.models.pretrained import known_tokens
 from fsdbench.harness.options import ModelOptions

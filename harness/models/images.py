@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fsdbench.datasets.readers.files import UserData, read_data
-from fsdbench.datasets.readers.reading import Array, ReadOptions
+from fsdbench.datasets.readers.interface import Array, ReadOptions
+from fsdbench.datasets.readers.user_data import UserData, read_data
 from fsdbench.datasets.tasks import fingerprint
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdbench.datasets.readers.reading import listed
+from fsdbench.datasets.readers.interface import listed
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.inputs.inspection import Inspection
 from fsdbench.estimators.inputs.model_info import is_sentence_encoder, main_input
 from fsdbench.estimators.inputs.trials import Trial
 from fsdbench.estimators.networks.checks import require_deterministic
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import placement
+from fsdbench.estimators.networks.running import evaluating, placement
 from fsdbench.harness.models.checkpoints import load_checkpoint, split_key
 from fsdbench.harness.models.data_files import (
     DataFile,

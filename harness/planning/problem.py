@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import DATASETS, Examples, Task, TaskSequence, load_dataset
 from fsdbench.datasets.builtin.downloads import NotDownloaded
 from fsdbench.datasets.given import GivenTasks, given_tasks
-from fsdbench.datasets.readers.files import UserData
+from fsdbench.datasets.readers.user_data import UserData
 from fsdbench.datasets.tasks import Loss
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.archive import checksum
@@ -32,20 +32,18 @@ from fsdbench.estimators.inputs.inspection import InputOptions, inspect
 from fsdbench.estimators.inputs.model_info import config_of
 from fsdbench.estimators.networks.checks import require_deterministic
 from fsdbench.estimators.networks.copies import freeze, frozen_copy
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import Head, placement
-from fsdbench.harness.architectures import NETWORKS, Architecture
+from fsdbench.estimators.networks.running import Head, evaluating, placement
+from fsdbench.harness.architectures import NETWORKS, Architecture, task_view
 from fsdbench.harness.engine.jobs import Result, digest
 from fsdbench.harness.identity.builds import Contents, lasting_identity
 from fsdbench.harness.identity.code import Code
 from fsdbench.harness.models.data_files import DataFile, takes_text, try_on
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.models.images import image_preparation
 from fsdbench.harness.models.loading import load_weights, precision_for
 from fsdbench.harness.models.plain import PretrainedFactory
 from fsdbench.harness.models.pretrained import load_tokenizers
-from fsdbench.harness.options import Choice
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning.text_tasks import text_tasks
 from fsdbench.harness.training.anchors import Anchor, Weights
 from fsdbench.harness.training.loop import train
@@ -99,7 +97,7 @@ def _require_unedited(factory: ModelFactory, contents: Contents) -> None:
         contents.require_same(factory.build(), factory.name, just_imported=True)
 
 
-def load_problem(choice: Choice, dataset: str) -> Problem:
+def load_problem(choice: ProblemOptions, dataset: str) -> Problem:
     """`dataset` is used unless the choice has files.
 
     Whatever is not built in is named after its parts and a hash of their content. So results for
@@ -141,7 +139,7 @@ def load_problem(choice: Choice, dataset: str) -> Problem:
     return Problem(data, architecture, weights, kind, built_in, former)
 
 
-def _architecture(choice: Choice, notes: list[str]) -> Architecture | None:
+def _architecture(choice: ProblemOptions, notes: list[str]) -> Architecture | None:
     """None: the data set's own."""
     if choice.model is None:
         return None if choice.network is None else Architecture.named(choice.network)
@@ -162,7 +160,7 @@ def _architecture(choice: Choice, notes: list[str]) -> Architecture | None:
     return Architecture(factory.name, Code(digest([key, build.contents.key]), *lasting), build)
 
 
-def _files(choice: Choice) -> list[DataFile]:
+def _files(choice: ProblemOptions) -> list[DataFile]:
     """One for each task."""
     return [DataFile.of(path, choice) for path in (choice.data, *choice.later) if path]
 
@@ -180,7 +178,7 @@ def _from_catalog(name: str, data_dir: Path | None, notes: list[str]) -> TaskSeq
     return data
 
 
-def _from_texts(choice: Choice, model: PretrainedFactory) -> TaskSequence:
+def _from_texts(choice: ProblemOptions, model: PretrainedFactory) -> TaskSequence:
     if choice.data is None:
         raise FsdError(f"{model.name} takes text. Name a file of it with --data.")
     if choice.loss not in (None, "cross-entropy"):
@@ -189,7 +187,9 @@ def _from_texts(choice: Choice, model: PretrainedFactory) -> TaskSequence:
     return text_tasks(_files(choice), model.name, model.original, tokenizers)
 
 
-def _from_files(choice: Choice, architecture: Architecture, notes: list[str]) -> TaskSequence:
+def _from_files(
+    choice: ProblemOptions, architecture: Architecture, notes: list[str]
+) -> TaskSequence:
     """The user's model settles their shape. A registered network is made to fit them instead."""
     build, network, sample, images = architecture.build, architecture.name, None, None
     if isinstance(build, _FromFactory | PretrainedFactory):

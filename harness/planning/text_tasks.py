@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from fsdbench.datasets import Task, TaskSequence
-from fsdbench.datasets.given import given_tasks
-from fsdbench.datasets.readers.labels import convert_labels
+from fsdbench.datasets.given import given_tasks, next_token_task
+from fsdbench.datasets.readers.conversion import convert_labels
 from fsdbench.datasets.readers.texts import TOKEN_COLUMNS, Texts
 from fsdbench.datasets.tasks import IGNORED
 from fsdbench.datasets.tokenizing import Example, longest_input
-from fsdbench.datasets.windows import next_token_task
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.inputs.model_info import pad_id_of
 from fsdbench.estimators.inputs.trials import same_outputs

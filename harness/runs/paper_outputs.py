@@ -10,7 +10,7 @@ from fsdbench.harness.planning.experiment import Request, listed_experiments
 from fsdbench.harness.planning.methods import Method
 from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
 from fsdbench.reports.papers import published
-from fsdbench.reports.papers.display_order import CIFAR, benchmark_of
+from fsdbench.reports.papers.published import CIFAR, benchmark_of
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.estimators.distances.interface import Distance
 from fsdbench.harness.engine.jobs import Job, Row
-from fsdbench.harness.options import Choice, RunOptions
+from fsdbench.harness.options import ProblemOptions, RunOptions
 from fsdbench.harness.planning.experiment import EXPERIMENTS, Entry, Request, listed_experiments
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.problem import Problem, load_problem, preflight
@@ -120,7 +120,7 @@ def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path
         former.recognize(method.code.identity, method.code.former[:12])
     plans = []
     for (dataset, fixed_data), group in _groups(subsets, profile, options).items():
-        problem = _problem(Choice() if fixed_data else options, dataset, group, former)
+        problem = _problem(ProblemOptions() if fixed_data else options, dataset, group, former)
         settings = profile.on(problem.kind)
         is_extra = options.is_left_to_the_profile and dataset != profile.dataset
         request = Request(
@@ -144,7 +144,7 @@ def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path
     return plans
 
 
-def _default_experiments(profile: Profile, choice: Choice) -> list[str]:
+def _default_experiments(profile: Profile, choice: ProblemOptions) -> list[str]:
     """All that suit the problem, without those that would be costly on it."""
     kinds = listed_experiments()
     if choice.is_left_to_the_profile:
@@ -175,7 +175,7 @@ def _require_places(methods: Sequence[Method], subsets: Sequence[Subset]) -> Non
 
 
 def _problem(
-    choice: Choice, dataset: str, subsets: Sequence[Subset], former: FormerNames
+    choice: ProblemOptions, dataset: str, subsets: Sequence[Subset], former: FormerNames
 ) -> Problem:
     """Loads it, checks that it has enough tasks, and names it as the result folder does."""
     problem = load_problem(choice, dataset)
@@ -220,7 +220,7 @@ def _methods(
 
 
 def _groups(
-    subsets: Sequence[Subset], profile: Profile, choice: Choice
+    subsets: Sequence[Subset], profile: Profile, choice: ProblemOptions
 ) -> dict[tuple[str, bool], list[Subset]]:
     """The subsets by data set, and by whether their experiment has `fixed_data`."""
     groups = defaultdict(list)

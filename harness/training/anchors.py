@@ -11,9 +11,8 @@ from fsdbench.datasets.tasks import Split
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.networks.running import placement
-from fsdbench.harness.architectures import Architecture
+from fsdbench.harness.architectures import Architecture, task_view
 from fsdbench.harness.engine.jobs import Cost, Job, Result, task_size
-from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.training.loop import Training, constant_score, score_on, train
 
 

@@ -20,8 +20,7 @@ from fsdbench.estimators.basics.randomness import (
     private_randomness,
     private_torch_randomness,
 )
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import CHUNK_ROWS, forward
+from fsdbench.estimators.networks.running import CHUNK_ROWS, evaluating, forward
 from fsdbench.harness.architectures import ConvNet
 
 Decay: TypeAlias = Literal["none", "cosine"]

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import CIFAR, is_subset
-from fsdbench.reports.papers.published import AUTHORS
+from fsdbench.reports.papers.published import AUTHORS, CIFAR, is_subset
 from fsdbench.reports.render import text
 from fsdbench.reports.sections.continual.toy import toy_scores
 from fsdbench.reports.sections.fidelity import scores_of

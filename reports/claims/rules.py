@@ -11,7 +11,7 @@ import pandas as pd
 from fsdbench.reports.claims import evidence as by
 from fsdbench.reports.claims.evidence import Metric, SeedValues, find_study, seed_values
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import is_subset
+from fsdbench.reports.papers.published import is_subset
 from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import SHORTENED, Line, TextTable
 

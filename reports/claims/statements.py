@@ -8,8 +8,14 @@ import pandas as pd
 from fsdbench.reports.claims import evidence as by
 from fsdbench.reports.claims.rules import Rule, judge
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import CIFAR, WIDE
-from fsdbench.reports.papers.published import POSTER, STATED, TABLE_4, published_accuracy
+from fsdbench.reports.papers.published import (
+    CIFAR,
+    POSTER,
+    STATED,
+    TABLE_4,
+    WIDE,
+    published_accuracy,
+)
 
 
 @dataclass(frozen=True)

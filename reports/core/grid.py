@@ -9,8 +9,7 @@ from unicodedata import normalize
 import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.papers.display_order import is_subset, remark_on
-from fsdbench.reports.papers.published import quote
+from fsdbench.reports.papers.published import is_subset, quote, remark_on
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import BOUNDS, GROUPS, group_of, method_rank
 from fsdbench.reports.render.tables import SHORTENED, Line, ScoreRow, TextTable

@@ -13,8 +13,8 @@ from fsdbench.reports.core.chapter import Chapter, Note, StudyChapter, with_plac
 from fsdbench.reports.core.verdicts import Change, Verdict
 from fsdbench.reports.folder.schema import SECTIONS, RawTable, section_classes
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.render.style import FigureStyle, current_style
 from fsdbench.reports.render.tables import Printed
+from fsdbench.reports.render.theme import FigureStyle, current_style
 
 Subject: TypeAlias = Study | Chapter
 """What a table or a figure is made from."""

@@ -14,9 +14,8 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import look, ranked_by
-from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain
-from fsdbench.reports.render.theme import display_name, log_ticks, new_figure, stamp
+from fsdbench.reports.render.theme import current_style, display_name, log_ticks, new_figure, stamp
 
 _COST = RawTable(
     "cost",

@@ -21,10 +21,10 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import FIGURE_3A
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import look, ranked_by
-from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import TextTable, method_table, plain, ranged
 from fsdbench.reports.render.theme import (
     against_truth,
+    current_style,
     display_name,
     log_limits,
     method_panels,

@@ -16,9 +16,14 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import EXACT, REFERENCES, look
-from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, plain, ranged
-from fsdbench.reports.render.theme import display_name, legend_below, new_figure, stamp
+from fsdbench.reports.render.theme import (
+    current_style,
+    display_name,
+    legend_below,
+    new_figure,
+    stamp,
+)
 from fsdbench.reports.sections.fidelity import PAIR, PAIR_ADDED, PAIR_KEYS, fidelity_scores
 
 _SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")

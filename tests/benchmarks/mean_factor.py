@@ -14,9 +14,10 @@ import torch
 from fsdbench.estimators import Unsupported, fit
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.experiments.fidelity import Fidelity
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.methods import Method
-from fsdbench.harness.planning.problem import Choice, load_problem
+from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.planning.profiles import load_profile
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
@@ -25,7 +26,7 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 def from_profile(given, seed, method):
     """The anchor, its data, the other networks, their true FSD, and the arguments of `fit`."""
     problem, store = (
-        load_problem(Choice(data_dir=given.data_dir), given.data),
+        load_problem(ProblemOptions(data_dir=given.data_dir), given.data),
         JobStore(given.cache),
     )
     profile, distance = load_profile("standard").on(problem.kind), given.distance

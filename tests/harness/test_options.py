@@ -8,7 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.readers.interface import ReadOptions
 from fsdbench.estimators import FsdError
 from fsdbench.harness.cli.commands import with_flags
 from fsdbench.harness.options import DriftOptions, FileOptions, RunOptions

@@ -10,7 +10,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import main
 from fsdbench.reports import open_results
 from fsdbench.reports.build import build_report
-from fsdbench.reports.render.style import FigureStyle
+from fsdbench.reports.render.theme import FigureStyle
 from fsdbench.reports.sections.fidelity import Fidelity
 
 FACTORS = {"ntk": 2, "bgln-s": 1 / 3, "bgln-d": 5, "a[k=1]": 1.01}

@@ -9,8 +9,7 @@ from torch import nn
 
 from fsdbench.datasets import Examples, load_dataset
 from fsdbench.estimators import SampledEstimator
-from fsdbench.harness.architectures import new_network
-from fsdbench.harness.models.heads import task_view
+from fsdbench.harness.architectures import new_network, task_view
 from fsdbench.harness.training.loop import train
 
 ROWS = 128

@@ -7,11 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsdbench.datasets.readers.reading import (
-    NO_TARGET,
-    ReadOptions,
-    listed,
-)
+from fsdbench.datasets.readers.interface import NO_TARGET, ReadOptions, listed
 from fsdbench.estimators import FsdError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsdbench.datasets.readers.interface import Array, ReadOptions, listed
 from fsdbench.datasets.readers.opening import MAX_TABLE_BYTES
-from fsdbench.datasets.readers.reading import Array, ReadOptions, listed
 from fsdbench.datasets.readers.tables.cells import is_number, is_text, parse
 from fsdbench.estimators import FsdError
 

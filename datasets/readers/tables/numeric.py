@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fsdbench.datasets.readers.arrays import pick_arrays
-from fsdbench.datasets.readers.reading import (
+from fsdbench.datasets.readers.interface import (
     FOR_COLUMNS,
     FOR_TEXT,
     Array,

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fsdbench.datasets.readers.interface import listed
 from fsdbench.datasets.readers.opening import opened, require_room
-from fsdbench.datasets.readers.reading import listed
 from fsdbench.estimators import FsdError
 
 _UNCALCULATED = "#UNCALCULATED!"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fsdbench.datasets.readers.reading import ReadOptions, listed
+from fsdbench.datasets.readers.interface import ReadOptions, listed
 from fsdbench.datasets.readers.tables.cells import is_missing, is_number
 from fsdbench.datasets.readers.tables.columns import Records, plain
 from fsdbench.datasets.readers.tables.delimited import Row, TextRows

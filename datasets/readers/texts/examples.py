@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fsdbench.datasets.readers.reading import ReadOptions, listed
+from fsdbench.datasets.readers.interface import ReadOptions, listed
 from fsdbench.datasets.readers.tables.columns import (
     Columns,
     RecordError,

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fsdbench.datasets.readers.arrays import read_named_array, read_npy
-from fsdbench.datasets.readers.detection import array_names, format_of
-from fsdbench.datasets.readers.opening import is_guessed, read_text
-from fsdbench.datasets.readers.reading import FOR_TEXT, ReadOptions, listed
+from fsdbench.datasets.readers.interface import FOR_TEXT, ReadOptions, listed
+from fsdbench.datasets.readers.opening import array_names, format_of, is_guessed, read_text
 from fsdbench.datasets.readers.tables.columns import Records
 from fsdbench.datasets.readers.tables.json_parquet import is_json, json_values, parquet_columns
 from fsdbench.datasets.readers.tables.spreadsheets import sheet_as_csv, sheet_names

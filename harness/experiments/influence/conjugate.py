@@ -17,8 +17,13 @@ from fsdbench.estimators.basics.errors import describe, lacks_transform
 from fsdbench.estimators.core.passes import measure_row_size
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.modes import evaluating, forward_mode_setup, plain_attention
-from fsdbench.estimators.networks.running import call_with, two_or_more
+from fsdbench.estimators.networks.running import (
+    call_with,
+    evaluating,
+    forward_mode_setup,
+    plain_attention,
+    two_or_more,
+)
 
 # Numbers in a block of vectors, and activations in one pass over the data for all of them.
 _BLOCK_LIMIT, _PASS_LIMIT = 2**25, 2**23

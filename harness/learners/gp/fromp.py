@@ -26,8 +26,14 @@ from fsdbench.estimators.curvature.gauss_newton import Curvature
 from fsdbench.estimators.curvature.taps import MAX_VALUES
 from fsdbench.estimators.distances import Distance
 from fsdbench.estimators.networks.copies import frozen_copy
-from fsdbench.estimators.networks.modes import evaluating, plain_attention
-from fsdbench.estimators.networks.running import call_with, forward, placement, two_or_more
+from fsdbench.estimators.networks.running import (
+    call_with,
+    evaluating,
+    forward,
+    placement,
+    plain_attention,
+    two_or_more,
+)
 from fsdbench.estimators.statistics.sampling import rank_within
 from fsdbench.harness.learners.gp.algebra import cholesky, identity, solve
 from fsdbench.harness.learners.gp.memory import (

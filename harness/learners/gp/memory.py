@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples
 from fsdbench.estimators import Unsupported
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import forward
+from fsdbench.estimators.networks.running import evaluating, forward
 from fsdbench.estimators.statistics.examples import pack, unpack
 from fsdbench.harness.learners.interface import Scenario, prefixed
 

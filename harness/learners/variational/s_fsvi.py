@@ -27,8 +27,7 @@ from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.basics.options import Count
 from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.core.interface import State, under
-from fsdbench.estimators.networks.modes import evaluating
-from fsdbench.estimators.networks.running import checked_forward, forward, placement
+from fsdbench.estimators.networks.running import checked_forward, evaluating, forward, placement
 from fsdbench.estimators.statistics.examples import pack, unpack
 from fsdbench.estimators.statistics.sampling import rank_within
 from fsdbench.harness.learners.interface import (

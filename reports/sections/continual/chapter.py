@@ -10,7 +10,7 @@ from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.section import Section
 from fsdbench.reports.folder.reading import PIECE
 from fsdbench.reports.folder.studies import Study, add_names
-from fsdbench.reports.papers.display_order import dataset_rank
+from fsdbench.reports.papers.published import dataset_rank
 from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import ScoreRow
 

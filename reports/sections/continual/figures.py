@@ -14,10 +14,16 @@ from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_trans
 
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import CIFAR, benchmark_of, remark_on, titled
+from fsdbench.reports.papers.published import CIFAR, benchmark_of, remark_on, titled
 from fsdbench.reports.render.methods import CEILINGS, in_order, look
-from fsdbench.reports.render.style import current_style
-from fsdbench.reports.render.theme import display_name, literal, new_figure, stamp_as, two_panels
+from fsdbench.reports.render.theme import (
+    current_style,
+    display_name,
+    literal,
+    new_figure,
+    stamp_as,
+    two_panels,
+)
 from fsdbench.reports.sections.frontier import pareto_front
 
 # Accuracy is drawn as its distance from 100, on a logarithmic axis that ends here.

@@ -11,8 +11,16 @@ from fsdbench.reports.core.grid import Column, columns_of, grid_table, methods_o
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import CIFAR, WIDE, benchmark_of, is_subset
-from fsdbench.reports.papers.published import MEMORY, POSTER, TABLE_8, published_epochs
+from fsdbench.reports.papers.published import (
+    CIFAR,
+    MEMORY,
+    POSTER,
+    TABLE_8,
+    WIDE,
+    benchmark_of,
+    is_subset,
+    published_epochs,
+)
 from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import Printed, ScoreRow, TextTable
 from fsdbench.reports.sections.continual.chapter import (

@@ -17,9 +17,9 @@ from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import BOUNDS, group_of, in_order, look
-from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Line, Printed, TextTable
 from fsdbench.reports.render.theme import (
+    current_style,
     display_name,
     legend_below,
     method_panels,

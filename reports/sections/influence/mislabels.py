@@ -12,7 +12,7 @@ from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import titled
+from fsdbench.reports.papers.published import titled
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import CONTROLS, DASHES, in_order, influence_rank, look
 from fsdbench.reports.render.tables import Line, Printed, ScoreRow, TextTable

@@ -19,8 +19,7 @@ from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.display_order import titled
-from fsdbench.reports.papers.published import TABLE_4
+from fsdbench.reports.papers.published import TABLE_4, titled
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import (
     CONTROLS,
@@ -31,10 +30,10 @@ from fsdbench.reports.render.methods import (
     influence_rank,
     look,
 )
-from fsdbench.reports.render.style import current_style
 from fsdbench.reports.render.tables import Line, Printed, ScoreRow, TextTable
 from fsdbench.reports.render.theme import (
     against_truth,
+    current_style,
     display_name,
     legend_below,
     literal,

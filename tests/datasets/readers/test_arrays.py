@@ -9,7 +9,7 @@ import pytest
 import torch
 from digits import idx
 
-from fsdbench.datasets.readers.files import read_data
+from fsdbench.datasets.readers.user_data import read_data
 from fsdbench.estimators import FsdError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 8, 9, 3), dtype=np.uint8)

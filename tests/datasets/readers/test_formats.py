@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 from workbooks import workbook
 
-from fsdbench.datasets.readers.files import read_data
 from fsdbench.datasets.readers.tensors import read_tensors
+from fsdbench.datasets.readers.user_data import read_data
 from fsdbench.estimators import FsdError
 
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0)).relu()

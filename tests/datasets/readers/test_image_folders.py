@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from fsdbench.datasets.readers import opening
-from fsdbench.datasets.readers.files import read_data
+from fsdbench.datasets.readers.user_data import read_data
 from fsdbench.estimators import FsdError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 8, 3), dtype=np.uint8)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fsdbench.datasets.readers import opening
-from fsdbench.datasets.readers.files import read_data
+from fsdbench.datasets.readers.user_data import read_data
 from fsdbench.estimators import FsdError
 
 INPUTS = [[5.125, -3.5, 1400.25], [0.5, 0.25, 2210.5], [6.25, 3.0, 13.0], [7.0, -12.75, 4.5]]

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from workbooks import workbook
 
-from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.readers.interface import ReadOptions
 from fsdbench.datasets.readers.texts import Chat, Pair, read_texts, texts_of
 from fsdbench.estimators import FsdError
 

@@ -5,8 +5,7 @@ from plugins import write_plugin
 
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
-from fsdbench.reports.render.style import FigureStyle
-from fsdbench.reports.render.theme import themed
+from fsdbench.reports.render.theme import FigureStyle, themed
 from fsdbench.reports.sections.frontier import pareto_front
 
 

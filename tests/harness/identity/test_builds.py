@@ -14,7 +14,7 @@ from planning import anchor_on
 from fsdbench.estimators import FsdError, load_plugin
 from fsdbench.harness.engine import jobs
 from fsdbench.harness.identity import imports
-from fsdbench.harness.options import Choice
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.runs.results import FormerNames
 from fsdbench.harness.training.loop import Training
@@ -55,7 +55,9 @@ def settle(**changes):
 
 
 def problem(**choice):
-    return load_problem(Choice(data=Path("data.npz"), **(choice or {"model": "model.py:Net"})), "")
+    return load_problem(
+        ProblemOptions(data=Path("data.npz"), **(choice or {"model": "model.py:Net"})), ""
+    )
 
 
 def name_and_key():

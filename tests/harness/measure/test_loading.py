@@ -20,7 +20,7 @@ from transformers_zoo import TEMPLATE, bert, byte_tokenizer, divergences, gpt2, 
 from fsdbench.datasets import tokenized
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.measure import estimates
-from fsdbench.harness.options import Choice
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning.problem import load_problem
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore")]
@@ -209,7 +209,11 @@ def test_a_chats_answers_count_in_drift_and_measure(chats, drift_command, comman
 
 def test_a_run_trains_and_measures_on_the_answers(chats, command):
     file = write({"prompt": text, "completion": f"No. {n}"} for n in range(6) for text in TEXTS)
-    labels = load_problem(Choice(model="new", data=Path(file)), "").data.examples(1, "train").labels
+    labels = (
+        load_problem(ProblemOptions(model="new", data=Path(file)), "")
+        .data.examples(1, "train")
+        .labels
+    )
     assert byte_tokenizer().decode(labels[5][labels[5] >= 0]) == "No. 1</s>"
     flags = ["--model", "new", "--data", file, "--estimators", "exact", "--jobs", 1]
     done = command("run", "fidelity", "minimization", *flags)

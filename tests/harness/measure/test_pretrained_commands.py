@@ -17,7 +17,7 @@ from transformers_zoo import bert, gpt2, kl_per_token, padded, save_tokenizer, s
 from fsdbench.datasets import Examples
 from fsdbench.estimators import true_fsd
 from fsdbench.harness.models.plain import Logits
-from fsdbench.harness.options import Choice
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.training import loop
 from fsdbench.harness.training.truth import Truth
@@ -109,7 +109,7 @@ def test_run_compares_estimators_on_a_language_model(command):
 def test_a_language_models_task_is_its_text_in_windows():
     anchor = saved(gpt2())
     write_lines("a.txt", rows := sentences(40))
-    problem = load_problem(Choice(model="old", data=Path("a.txt"), max_length=4), "")
+    problem = load_problem(ProblemOptions(model="old", data=Path("a.txt"), max_length=4), "")
     (inputs, labels), tokens = problem.data.examples(1, "train"), np.concatenate(rows).tolist()
     assert inputs.flatten().tolist() == tokens[: inputs.numel()]
     assert labels.flatten().tolist() == tokens[1 : inputs.numel() + 1]
@@ -118,14 +118,16 @@ def test_a_language_models_task_is_its_text_in_windows():
     torch.testing.assert_close(network(inputs), anchor(inputs).logits)
     moved(anchor, 0.1).save_pretrained("elsewhere/old")
     save_tokenizer("elsewhere/old")
-    other = load_problem(Choice(model="elsewhere/old", data=Path("a.txt"), max_length=4), "")
+    other = load_problem(
+        ProblemOptions(model="elsewhere/old", data=Path("a.txt"), max_length=4), ""
+    )
     assert other.data.name != problem.data.name
 
 
 def test_a_classifiers_padding_is_masked_and_its_names_keep_their_numbers(command):
     anchor = saved(bert(id2label={0: "Pos", 1: "Neg"}, pad_token_id=1))
     write_lines("a.csv", rows := sentences(30), ["neg", "pos"] * 15)
-    choice = Choice(model="old", data=Path("a.csv"), target="label")
+    choice = ProblemOptions(model="old", data=Path("a.csv"), target="label")
     problem = load_problem(choice, "")
     inputs, labels = problem.data.examples(1, "train")
     assert labels.tolist() == [1, 0] * 15

@@ -9,10 +9,9 @@ from torch import nn
 
 from fsdbench.datasets import load_dataset
 from fsdbench.estimators import true_fsd
-from fsdbench.harness.architectures import new_network
+from fsdbench.harness.architectures import new_network, task_view
 from fsdbench.harness.experiments import minimization
 from fsdbench.harness.experiments.fidelity import FinetuneRun
-from fsdbench.harness.models.heads import task_view
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training.loop import Training, outputs_of, train

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from fsdbench.datasets import load_dataset
-from fsdbench.datasets.readers.reading import ReadOptions
+from fsdbench.datasets.readers.interface import ReadOptions
 from fsdbench.estimators import FsdError, true_fsd
 from fsdbench.harness.cli import app as cli
 from fsdbench.harness.experiments import fidelity
 from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.models.factories import ModelFactory
-from fsdbench.harness.options import Choice
+from fsdbench.harness.options import ProblemOptions
 from fsdbench.harness.planning import profiles
 from fsdbench.harness.planning.experiment import Request
 from fsdbench.harness.planning.problem import load_problem
@@ -103,7 +103,7 @@ def test_a_classifier_with_batchnorm_dropout_and_lazy_and_frozen_parts(own):
 
 
 def test_running_statistics_are_learned_on_task_1_and_then_kept(own, tmp_path):
-    problem = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:normed"), "")
+    problem = load_problem(ProblemOptions(data=tmp_path / "classes.npz", model="m.py:normed"), "")
     anchor = Anchor(problem.data, Training(2, 0.01, 64), 0, "cpu", problem.architecture)
     trained = anchor.run()
     pairs = FinetuneRun(anchor, "euclidean", 2, 0.01, [3], 64).run(trained)
@@ -145,7 +145,9 @@ def test_a_given_anchor_is_not_trained_and_the_truth_is_over_the_whole_file(own,
     torch.save({"state_dict": (given := factory.build()).state_dict()}, "a.pt")
     np.savez("next.npz", x_train=-X, y_train=CLASSES)
     later = (tmp_path / "next.npz",)
-    choice = Choice(data=tmp_path / "classes.npz", later=later, model="m.py:mlp", anchor="a.pt")
+    choice = ProblemOptions(
+        data=tmp_path / "classes.npz", later=later, model="m.py:mlp", anchor="a.pt"
+    )
     problem = load_problem(choice, "")
     anchor = Anchor(
         problem.data, Training(1, 1, 9), 0, "cpu", problem.architecture, problem.weights
@@ -168,7 +170,7 @@ def test_a_later_table_must_agree_with_the_first_in_columns_and_classes(own, tmp
     def later(frame, **options):
         frame.to_csv("later.csv", index=False)
         files = {"data": tmp_path / "first.csv", "later": (tmp_path / "later.csv",)}
-        choice = Choice(**files, model="m.py:mlp", target="y", **options)
+        choice = ProblemOptions(**files, model="m.py:mlp", target="y", **options)
         return load_problem(choice, "").data.parts[1]["train"]
 
     assert later(first.query("y != 'p'")).labels.tolist() == CLASSES[CLASSES > 0].tolist()
@@ -205,7 +207,9 @@ def test_workers_give_the_main_processs_numbers(own, tmp_path):
 
 
 def test_a_worker_refuses_a_model_that_was_edited_meanwhile(own, tmp_path, monkeypatch):
-    problem = load_problem(Choice(data=tmp_path / "classes.npz", model="m.py:mlp(3, 5)"), "")
+    problem = load_problem(
+        ProblemOptions(data=tmp_path / "classes.npz", model="m.py:mlp(3, 5)"), ""
+    )
     (tmp_path / "m.py").write_text(MODELS.replace("ReLU", "Tanh"))
     monkeypatch.setattr("fsdbench.harness.planning.problem.os.getpid", lambda: -1)
     with pytest.raises(Exception, match="edited during the run"):

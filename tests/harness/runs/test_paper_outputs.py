@@ -10,7 +10,7 @@ from digits import write_digits
 from fsdbench.datasets import DATASETS
 from fsdbench.datasets.builtin.downloads import without_downloads
 from fsdbench.estimators import FsdError
-from fsdbench.harness.options import Choice, RunOptions
+from fsdbench.harness.options import ProblemOptions, RunOptions
 from fsdbench.harness.planning.problem import load_problem
 from fsdbench.harness.runs.paper_outputs import PAPER_OUTPUTS, canonical
 from fsdbench.harness.runs.plans import make_plans
@@ -114,7 +114,7 @@ def test_the_paper_profile_is_listed_without_its_data(command, tmp_path):
 @pytest.mark.parametrize("name", ["permuted-mnist", "split-mnist", "split-mnist-single-head"])
 def test_a_placeholder_has_the_shape_of_its_data(tmp_path, name):
     write_digits(tmp_path, train=300, test=200)
-    real = load_problem(Choice(dataset=name, data_dir=tmp_path), name).data
+    real = load_problem(ProblemOptions(dataset=name, data_dir=tmp_path), name).data
     placeholder = DATASETS[name].placeholder(name, real.network)
     for field in ("tasks", "classes", "features", "input_shape", "multi_head", "loss"):
         assert getattr(placeholder, field) == getattr(real, field)

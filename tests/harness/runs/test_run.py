@@ -12,7 +12,6 @@ from plugins import write_plugin
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.runs.results import claim
-from fsdbench.reports import ReportError
 
 
 @pytest.fixture
@@ -201,7 +200,7 @@ def test_the_advice_on_a_damaged_run_json_works(run, command, tmp_path, kept):
 
 def test_a_full_disk_leaves_the_tables_and_run_json_in_step(tmp_path):
     before = files_in(folders.write(tmp_path, folders.cost("a", 9)))
-    with pytest.raises(ReportError, match=r"run\.json: File too large"), size_limit(3000):
+    with pytest.raises(FsdError, match=r"run\.json: File too large"), size_limit(3000):
         folders.write(tmp_path, folders.cost("a", 7), notes=["long" * 1000])
     assert files_in(tmp_path) == before
 

@@ -13,7 +13,7 @@ from planning import entries_of
 from plugins import write_plugin
 
 from fsdbench.datasets import load_dataset
-from fsdbench.datasets.builtin.mnist_tasks import PairedDigits
+from fsdbench.datasets.builtin.mnist import PairedDigits
 from fsdbench.estimators import available
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.experiment import summarize

@@ -20,20 +20,19 @@ from fsdbench.datasets.readers.arrays import (
     read_npy,
     read_sparse,
 )
-from fsdbench.datasets.readers.detection import array_names, format_of
+from fsdbench.datasets.readers.conversion import convert_labels, plan_conversion
 from fsdbench.datasets.readers.image_folders import Prepare, read_image_folder
-from fsdbench.datasets.readers.inputs import dims, plan_conversion
-from fsdbench.datasets.readers.labels import convert_labels
-from fsdbench.datasets.readers.opening import is_guessed, read_text
-from fsdbench.datasets.readers.reading import (
+from fsdbench.datasets.readers.interface import (
     FOR_IMAGES,
     FOR_TABLES,
     NO_TARGET,
     Array,
     RawData,
     ReadOptions,
+    dims,
     listed,
 )
+from fsdbench.datasets.readers.opening import array_names, format_of, is_guessed, read_text
 from fsdbench.datasets.readers.tables.columns import Columns
 from fsdbench.datasets.readers.tables.json_parquet import is_json
 from fsdbench.datasets.readers.tables.numeric import read_json, read_parquet, read_table

@@ -92,3 +92,8 @@ def listed(names: Sequence[object], limit: int = 8) -> str:
     """For a message: all of a few names, or the first and last of many."""
     shown = [repr(str(name)[:40]) for name in names]
     return ", ".join(shown if len(shown) <= limit else [*shown[: limit - 2], "...", shown[-1]])
+
+
+def dims(shape: Sequence[int]) -> str:
+    """A shape for a message: 3×32×32."""
+    return "×".join(map(str, shape))
