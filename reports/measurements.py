@@ -20,7 +20,8 @@ from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import Line, Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import print_all
 from fsdbench.reports.render.theme import literal, png_and_pdf, stamp_as, themed
-from fsdbench.reports.sections.fidelity import BANDS, figure_3a, scores_of
+from fsdbench.reports.sections.fidelity import BANDS, scores_of
+from fsdbench.reports.sections.fidelity_figures import figure_3a
 
 FORMAT_VERSION = 1
 MIN_SCORED = 5

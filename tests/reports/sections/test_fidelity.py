@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fsdbench.reports.folder.reading import read_rows
-from fsdbench.reports.sections.fidelity import SCORES, fidelity_scores, figure_3a, score
+from fsdbench.reports.sections.fidelity import SCORES, fidelity_scores, score
+from fsdbench.reports.sections.fidelity_figures import figure_3a
 
 
 @given(seed=st.integers(0, 1000), pairs=st.integers(30, 70), ties=st.booleans())
