@@ -227,7 +227,8 @@ class Estimates(Job):
         network = self.anchor.network(needed[0])
         summary = summary_of(self.method, self.anchor, network, self.distance)
         # All pairs share one draw, as they share one coreset.
-        return Result(estimate_pairs(self.anchor, needed[1:], lambda model: summary(model, draw=0)))
+        rows = estimate_pairs(self.anchor, needed[1:], lambda model: summary(model, draw=0))
+        return Result([row | {"nbytes": summary.nbytes - summary.anchor_nbytes} for row in rows])
 
 
 def cost_of_pairs(anchor: Anchor, runs: Sequence[PairRun], method: Method) -> Cost:

@@ -137,7 +137,7 @@ def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTab
         numbers = {name: float for name, kind in kinds.items() if kind in (int, float)}
         blank = {name: {str: "", bool: False}.get(kind) for name, kind in table.added.items()}
         for key, records in rows.items():
-            filled = [r | {n: r.get(n) or value for n, value in blank.items()} for r in records]
+            filled = [r | {n: v for n, v in blank.items() if r.get(n) is None} for r in records]
             frames[key][table.name] = pd.DataFrame(filled).astype(numbers)
             if fault := table.fault(frames[key][table.name]):
                 raise FsdError(f"{table_path(folder, table.name)} {fault}.")

@@ -24,7 +24,7 @@ BANDS = 6
 
 PAIR = {"task": int, "lr": float, "steps": int, "true_fsd": float, "estimate": float}
 PAIR_KEYS = ("task", "lr", "steps", "family", "level")
-PAIR_ADDED = {"family": str, "level": float, "true_error": float}
+PAIR_ADDED = {"family": str, "level": float, "true_error": float, "nbytes": int}
 _FAMILIES = {
     "finetuned": "Fine-tuned",
     "lora": "LoRA",
@@ -40,6 +40,7 @@ def with_families(table: pd.DataFrame) -> pd.DataFrame:
         family=given["family"].astype(object).replace("", None).fillna("finetuned"),
         level=given["level"].astype(float).fillna(0),
         true_error=given["true_error"].astype(float),
+        nbytes=given["nbytes"].astype(float),
     )
 
 
@@ -51,7 +52,8 @@ def fidelity_scores(table: pd.DataFrame) -> pd.DataFrame:
         each = [list(scores_of(pairs["true_fsd"], pairs["estimate"]).values()) for pairs in seeds]
         means = np.mean(each, axis=0)
         row = dict(zip(GROUP, key, strict=True)) | {"seeds": len(seeds), "pairs": len(group)}
-        rows.append(row | statistics.with_intervals(SCORES, means, _interval(seeds, means)))
+        row |= statistics.with_intervals(SCORES, means, _interval(seeds, means))
+        rows.append(row | {"nbytes": group["nbytes"].mean()})
     return pd.DataFrame(rows)
 
 
