@@ -15,7 +15,8 @@ import pandas as pd
 
 from fsdbench.reports.claims.rules import HOW_JUDGED, claims_table, verdict_counts
 from fsdbench.reports.claims.statements import check_claims
-from fsdbench.reports.core.chapter import Chapter, Note
+from fsdbench.reports.core.captions import captioned
+from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.core.section import (
     Output,
@@ -26,6 +27,7 @@ from fsdbench.reports.core.section import (
     require_methods,
     studies_of,
 )
+from fsdbench.reports.core.selection import style_for
 from fsdbench.reports.core.terminal_summary import (
     TableKey,
     TerminalChapter,
@@ -34,10 +36,14 @@ from fsdbench.reports.core.terminal_summary import (
 )
 from fsdbench.reports.folder.ownership import REPORT_RECORD, OwnedFiles
 from fsdbench.reports.folder.reading import read_manifest
-from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
-from fsdbench.reports.papers.published import titled
 from fsdbench.reports.render import markup
-from fsdbench.reports.render.page import Subsection, render_beside, render_page, split_at_headings
+from fsdbench.reports.render.page import (
+    Subsection,
+    render_beside,
+    render_page,
+    split_at_headings,
+    with_first_figure_open,
+)
 from fsdbench.reports.render.tables import Printed, Styled, TextTable
 from fsdbench.reports.render.terminal import Report
 from fsdbench.reports.render.theme import FigureStyle, png_and_pdf, svg, themed
@@ -69,7 +75,7 @@ def build_report(
     style = style or FigureStyle()
     chapters, files = read_chapters(folder), _ReportFiles(folder, style)
     studies = [study for chapter in chapters for study in chapter.studies]
-    require_methods(style, studies)
+    require_methods(replace(style, names={**style.colors, **style.names}), studies)
     for section in all_sections():
         files.add_scores(section.scores_name, section.scores_in(studies))
 
@@ -131,6 +137,7 @@ def _show_chapter(
             if lines := list(section.for_terminal(subject)):
                 printed.append(lines)
             all_tables += tables.values()
+    below = with_first_figure_open(below)
     html = render_beside(type(chapter), "chapter", chapter=chapter, above=above, below=below)
     return html, above + below, TerminalChapter(chapter, printed or [all_tables])
 
@@ -144,36 +151,9 @@ def _make_tables(
         if (table := make(subject)) is None:
             continue
         tables[name] = table
-        studies = [
-            s for s in studies_of(subject) if s.dataset in table.datasets or not table.datasets
-        ]
-        if caption and (measured := [study for study in studies if section.rows(study)]):
-            rows = [frame for study in measured for frame in section.rows(study)]
-            sentences = [f"{caption}.", _origin(measured, rows), *chapter.facts(section.source)]
-            noted = _with_notes(table, chapter.notes, studies)
-            files.add_table(name, subject.slug, noted, " ".join(sentences))
+        if caption and (whole := captioned(table, caption, chapter, section, studies_of(subject))):
+            files.add_table(name, subject.slug, *whole)
     return tables
-
-
-def _with_notes(table: TextTable, notes: list[Note], studies: list[Study]) -> TextTable:
-    """With the page's cautions and failures that are about its data sets and methods."""
-    datasets = [study.dataset for study in studies]
-    # A name may go on with what differs between the runs of its label.
-    labels = [label for line in table.lines for label in (line.name, line.name.partition(" (")[0])]
-    footnotes = [
-        f"Of this run: {note.text}"
-        for note in notes
-        if note.kind in ("failed", "caution") and note.concerns(datasets, labels)
-    ]
-    return replace(table, footnotes=[*table.footnotes, *footnotes])
-
-
-def _origin(studies: list[Study], tables: list[pd.DataFrame]) -> str:
-    """A caption's sentences on the data, seeds and reduced settings that a table is from."""
-    data = ", ".join(titled(study.dataset) for study in studies)
-    distances = " or ".join(sorted({study.distance for study in studies}))
-    setup = f"{studies[0].profile} profile, {distances} distance, {describe_seeds(tables)}"
-    return f"On {data}; {setup}. {describe_reductions(studies)}".strip()
 
 
 class _SavedFigure(NamedTuple):
@@ -225,7 +205,7 @@ class _ReportFiles:
 
     def _drawn(self, section: Section, output: Output, subject: Subject) -> list[bytes]:
         """The figure in each format. Empty if there is nothing to draw."""
-        with themed(self._style):
+        with themed(style_for(self._style, section, subject)):
             if (figure := draw(section, output, subject)) is None:
                 return []
             files = list(png_and_pdf(figure))

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.claims.statements import check_claims
+from fsdbench.reports.core.captions import captioned
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.scoring import chapter_kinds, read_chapters
 from fsdbench.reports.core.section import (
@@ -20,8 +22,11 @@ from fsdbench.reports.core.section import (
     require_methods,
     studies_of,
 )
+from fsdbench.reports.core.selection import missing_results, names_in, style_for
 from fsdbench.reports.folder.reading import read_manifest, read_rows, table_names
 from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.render import markup
+from fsdbench.reports.render.best import with_best_in_bold
 from fsdbench.reports.render.page import render_beside
 from fsdbench.reports.render.theme import FigureStyle, themed
 from fsdbench.reports.sections.leaderboard import leaderboard_table
@@ -81,6 +86,8 @@ class Results:
         *,
         estimators: Sequence[str] | None = None,
         names: Mapping[str, str] | None = None,
+        colors: Mapping[str, str] | None = None,
+        panel: str | None = None,
         columns: int = 2,
         stamp: bool = True,
         dataset: str | None = None,
@@ -93,29 +100,96 @@ class Results:
             name: As in the folder `figures`, such as "figure-3a".
             estimators: The labels of the methods to show. None: all.
             names: By label, what to call a method.
+            colors: By label, a method's colour, such as "crimson" or "#DC143C".
+            panel: The only panel to draw, such as "factor-bytes" of "frontier".
             columns: The width, in columns of a two-column paper: 1 or 2.
             stamp: Whether the figure says which data, profile and seeds it shows.
             dataset: Which to show. By default the page's first that has all the `estimators`.
             profile: Which profile to show, with the same default.
             distance: Which distance to show, with the same default.
         """
-        style = FigureStyle(estimators, dict(names or {}), columns, stamp)
-        require_methods(style, self._studies())
+        style = FigureStyle(
+            estimators, dict(names or {}), columns, stamp, colors=dict(colors or {}), panel=panel
+        )
         wanted = {"dataset": dataset, "profile": profile, "distance": distance}
-        outputs = [(s, out) for s in all_sections() for out in s.figures if out.name == name]
-        for section, output in outputs:
-            for subject in self._subjects(section, wanted):
-                if _has_methods(section, subject, estimators or ()):
-                    with themed(style):
-                        if (figure := draw(section, output, subject)) is not None:
-                            return figure
-        if name not in self.figures:
-            raise FsdError(f"{self.folder} has no {name!r}, only {', '.join(self.figures)}.")
-        asked = {
-            key: value for key, value in (wanted | {"estimators": estimators}).items() if value
-        }
-        lacking = f"with {asked}" if asked else "with all the methods that it shows by default"
-        raise FsdError(f"{self.folder} has no results for {name} {lacking}.")
+        outputs = {out.name: (s, out) for s in all_sections() for out in s.figures}
+        if name not in outputs:
+            raise FsdError.unknown("figure", name, self.figures)
+        # A panel that is also a figure needs only that figure's results.
+        sources = [outputs[key] for key in (name, panel) if key in outputs]
+        if name != "frontier" and panel not in (None, name):
+            raise FsdError(
+                f"Only frontier has panels to choose by name. Choose those of {name} by "
+                "--estimators or --dataset."
+            )
+        for section, output in sources:
+            for _, subject in self._matches(section, wanted, style.estimators):
+                self._require_labels(style)
+                with themed(style_for(style, section, subject)):
+                    if (figure := draw(section, output, subject)) is not None:
+                        return figure
+        raise self._missing(section, output.name, wanted, style.estimators)
+
+    def export(
+        self,
+        name: str,
+        format: Literal["latex", "markdown"] = "latex",
+        *,
+        estimators: Sequence[str] | None = None,
+        names: Mapping[str, str] | None = None,
+        columns: Sequence[str] | None = None,
+        bold: bool = False,
+        bare: bool = False,
+        dataset: str | None = None,
+        profile: str | None = None,
+        distance: str | None = None,
+    ) -> str:
+        """One of the report's tables, as text for a manuscript.
+
+        Args:
+            name: As in the folder `exports`, such as "fidelity" or "table-1".
+            format: "latex" or "markdown".
+            estimators: The labels of the methods to show. None: all.
+            names: By label, what to call a method.
+            columns: The headings of those to show, in order, such as "factor". None: all.
+            bold: Whether each score's best value among the rivals shown is in bold.
+            bare: Just the `tabular`, with no float, caption or footnotes around it.
+            dataset: Which to show. By default the page's first that has all the `estimators`.
+            profile: Which profile to show, with the same default.
+            distance: Which distance to show, with the same default.
+        """
+        style = FigureStyle(estimators, dict(names or {}))
+        wanted = {"dataset": dataset, "profile": profile, "distance": distance}
+        outputs = {out.name: (s, out) for s in all_sections() for out in s.tables if out.caption}
+        if name not in outputs:
+            raise FsdError.unknown("table", name, outputs)
+        if format not in ("latex", "markdown"):
+            raise FsdError.unknown("format", format, ["latex", "markdown"])
+        if isinstance(columns, str) or (columns is not None and not columns):
+            raise FsdError(f"columns is a list of headings, not {columns!r}.")
+        section, output = outputs[name]
+        for chapter, subject in self._matches(section, wanted, style.estimators):
+            if (table := output.make(subject)) is None:
+                continue
+            self._require_labels(style)
+            studies, chosen = studies_of(subject), style_for(style, section, subject).estimators
+            if chosen is not None and section.method_column is not None:
+                table, studies = table.with_lines(chosen), [s.only("name", chosen) for s in studies]
+                shown = {line.name.partition(" (")[0] for line in table.lines}
+                if absent := [one for one in chosen if one.partition(" (")[0] not in shown]:
+                    raise FsdError(f"{name} has no row for {absent[0]}, though it was measured.")
+            table = table if columns is None else table.with_columns(columns)
+            if whole := captioned(table, output.caption, chapter, section, studies):
+                table, caption = whole
+                if bold:
+                    table = with_best_in_bold(table, name, _has_one_processor(studies))
+                    caption += " The best values are in bold."
+                lines = [replace(x, name=style.name_of(x.name) or x.name) for x in table.lines]
+                table = replace(table, lines=lines)
+                if format == "markdown":
+                    return markup.markdown(table, caption, bare)
+                return markup.latex(table, caption, name, bare)
+        raise self._missing(section, name, wanted, style.estimators)
 
     def __repr__(self) -> str:
         return f"Results({str(self.folder)!r})"
@@ -143,8 +217,11 @@ class Results:
     def _scores(self, section: Section) -> list[pd.DataFrame]:
         return section.scores_in(self._studies(section.chapter))
 
-    def _subjects(self, section: Section, wanted: Mapping[str, str | None]) -> Iterator[Subject]:
-        """The section's subjects, among the studies that have the wanted attributes."""
+    def _require_labels(self, style: FigureStyle) -> None:
+        require_methods(FigureStyle(names={**style.colors, **style.names}), self._studies())
+
+    def _narrowed(self, section: Section, wanted: Mapping[str, str | None]) -> Iterator[Chapter]:
+        """The section's chapters, with just the studies that have the wanted attributes."""
         for chapter in self._chapters(section.chapter):
             studies = [
                 study
@@ -152,15 +229,39 @@ class Results:
                 if all(value in (None, getattr(study, key)) for key, value in wanted.items())
             ]
             if studies:
-                yield from section.subjects(replace(chapter, studies=studies))
+                yield replace(chapter, studies=studies)
+
+    def _matches(
+        self, section: Section, wanted: Mapping[str, str | None], methods: Sequence[str] | None
+    ) -> Iterator[tuple[Chapter, Subject]]:
+        """The section's subjects that have all the methods."""
+        for chapter in self._narrowed(section, wanted):
+            for subject in section.subjects(chapter):
+                if all(names_in(section, subject, _asked(section, methods)).values()):
+                    yield chapter, subject
+
+    def _missing(
+        self,
+        section: Section,
+        name: str,
+        wanted: Mapping[str, str | None],
+        methods: Sequence[str] | None,
+    ) -> FsdError:
+        studies = [s for chapter in self._narrowed(section, wanted) for s in chapter.studies]
+        if not studies and (others := [study.title for study in self._studies(section.chapter)]):
+            values = ", ".join(filter(None, wanted.values()))
+            return FsdError(f"{self.folder} has no results on {values}, only: {'; '.join(others)}.")
+        return missing_results(self.folder, section, name, studies, _asked(section, methods))
 
 
-def _has_methods(section: Section, subject: Subject, methods: Sequence[str]) -> bool:
-    if section.method_column is None:
-        return True
-    tables = [table for study in studies_of(subject) for table in section.rows(study)]
-    present = {name for t in tables for key in (section.method_column, "name") for name in t[key]}
-    return present.issuperset(methods)
+def _asked(section: Section, methods: Sequence[str] | None) -> Sequence[str]:
+    """A section whose methods are fixed ignores the choice."""
+    return () if methods is None or section.method_column is None else methods
+
+
+def _has_one_processor(studies: list[Study]) -> bool:
+    timed = (table for study in studies for table in study.tables.values() if "processor" in table)
+    return all(table["processor"].nunique() == 1 for table in timed)
 
 
 def open_results(folder: str | PathLike[str] = "results") -> Results:

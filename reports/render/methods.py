@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fsdbench.reports.folder.schema import is_version
+from fsdbench.reports.render.theme import current_style
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
@@ -42,14 +43,44 @@ _LOOKS = {
     for color, family in _DATA["looks"].items()
     for name, marker in family.items()
 }
-_OTHER_COLORS = ("#44AA99", "#882255", "#117733", "#999933", "#AA4499")
-_OTHER_MARKERS = "hp<>d"
+_PLUGIN_COLORS: list[str] = _DATA["plugins"]["colors"]
+_PLUGIN_MARKERS: list[str] = _DATA["plugins"]["markers"]
+_DASHES = ("-", "--", ":", "-.")
 
 
-def look(estimator: str) -> Look:
-    """The same in every figure of every report."""
-    color, marker = divmod(zlib.crc32(estimator.encode()) % 25, 5)
-    return _LOOKS.get(estimator, Look(_OTHER_COLORS[color], _OTHER_MARKERS[marker]))
+def look(estimator: str, name: str = "") -> Look:
+    """The same in every figure, unless the style has a colour for the method or its estimator."""
+    color, marker = _LOOKS.get(estimator) or _plugin_look(estimator)
+    chosen = current_style().colors
+    return Look(chosen.get(name, chosen.get(estimator, color)), marker)
+
+
+def _plugin_look(estimator: str) -> Look:
+    rest, color = divmod(zlib.crc32(estimator.encode()), len(_PLUGIN_COLORS))
+    return Look(_PLUGIN_COLORS[color], _PLUGIN_MARKERS[rest % len(_PLUGIN_MARKERS)])
+
+
+def plugin_colors(estimators: Iterable[str]) -> dict[str, str]:
+    """A colour for each plugin among these: its usual one, unless another plugin has that."""
+    colors: dict[str, str] = {}
+    for plugin in sorted(set(estimators) - _LOOKS.keys()):
+        choices = [_plugin_look(plugin).color, *_PLUGIN_COLORS]
+        colors[plugin] = min(choices, key=list(colors.values()).count)
+    return colors
+
+
+def overlaid_looks(methods: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """By name, keywords for a line that can be told from the others in one panel.
+
+    Methods of one colour get other dashes, and an estimator's variants other markers.
+    """
+    lines: dict[str, dict[str, Any]] = {}
+    for estimator, name in in_order(methods)[["estimator", "name"]].to_numpy():
+        color, marker = look(estimator, name)
+        alike = [line["marker"] for line in lines.values() if line["color"] == color]
+        marker = min([marker, *"os^Dv<>"], key=alike.count)
+        lines[name] = {"color": color, "marker": marker, "ls": _DASHES[len(alike) % len(_DASHES)]}
+    return lines
 
 
 def group_of(estimator: str, label: str, pieces: Iterable[Mapping[str, Any]] = ()) -> str:

@@ -5,14 +5,18 @@ import hashlib
 import inspect
 import json
 import re
+import tomllib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fsdbench.reports.render import text
+from fsdbench.reports.render.tables import TextTable
 
 _FOLDER = Path(__file__).parent
+_HEADINGS = tomllib.loads((_FOLDER / "headings.toml").read_text(encoding="utf-8"))
 _ENVIRONMENT = Environment(
     loader=FileSystemLoader(_FOLDER),
     autoescape=True,
@@ -44,6 +48,30 @@ def split_at_headings(html: str, id_: str, unfolded: bool) -> list[Subsection]:
     for number, (title, body) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
         parts.append(Subsection(f"{id_}-{number}", title, body, unfolded and number == 1))
     return parts
+
+
+def with_first_figure_open(parts: list[Subsection]) -> list[Subsection]:
+    """A chapter's first figure is its main one."""
+    main = next((part for part in parts if "<figure>" in part.body), None)
+    return [part._replace(is_open=True) if part is main else part for part in parts]
+
+
+def heading(title: str) -> tuple[str, str]:
+    """A chapter's title as a heading in words, and its small print."""
+    subject, _, rest = title.partition(", ")
+    dataset, subset, _ = subject.partition("-subset-")
+    if dataset not in _HEADINGS:
+        return subject, rest
+    return _HEADINGS[dataset] + (", a subset" if subset else ""), title
+
+
+def _with_headings(table: TextTable) -> TextTable:
+    """Of a table with a line for each study."""
+    lines = [replace(x, name="\n".join(filter(None, heading(x.name)))) for x in table.lines]
+    return replace(table, lines=lines)
+
+
+_ENVIRONMENT.filters |= {"heading": heading, "with_headings": _with_headings}
 
 
 def render_beside(code: Any, stem: str, **values: Any) -> str:

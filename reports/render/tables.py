@@ -1,11 +1,13 @@
 """Scores as tables of text, for the terminal, the page and the exports alike."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
+from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.render import text
 from fsdbench.reports.render.methods import REFERENCES
 
@@ -16,6 +18,14 @@ ScoreRow: TypeAlias = Mapping[str, Any]
 Cell: TypeAlias = Callable[[ScoreRow], str]
 
 
+class Span(NamedTuple):
+    """Some letters in the first line of a cell."""
+
+    column: int
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Line:
     name: str
@@ -23,6 +33,7 @@ class Line:
     """A second line within a cell holds its interval or range."""
     reference: bool
     group: str = ""
+    bold: Sequence[Span] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,34 @@ class TextTable:
     """Whether its cells are sentences, which wrap."""
     datasets: Sequence[str] = ()
     """Those that its caption is about, if not all of its section's."""
+
+    def with_lines(self, names: Collection[str]) -> "TextTable":
+        """With just these methods. A line may be named by its label alone."""
+        labels = {name.partition(" (")[0] for name in names}
+        return self._with([x for x in self.lines if x.name in names or x.name in labels])
+
+    def with_columns(self, wanted: Sequence[str]) -> "TextTable":
+        """With just these, in their order. Each is named by its heading's first line."""
+        keys = [_key(heading) for heading in self.headings]
+        for name in wanted:
+            if _key(name) not in keys:
+                raise FsdError.unknown("column", name, keys)
+        kept = [i for name in wanted for i, key in enumerate(keys) if key == _key(name)]
+        headings = [self.headings[index] for index in kept]
+        datasets = [name for name in self.datasets if _key(name) in map(_key, headings)]
+        lines = [replace(x, cells=[x.cells[index] for index in kept]) for x in self.lines]
+        return replace(self._with(lines), headings=headings, datasets=datasets or self.datasets)
+
+    def _with(self, lines: list[Line]) -> "TextTable":
+        """Without the footnotes whose marks are gone."""
+        cells = "".join(cell for line in lines for cell in line.cells)
+        notes = [note for note in self.footnotes if note[0].isascii() or note[0] in cells]
+        return replace(self, lines=lines, footnotes=notes)
+
+
+def _key(heading: str) -> str:
+    """Such as `flops-value` for "FLOPs, value"."""
+    return "-".join(re.findall(r"[^\W_]+", heading.partition("\n")[0].lower()))
 
 
 class Styled(NamedTuple):

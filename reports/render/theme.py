@@ -2,11 +2,13 @@
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import matplotlib as mpl
@@ -15,11 +17,13 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import is_color_like
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 from PIL import Image
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import format_options, parse_spec
 from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
 
 _INCHES = {1: 3.4, 2: 7.0}
@@ -27,7 +31,7 @@ _INCHES = {1: 3.4, 2: 7.0}
 
 @dataclass(frozen=True)
 class FigureStyle:
-    """Choices for figures. Scores and tables always have every method, under its own label.
+    """An author's choices. A report's scores and tables have every method, under its own label.
 
     Args:
         estimators: The labels of the methods to show. None: all.
@@ -35,6 +39,8 @@ class FigureStyle:
         columns: The width, in columns of a two-column paper: 1 or 2.
         stamp: Whether a figure says which data, profile and seeds it shows.
         svg: Whether a report has SVG files beside the PNG and PDF ones.
+        colors: By label, a colour that matplotlib knows, such as "crimson" or "#DC143C".
+        panel: The only panel to draw, of a figure whose panels have names.
     """
 
     estimators: Sequence[str] | None = None
@@ -42,23 +48,50 @@ class FigureStyle:
     columns: int = 2
     stamp: bool = True
     svg: bool = False
+    colors: Mapping[str, str] = field(default_factory=dict)
+    panel: str | None = None
 
     def __post_init__(self) -> None:
+        for label, color in self.colors.items():
+            if not is_color_like(color):
+                raise FsdError(
+                    f"The colour of {label} must be a name such as crimson, or a code such as "
+                    f"'#DC143C'; got {color!r}."
+                )
         if self.columns not in _INCHES:
             raise FsdError(f"A figure is 1 or 2 columns wide, not {self.columns!r}.")
         if isinstance(self.estimators, str) or (
             self.estimators is not None and not self.estimators
         ):
             raise FsdError(f"estimators is a list of labels, not {self.estimators!r}.")
+        if self.estimators is not None:
+            labels = [label for given in self.estimators for label in _swept(given)]
+            object.__setattr__(self, "estimators", labels)
 
     @property
     def width(self) -> float:
         """In inches."""
         return _INCHES[self.columns]
 
+    def name_of(self, label: str) -> str | None:
+        """What the user calls a method, if anything. An estimator's name serves its variants."""
+        estimator, bracket, rest = label.partition("[")
+        if label not in self.names and bracket and estimator in self.names:
+            return f"{self.names[estimator]} ({rest.replace(']', ')', 1)}"
+        return self.names.get(label)
+
     @property
     def is_narrow(self) -> bool:
         return self.columns == 1
+
+
+def _swept(given: str) -> list[str]:
+    """The labels that `mine[size=10|40]` stands for."""
+    if not re.search(r"\[.*\|.*\]$", given):
+        return [given]
+    name, options = parse_spec(given)
+    rows = product(*([value.strip() for value in text.split("|")] for text in options.values()))
+    return [f"{name}[{format_options(dict(zip(options, row, strict=True)))}]" for row in rows]
 
 
 STYLE: ContextVar[FigureStyle] = ContextVar("style")
@@ -126,7 +159,7 @@ def literal(name: str, width: int = 48) -> str:
 
 def display_name(name: str, width: int = 48) -> str:
     """What the user calls a method, whole; or else its label, which may be shortened."""
-    given = current_style().names.get(name)
+    given = current_style().name_of(name)
     return literal(name, width) if given is None else literal(given, len(given))
 
 
@@ -181,8 +214,14 @@ def method_panels(
 
 
 def legend_below(figure: Figure, entries: Mapping[str, Artist], columns: int) -> None:
-    """`columns` is for a wide figure."""
+    """`columns` is for a wide figure and short names."""
     count = max(2, round(columns * figure.get_figwidth() / 7))
+    letters = np.array([7 + len(words) for words in entries])  # A marker takes the room of seven.
+    while count > 1 and (
+        sum(column.max(initial=0) for column in np.array_split(letters, count))
+        > 20 * figure.get_figwidth()
+    ):
+        count -= 1
     spacing = {"columnspacing": 1, "handletextpad": 0.4, "frameon": False, "fontsize": 6.5}
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=count, **spacing)
 
@@ -196,7 +235,7 @@ def two_panels(height: float, **sharing: Any) -> tuple[Figure, list[Axes]]:
 
 def title_panel(axes: Axes, name: str, remark: str) -> None:
     """Names with options get a line for those, so that neighbouring titles stay apart."""
-    if name in current_style().names:
+    if current_style().name_of(name) is not None:
         title = textwrap.fill(display_name(name), 18)
     else:
         lines = name.replace("[", "\n[", 1).replace(" (", "\n(", 1).split("\n")

@@ -1,22 +1,23 @@
-"""What more bytes and more time buy, and the ablation that finds where BGLN's error comes from."""
+"""What more bytes and more time buy. In its figures, lower left is better."""
 
-import textwrap
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.lines import Line2D
 
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.options import split_options
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
-from fsdbench.reports.render.methods import EXACT, REFERENCES, look
-from fsdbench.reports.render.tables import Cell, Line, TextTable, method_table, plain, ranged
+from fsdbench.reports.render.methods import EXACT, REFERENCES, overlaid_looks
+from fsdbench.reports.render.scales import bytes_scale, log_scale, ratio_scale
+from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
 from fsdbench.reports.render.theme import (
     current_style,
     display_name,
@@ -24,7 +25,6 @@ from fsdbench.reports.render.theme import (
     new_figure,
     stamp,
 )
-from fsdbench.reports.sections.fidelity import PAIR, PAIR_ADDED, PAIR_KEYS, fidelity_scores
 
 _SCORES = ("spearman", "kendall", "band_spearman", "factor", "ratio", "penalty_fsd")
 _COLUMNS = {
@@ -37,27 +37,16 @@ _COLUMNS = {
     "reference_seconds": float,
     "processor": str,
 }
-FRONTS = {
-    "front_factor_bytes": ("state_nbytes", "factor"),
-    "front_factor_time": ("measuring_seconds", "factor"),
-    "front_penalty_bytes": ("state_nbytes", "penalty_fsd"),
-    "front_penalty_time": ("gradient_seconds", "penalty_fsd"),
+PANELS = {
+    "factor-bytes": ("state_nbytes", "factor"),
+    "factor-time": ("measuring_seconds", "factor"),
+    "penalty-bytes": ("state_nbytes", "penalty_fsd"),
+    "penalty-time": ("gradient_seconds", "penalty_fsd"),
 }
-"""Each Pareto front's column, with the cost and the score that it trades."""
-# A factor is drawn as its excess over 1, on a logarithmic axis that ends here.
-_MIN_EXCESS = 1e-4
-_ACROSS = {
-    "state_nbytes": "Extra bytes",
-    "measuring_seconds": "Time per gradient, as a measure",
-    "gradient_seconds": "Time per gradient, as a penalty",
-}
-_INPUTS = {
-    "real": "Real",
-    "mixture": "Mixture",
-    "gaussian": "Gaussian",
-    "diagonal": "Diagonal Gaussian",
-}
-_GATES = {"real": "Both real networks", "anchor": "The anchor's", "bernoulli": "Bernoulli"}
+"""By name, the cost and the score that a panel trades."""
+_TIMES = {"measuring_seconds": "Time as a measure", "gradient_seconds": "Time as a penalty"}
+# The axis of factors is linear up to an error of this share.
+_LINEAR_WITHIN = 0.02
 
 
 def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
@@ -65,6 +54,126 @@ def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
     points = points.dropna()
     point, other = points.to_numpy()[:, None], points.to_numpy()[None]
     return points[~((other <= point).all(2) & (other < point).any(2)).any(1)]
+
+
+def frontier_figure(study: Study) -> Figure:
+    """Factor and minimization score, against bytes and against time."""
+    panel, scores = current_style().panel, study.scores["frontier"]
+    if panel not in (None, *PANELS):
+        raise FsdError.unknown("panel", str(panel), PANELS)
+    scores = scores.rename(columns=lambda c: c.replace("_min", "_low").replace("_max", "_high"))
+    bars = "range over seeds" if scores["seeds"].max() > 1 else ""
+    figure = _trade_offs(scores, [panel] if panel else list(PANELS), bars)
+    stamp(figure, study, study.tables["frontier"])
+    return figure
+
+
+def factor_bytes_figure(study: Study) -> Figure | None:
+    """Fidelity's factors against bytes. Unless it is chosen, one method alone gets no figure."""
+    scores = study.scores["fidelity"]
+    sizes = scores.reindex(columns=["nbytes"])["nbytes"].astype(float)
+    for name in ("cost", "frontier"):  # They have the bytes that older tables of fidelity lack.
+        if (rows := study.tables.get(name)) is not None:
+            extra = (rows["nbytes"] - rows["anchor_nbytes"]).groupby(rows["name"]).median()
+            sizes = sizes.fillna(scores["name"].map(extra))
+    known = sizes[~scores["estimator"].isin(REFERENCES)].count()
+    if known < (2 if current_style().estimators is None else 1):
+        return None
+    bars = "95% interval" if scores["factor_low"].notna().any() else ""
+    figure = _trade_offs(scores.assign(state_nbytes=sizes), ["factor-bytes"], bars)
+    stamp(figure, study, study.tables["fidelity"])
+    return figure
+
+
+def line_names(rows: pd.DataFrame) -> pd.Series:
+    """For one estimator's rows, the line that each is on.
+
+    Along a line only one option varies: that which changes the bytes most.
+    """
+    options = pd.DataFrame([dict(split_options(text)) for text in rows["options"]], rows.index)
+    varied = [key for key in options if options[key].nunique(dropna=False) > 1]
+    estimator, sizes = rows["estimator"].iloc[0], np.log1p(rows["state_nbytes"])
+
+    def along(option: str) -> pd.Series:
+        others = options[[key for key in varied if key != option]].to_dict("index").values()
+        listed = (",".join(f"{key}={value}" for key, value in row.items()) for row in others)
+        return pd.Series([f"{estimator}[{x}]" if x else estimator for x in listed], rows.index)
+
+    def spread(lines: pd.Series) -> float:
+        return float((sizes.groupby(lines).max() - sizes.groupby(lines).min()).sum())
+
+    best = max(map(along, varied), key=spread, default=rows["name"])
+    # An option that leaves the bytes as they are would hide its values in one stack of points.
+    return best if spread(best) else rows["name"]
+
+
+def _trade_offs(scores: pd.DataFrame, panels: list[str], bars: str) -> Figure:
+    """`bars` says what the columns that end in `_low` and `_high` hold."""
+    rivals = scores[~scores["estimator"].isin(REFERENCES)].sort_values("state_nbytes")
+    lines = [line_names(rows) for _, rows in rivals.groupby("estimator")]
+    rivals = rivals.assign(name=pd.concat(lines)) if lines else rivals
+    is_narrow, side = current_style().is_narrow, 1 if len(panels) == 1 else 2
+    height = {1: (3.2, 2.5), 2: (5.2, 4)}[side][is_narrow]
+    height += 0.4 if is_narrow and current_style().stamp else 0
+    legend_height = 0.13 * (rivals["name"].nunique() + 3) / (3 if is_narrow else 2 + 2 * side)
+    figure = new_figure(height + legend_height, 4.6 if side == 1 else 7)
+    grid = figure.subplots(side, side, squeeze=False)
+    # By hand, as matplotlib would leave out a name that starts with an underscore.
+    legend: dict[str, Artist] = {}
+    for axes, panel in zip(grid.flat, panels, strict=True):
+        across, up = PANELS[panel]
+        axes.set_label(panel)
+        levels = scores[up][(scores["label"] == EXACT) & (up == "penalty_fsd")].dropna()
+        _scale(axes, rivals, across, up, levels)
+        legend |= _points(axes, rivals, across, up, 3 if is_narrow and side == 2 else 4.5)
+        for level in levels:
+            legend[display_name(EXACT)] = axes.axhline(level, color="0", lw=0.6, ls="--")
+        if is_narrow and side == 2:
+            axes.set_xlabel(axes.get_xlabel().replace(" (", "\n("))
+            axes.set_ylabel(axes.get_ylabel().replace(" (", "\n("))
+    for axes in grid[:, 1:].flat:
+        axes.set_ylabel("")
+        axes.tick_params(labelleft=False)
+    keys = {"Pareto front": Line2D([], [], color="0.85", lw=3, marker="o", mfc="none", mec="0.2")}
+    if bars:
+        keys[bars] = Line2D([], [], color="0.4", ls="", marker="|", ms=7, mew=0.8)
+    legend_below(figure, legend | keys, 6)
+    return figure
+
+
+def _scale(axes: Axes, rivals: pd.DataFrame, across: str, up: str, levels: pd.Series) -> None:
+    if across == "state_nbytes":
+        bytes_scale(axes.xaxis, "Extra bytes", rivals[across])
+    else:
+        log_scale(axes.xaxis, _TIMES[across], rivals[across], lambda time: f"{1e3 * time:g} ms")
+    values = np.append(rivals[[up, f"{up}_low", f"{up}_high"]], levels)
+    if up == "factor":
+        ratio_scale(axes.yaxis, "Factor (stretched near 1)", values, _LINEAR_WITHIN)
+    else:
+        log_scale(axes.yaxis, "Penalty FSD", values, "{:g}".format)
+    axes.grid()
+
+
+def _points(
+    axes: Axes, rivals: pd.DataFrame, across: str, up: str, size: float
+) -> dict[str, Artist]:
+    """Each line with its bars, and the front of them all. Returns the legend's entries."""
+    legend: dict[str, Artist] = {}
+    is_shown = np.isfinite(rivals[[across, up]].astype(float)).all(axis=1)
+    for name, style in overlaid_looks(rivals.drop_duplicates("name")).items():
+        on_line = rivals["name"] == name
+        points = rivals[on_line & is_shown]
+        if across != "state_nbytes" or len(points) < 2:
+            style["ls"] = ""
+        (line,) = axes.plot(points[across], points[up], lw=0.8, ms=size, mew=0, **style)
+        high = points[f"{up}_high"].clip(upper=axes.get_ylim()[1])
+        axes.vlines(points[across], points[f"{up}_low"], high, style["color"], lw=0.7, alpha=0.7)
+        lost = (on_line & ~is_shown).sum()
+        legend[display_name(name, 28) + (f", {lost} not shown" if lost else "")] = line
+    best = pareto_front(rivals[is_shown][[across, up]]).sort_values(across)
+    axes.step(best[across], best[up], where="post", color="0.85", lw=0.66 * size, zorder=1)
+    axes.scatter(best[across], best[up], 3 * size**2, fc="none", ec="0.2", lw=0.5)
+    return legend
 
 
 def frontier_table(study: Study) -> TextTable:
@@ -83,83 +192,12 @@ def frontier_table(study: Study) -> TextTable:
     return method_table(study.scores["frontier"], columns, by="state_nbytes")
 
 
-def frontier_figure(study: Study) -> Figure:
-    """Factor and minimization score, against bytes and against time. Lower left is better."""
-    scores = study.scores["frontier"].sort_values("state_nbytes")
-    scores = scores.assign(factor=(scores["factor"] - 1).clip(lower=_MIN_EXCESS))
-    rivals = scores[~scores["estimator"].isin(REFERENCES)]
-    if current_style().is_narrow:
-        figure = new_figure(8.6)
-        panels = figure.subplots(4, 1).reshape(2, 2)
-        for first, second in panels:
-            second.sharey(first)
-    else:
-        figure = new_figure(5.6)
-        panels = figure.subplots(2, 2, sharey="row")
-    for axes, (front, (across, up)) in zip(panels.flat, FRONTS.items(), strict=True):
-        _axes(axes, across, scores[across] if rivals.empty else rivals[across])
-        # By hand, as matplotlib would leave out a name that starts with an underscore.
-        legend: dict[str, Artist] = {}
-        for estimator, points in rivals.groupby("estimator"):
-            line = {"lw": 0.8 if across == "state_nbytes" else 0, "ms": 4.5, "mew": 0}
-            (drawn,) = axes.plot(points[across], points[up])
-            drawn.set(**line, **look(estimator)._asdict())
-            legend[display_name(estimator, 22)] = drawn
-        best = scores[scores[front]].sort_values(across)
-        axes.step(best[across], best[up], where="post", color="0.85", lw=3, zorder=1)
-        rings = axes.scatter(best[across], best[up], 60, fc="none", ec="0.2", lw=0.5)
-        legend["on the Pareto front"] = rings
-        if up == "penalty_fsd":
-            for level in scores[up][scores["label"] == EXACT].dropna():
-                legend[EXACT] = axes.axhline(level, color="0", lw=0.6, ls="--")
-    for axes in panels[:, 0]:
-        low, high = _at_least_a_decade(*axes.get_ylim())
-        axes.set_ylim(low, high)
-        axes.yaxis.set_major_locator(_ticks(low, high))
-    for factors, penalties in panels.T[: 2 if current_style().is_narrow else 1]:
-        factors.set_ylabel("Calibration factor")
-        penalties.set_ylabel("Minimization score (true FSD)")
-    panels[0, 0].yaxis.set_major_formatter(FuncFormatter(lambda excess, _: f"{1 + excess:g}"))
-    panels[1, 0].yaxis.set_major_formatter("{x:g}")
-    legend_below(figure, legend, 6)
-    stamp(figure, study, study.tables["frontier"])
-    return figure
+class Sizes(Section):
+    """The frontier's first panel, from `fidelity` alone."""
 
-
-def _axes(axes: Axes, across: str, values: pd.Series) -> None:
-    axes.set(yscale="log", xlabel=_ACROSS[across], axisbelow=True)
-    axes.set_ylim(0.1, 10, auto=True)  # A panel may have no point.
-    if across == "state_nbytes":
-        # Linear near zero, for an estimator that stores nothing but the anchor.
-        low = 10 ** np.floor(np.log10(min(values[values > 0], default=1000)))
-        axes.set_xscale("symlog", linthresh=low, linscale=0.5)
-        high = 2 * max(values.max(), low)
-        axes.set_xticks([0, *10 ** np.arange(np.log10(low), np.log10(high))])
-        axes.set_xlim(-0.3 * low, high)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _short(text.nbytes(x))))
-    else:
-        axes.set(xscale="log", xlim=_at_least_a_decade(values.min() / 1.3, values.max() * 1.3))
-        axes.xaxis.set_major_locator(_ticks(values.min(), values.max()))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{1e3 * x:g} ms"))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_locator(NullLocator())
-    axes.grid()
-
-
-def _ticks(low: float, high: float) -> LogLocator:
-    """A range under two decades may hold only one power of ten."""
-    return LogLocator(subs=(1, 3) if high < 100 * low else (1,))
-
-
-def _at_least_a_decade(low: float, high: float) -> tuple[float, float]:
-    """A narrower axis would make a trifle look like a lead."""
-    stretch = max(1, 20 * low / high) ** 0.5
-    return low / stretch, high * stretch
-
-
-def _short(size: str) -> str:
-    number, _, unit = size.partition(" ")
-    return f"{float(number):g} {unit}"
+    name, position, source = "sizes", 22, "fidelity"
+    method_column = "estimator"
+    figures = (Output("factor-bytes", factor_bytes_figure),)
 
 
 class Frontier(Section):
@@ -196,8 +234,9 @@ class Frontier(Section):
             rows.append(row | {"at_edge": group["at_edge"].any()})
         scores = pd.DataFrame(rows)
         rivals = scores[~scores["estimator"].isin(REFERENCES)]
-        for name, columns in FRONTS.items():
-            scores[name] = scores.index.isin(pareto_front(rivals[list(columns)]).index)
+        for panel, columns in PANELS.items():
+            front = pareto_front(rivals[list(columns)])
+            scores[f"front_{panel.replace('-', '_')}"] = scores.index.isin(front.index)
         return scores
 
     def flags(self, study: Study) -> dict[str, pd.Series]:
@@ -207,55 +246,3 @@ class Frontier(Section):
             f"{lead} no strength reached the target accuracy": scores["penalty_fsd"].isna(),
             f"{lead} the factor is infinite": scores["factor"].isna(),
         }
-
-
-def ablation_table(study: Study) -> TextTable:
-    cell, rows = ranged("factor", text.factor), study.scores["ablation"].to_dict("records")
-    cells = {(row["inputs"], row["gates"]): cell(row) for row in rows}
-    lines = [
-        Line(title, [cells.get((inputs, gates), text.BLANK) for gates in _GATES], False)
-        for inputs, title in _INPUTS.items()
-    ]
-    return TextTable(list(_GATES.values()), lines, "Inputs, under the gates:")
-
-
-def ablation_figure(study: Study) -> Figure:
-    """The factor for each kind of input under each kind of gate."""
-    cells = study.scores["ablation"].drop_duplicates(["inputs", "gates"], keep="last")
-    factors = cells.pivot(index="inputs", columns="gates", values="factor").reindex(
-        index=list(_INPUTS), columns=list(_GATES)
-    )
-    figure = new_figure(2.9, 4.6)
-    axes = figure.subplots()
-    shades = LogNorm(0.005, 10)
-    excess = (factors.to_numpy(float) - 1).clip(_MIN_EXCESS, 1e3)
-    axes.imshow(excess, cmap="Blues", norm=shades, aspect="auto")
-    for (row, column), factor in np.ndenumerate(factors.to_numpy(float)):
-        color = "white" if excess[row, column] > 0.6 else "black"
-        axes.text(column, row, text.factor(factor), ha="center", va="center", color=color)
-    axes.set_xticks(range(len(_GATES)), [textwrap.fill(gate, 10) for gate in _GATES.values()])
-    axes.set_yticks(range(len(_INPUTS)), _INPUTS.values())
-    axes.set(xlabel="Gates", ylabel="Inputs", frame_on=False)
-    axes.set_title("Calibration factor", loc="left", weight="bold")
-    axes.tick_params(length=0)
-    stamp(figure, study, study.tables["ablation"])
-    return figure
-
-
-class Ablation(Section):
-    name, position = "ablation", 60
-    method_column = None
-    raw_tables = (
-        RawTable(name, {"inputs": str, "gates": str, **PAIR}, PAIR_KEYS, added=PAIR_ADDED),
-    )
-    tables = (
-        Output(
-            name, ablation_table, "The factor for each kind of input and gate, with 95% intervals"
-        ),
-    )
-    figures = (Output(name, ablation_figure),)
-
-    def score(self, study: Study) -> pd.DataFrame:
-        table = study.tables[self.name]
-        cells = table[[*GROUP, "inputs", "gates"]].drop_duplicates(GROUP)
-        return cells.merge(fidelity_scores(table), on=GROUP)

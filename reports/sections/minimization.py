@@ -12,13 +12,24 @@ from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
-from fsdbench.reports.render.methods import EXACT, NO_PENALTY, REFERENCES, look, ranked_by
+from fsdbench.reports.render.methods import (
+    EXACT,
+    NO_PENALTY,
+    REFERENCES,
+    look,
+    overlaid_looks,
+    ranked_by,
+)
+from fsdbench.reports.render.scales import log_scale
 from fsdbench.reports.render.tables import Cell, TextTable, method_table, plain, ranged
 from fsdbench.reports.render.theme import (
+    current_style,
+    display_name,
     legend_below,
     log_limits,
     log_ticks,
     method_panels,
+    new_figure,
     stamp,
     title_panel,
 )
@@ -34,6 +45,8 @@ _COLUMNS = {
 }
 # Figure 3b shows this many points of accuracy below the target.
 _ACCURACY_WINDOW = 6.0
+# The methods that the paper compares in its Figure 3b.
+_FIGURE_3B = ("ewc", "ntk", "bgln-d", "bgln-d-cw")
 # Each reference's words in the legend, and its dashes.
 _REFERENCE_LINES = {NO_PENALTY: ("no penalty", "--"), EXACT: (EXACT, "-")}
 
@@ -100,27 +113,15 @@ def minimization_table(study: Study) -> TextTable:
 
 def figure_3b(study: Study) -> Figure:
     """True FSD against task-2 accuracy: each seed's best trade-offs, beside the references'."""
-    table = study.tables["minimization"]
-    scores = ranked_by(study.scores["minimization"], "true_fsd")
+    table, scores = _with_gains(study), ranked_by(study.scores["minimization"], "true_fsd")
     references = table[table["label"].isin(REFERENCES)]
     methods = scores[~scores["label"].isin(REFERENCES)]
     methods = methods if len(methods) else scores
-    # Each seed has a target of its own, so accuracy is shown from there.
-    table, references = (
-        rows.assign(gain=rows["accuracy"] - rows["target_accuracy"]) for rows in (table, references)
-    )
     figure, panels = method_panels(
-        len(methods),
-        f"Task-2 validation {study.score}, in points\nfrom the target "
-        f"({text.percent(scores['target_accuracy'].mean())} on average)",
-        "True FSD on task 1",
-        legend_lines=2,
+        len(methods), _gain_label(study), "True FSD on task 1", legend_lines=2
     )
-    window = _ACCURACY_WINDOW
-    if study.score == "likelihood":  # Its points are far larger than those of an accuracy.
-        window = 3 * max(table["gain"].max(), 0.01)
-    near = table[table["gain"] >= -window]
-    across = (-window, max(table["gain"].max(), 0) + window / 12)
+    across = _gain_limits(study, table)
+    near = table[table["gain"] >= across[0]]
     low, high = log_limits(near["true_fsd"])
     for axes, (_, method) in zip(panels, methods.iterrows(), strict=True):
         axes.set(yscale="log", xlim=across, ylim=(low, 4 * high))
@@ -129,7 +130,8 @@ def figure_3b(study: Study) -> Figure:
         for (label, _), rows in references.groupby(["label", "seed"]):
             _, dashes = _REFERENCE_LINES[label]
             _staircase(axes, rows, color=look(label).color, lw=0.6, ls=dashes, alpha=0.6)
-        runs, style = table[table["name"] == method["name"]], look(method["estimator"])
+        runs = table[table["name"] == method["name"]]
+        style = look(method["estimator"], method["name"])
         for _, rows in runs.groupby("seed"):
             _staircase(axes, rows, color=style.color, lw=1.1)
         best = best_points(runs)
@@ -142,6 +144,70 @@ def figure_3b(study: Study) -> Figure:
     _reference_legend(figure, scores)
     stamp(figure, study, table)
     return figure
+
+
+def overlay_figure(study: Study) -> Figure | None:
+    """As the paper draws it: its methods in one panel, or those that the user chose."""
+    table, scores = _with_gains(study), ranked_by(study.scores["minimization"], "true_fsd")
+    if current_style().estimators is None:
+        scores = scores[scores["name"].isin(_FIGURE_3B)]
+        if len(scores) < len(_FIGURE_3B):
+            return None
+        table = table[table["name"].isin(_FIGURE_3B)]
+    figure = new_figure((2.9 if current_style().is_narrow else 3.4) + 0.06 * len(scores), 4.6)
+    axes, across = figure.subplots(), _gain_limits(study, table)
+    looks, legend, shown = overlaid_looks(scores), {}, []
+    for name in scores["name"]:
+        levels = levels_by_seed(table[table["name"] == name], across[0])
+        mean, low, high = (
+            np.exp(np.log(levels).mean(axis=1)),
+            levels.min(axis=1),
+            levels.max(axis=1),
+        )
+        on_target = list(np.flatnonzero(levels.index == 0))
+        line = looks[name]
+        words = display_name(name, 32) + ("" if on_target else ", missed the target")
+        (legend[words],) = axes.step(levels.index, mean, where="pre", **line)
+        legend[words].set(markevery=on_target, mec="white", mew=0.4, ms=5.5)
+        axes.fill_between(levels.index, low, high, step="pre", fc=line["color"], alpha=0.13, lw=0)
+        shown += [*low, *high]
+    if table["seed"].nunique() > 1:
+        legend["range over seeds"] = Line2D([], [], color="0.88", lw=6, solid_capstyle="butt")
+    axes.axvline(0, color="0.75", lw=0.6, ls=":")
+    axes.set(xlim=across, xlabel=_gain_label(study))
+    log_scale(axes.yaxis, "True FSD on task 1", shown, "{:g}".format)
+    legend_below(figure, legend, 6)
+    stamp(figure, study, table)
+    return figure
+
+
+def levels_by_seed(rows: pd.DataFrame, start: float) -> pd.DataFrame:
+    """By gain and seed, one method's lowest true FSD at that gain or above.
+
+    It runs from `start` as far as all seeds get, and has the target if they reach that.
+    """
+    finished = rows[~rows["diverged"]]
+    lowest = finished.groupby(["gain", "seed"])["true_fsd"].min().unstack()
+    lowest = lowest.reindex(index=sorted({start, 0, *lowest.index}), columns=rows["seed"].unique())
+    return lowest[::-1].cummin().ffill()[::-1].dropna().loc[start:]
+
+
+def _with_gains(study: Study) -> pd.DataFrame:
+    """Each seed has a target of its own, so accuracy is shown from there."""
+    table = study.tables["minimization"]
+    return table.assign(gain=table["accuracy"] - table["target_accuracy"])
+
+
+def _gain_label(study: Study) -> str:
+    target = text.percent(study.scores["minimization"]["target_accuracy"].mean())
+    return f"Task-2 validation {study.score}, in points\nfrom the target ({target} on average)"
+
+
+def _gain_limits(study: Study, table: pd.DataFrame) -> tuple[float, float]:
+    window = _ACCURACY_WINDOW
+    if study.score == "likelihood":  # Its points are far larger than those of an accuracy.
+        window = 3 * max(0.01, table["gain"].max())
+    return -window, max(0, table["gain"].max()) + window / 12
 
 
 def _staircase(axes: Axes, rows: pd.DataFrame, **line: object) -> None:
@@ -180,7 +246,7 @@ class Minimization(Section):
             "The lowest true FSD at which task 2 was learned, with the range over seeds",
         ),
     )
-    figures = (Output("figure-3b", figure_3b),)
+    figures = (Output("figure-3b", figure_3b), Output("figure-3b-paper", overlay_figure))
 
     def score(self, study: Study) -> pd.DataFrame:
         return minimization_scores(study.tables[self.name])

@@ -5,6 +5,7 @@ from hashlib import sha256
 import folders
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from disks import files_in, size_limit
 from folders import ANCHOR, CURVE, Page, continual, cost, fidelity, minimization
 
@@ -40,6 +41,18 @@ def test_the_page_says_how_the_data_was_read_and_how_good_the_anchor_is(tmp_path
     folders.write(tmp_path, fidelity("a", 2), anchors=[ANCHOR], score="R²", notes=["<b>x.csv"])
     page = Page(build_report(tmp_path).page)
     assert "<b>x.csv The anchor's R² on task 1 is 62.5% (test set)." in page.text
+
+
+def test_a_chapter_has_a_heading_in_words_and_its_main_figure_unfolded(tmp_path):
+    where = {"dataset": "resnet-cifar-subset-11f4de4b"}
+    folders.write(tmp_path, fidelity("a", 2, **where), cost("a", 5000, **where))
+    page = BeautifulSoup(build_report(tmp_path).page.read_text("utf-8"), "html.parser")
+    words, _, small_print = page.select_one("#study-1 h2").stripped_strings
+    assert words == "ResNet-18 on CIFAR, a subset"
+    assert small_print == "resnet-cifar-subset-11f4de4b, quick profile, euclidean distance"
+    shown = [name.text for name in page.select("details[open] figure .file")]
+    assert "figures/figure-3a.pdf" in shown
+    assert "figures/cost.pdf" not in shown
 
 
 def test_the_fullest_profile_leads_and_a_redraw_changes_nothing(tmp_path):

@@ -1,9 +1,13 @@
 """The exported tables: their captions, footnotes and files."""
 
+import re
+
 import folders
 import pytest
 from folders import continual, fidelity
 
+from fsdbench.estimators import FsdError
+from fsdbench.reports import open_results
 from fsdbench.reports.build import build_report
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -68,3 +72,77 @@ def test_a_table_repeats_only_the_cautions_about_its_cells(tmp_path):
     for name, counts in {"table-1": (1, 1), "table-8": (1, 0), "s-fsvi-table": (0, 0)}.items():
         table = (tmp_path / f"exports/{name}.md").read_text("utf-8")
         assert (table.count(" edge"), table.count("behind the median")) == counts, name
+
+
+def bold_in(markdown):
+    """By row, its bold values."""
+    rows = (re.fullmatch(r"\| (.*?) \|(.*)", line) for line in markdown.splitlines())
+    return {row[1]: bold for row in rows if row and (bold := re.findall(r"\*\*(.*?)\*\*", row[2]))}
+
+
+@pytest.fixture
+def results(tmp_path):
+    factors = {"ntk": 0.5, "mine[size=10]": 3, "mine[size=40]": 1.5, "exact": 1}
+    pieces = [
+        fidelity(label, factor, estimator=label.partition("[")[0])
+        for label, factor in factors.items()
+    ]
+    pieces += [fidelity("ntk", 0.5, seed=2), folders.cost("ntk", 900_000), folders.cost("a", 10**6)]
+    pieces += [*continual("si", [[90], [70, 100]]), *continual("ewc", [[80], [78, 80]])]
+    pieces += [*continual("joint", [[99], [99, 99]]), *continual("a", [[9], [9, 9]], diverged=True)]
+    return open_results(folders.write(tmp_path, *pieces))
+
+
+def test_without_choices_a_table_is_the_reports(results):
+    build_report(results.folder)
+    for name, format, suffix in [("fidelity", "latex", "tex"), ("table-1", "markdown", "md")]:
+        exported = (results.folder / f"exports/{name}.{suffix}").read_text("utf-8")
+        assert results.export(name, format) == exported
+
+
+def test_an_authors_methods_names_and_columns(results):
+    choices = {"names": {"mine": "Ours", "exact": "A|B"}, "columns": ["seeds", "Factor"]}
+    text = results.export("fidelity", "markdown", estimators=["mine", "exact"], **choices)
+    caption, table = text.split("\n\n")[:2]
+    assert caption.endswith("seed 1.")
+    assert table.splitlines() == [
+        "| Estimator | Seeds | Factor |",
+        "| --- | --: | --: |",
+        "| Ours (size=40) | 1 | 1.500 |",
+        "| Ours (size=10) | 1 | 3.00 |",
+        r"| A\|B | 1 | 1.000 |",
+    ]
+    lines = results.export("fidelity", bare=True).splitlines()
+    body = [line for line in lines if not line.startswith("%")]
+    assert (body[0][:15], body[-1]) == (r"\begin{tabular}", r"\end{tabular}")
+
+
+@pytest.mark.parametrize(
+    ("name", "choices", "expected"),
+    [
+        ("fidelity", {}, {r"mine\[size=40\]": ["1.500", "1.500"]}),
+        ("fidelity", {"estimators": ["ntk", "mine[size=10]"]}, {"ntk": ["2.00", "0.500"]}),
+        ("cost", {}, {"ntk": ["900 kB"]}),
+        ("table-1", {}, {"si": ["85.00"]}),
+        ("table-2", {}, {"ewc": ["-2.00"]}),
+    ],
+)
+def test_the_best_rival_is_bold_in_each_scores_direction(results, name, choices, expected):
+    assert bold_in(results.export(name, "markdown", bold=True, **choices)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "choices", "message"),
+    [
+        ("fidelty", {}, "Did you mean 'fidelity'"),
+        ("fidelity", {"columns": ["band"]}, "Unknown column 'band'.*band-spearman"),
+        ("fidelity", {"columns": "factor"}, "a list of headings"),
+        ("fidelity", {"names": {"nkt": "N"}}, "no results of 'nkt'"),
+        ("fidelity", {"format": "html"}, "Unknown format"),
+        ("cost", {"estimators": ["mine"]}, "of mine for cost .*run cost --estimators mine"),
+        ("table-1", {"estimators": ["ntk"]}, "of ntk for table-1.*run continual --estimators ntk"),
+    ],
+)
+def test_a_wrong_choice_is_named(results, name, choices, message):
+    with pytest.raises(FsdError, match=message):
+        results.export(name, **choices)

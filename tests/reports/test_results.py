@@ -10,6 +10,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.harness.cli import main
 from fsdbench.reports import open_results
 from fsdbench.reports.build import build_report
+from fsdbench.reports.render.methods import look
 from fsdbench.reports.render.theme import FigureStyle
 from fsdbench.reports.sections.fidelity import Fidelity
 
@@ -46,8 +47,8 @@ def test_a_figure_or_a_table_scores_only_what_it_shows(folder, monkeypatch):
     for name in ("fidelity", "cost_scores"):
         results.table(name)
     assert scored == []
-    for name in ("figure-3a", "figure-3a-ratio"):
-        results.figure(name, dataset="words", estimators=["other"])
+    for name in ("fidelity", "leaderboard"):
+        results.export(name, dataset="words", estimators=["other"])
     assert scored == ["words"]
 
 
@@ -58,7 +59,8 @@ def test_a_name_may_be_given_to_a_method_of_another_chapter(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["figure-3a", "figure-3a-ratio", "figure-3a-paper", "figure-3b", "cost"]
+    "name",
+    ["figure-3a", "figure-3a-ratio", "figure-3a-paper", "figure-3b", "figure-3b-paper", "cost"],
 )
 def test_an_authors_choices(folder, name):
     choices = {"estimators": ["ntk", "a[k=1]"], "names": {"ntk": "Tangent $5"}}
@@ -89,9 +91,15 @@ def test_a_figure_is_of_the_data_that_has_the_methods(folder):
 @pytest.mark.parametrize(
     ("name", "choices", "message"),
     [
-        ("figure-5", {}, "only cost"),
-        ("figure-3a", {"estimators": ["ntk", "other"]}, "no results for figure-3a with"),
-        ("figure-3a", {"estimators": ["nkt"]}, "no results of 'nkt'"),
+        ("figure-7", {}, "Choose from: cost"),
+        ("figure-5", {}, "no results for figure-5. Run `fsdbench run continual"),
+        ("figure-3a", {"estimators": ["ntk", "other"]}, "of other for figure-3a on digits"),
+        ("figure-3a", {"estimators": ["nkt"]}, "no results of nkt .* mean 'ntk'"),
+        ("figure-3a", {"estimators": ["a[k=1|2]"]}, r"no results of a\[k=2\] for"),
+        ("figure-3a", {"dataset": "digit"}, "no results on digit, only: digits"),
+        ("figure-3a", {"colors": {"nkt": "red"}}, "no results of 'nkt'"),
+        ("figure-3a", {"colors": {"ntk": "reed"}}, "colour of ntk"),
+        ("figure-3a", {"panel": "ntk"}, "Only frontier has panels"),
         ("figure-3a", {"names": {"nkt": "N"}}, "no results of 'nkt'"),
         ("figure-3a", {"estimators": "ntk"}, "a list of labels"),
         ("figure-3a", {"columns": 3}, "1 or 2 columns"),
@@ -100,6 +108,35 @@ def test_a_figure_is_of_the_data_that_has_the_methods(folder):
 def test_a_wrong_choice_is_named(folder, name, choices, message):
     with pytest.raises(FsdError, match=message):
         open_results(folder).figure(name, **choices)
+
+
+def test_an_error_says_why_a_method_was_skipped(folder):
+    folders.write(folder, folders.skipped(fidelity("picky", 1), "It needs ReLUs."))
+    with pytest.raises(FsdError, match=r"picky was skipped: It needs ReLUs\."):
+        open_results(folder).figure("figure-3a", estimators=["picky"])
+
+
+def test_a_panels_factor_is_that_of_the_scores(tmp_path):
+    pieces = [fidelity("a", factor, seed=seed) for seed, factor in enumerate([1.5, 1 / 4, 8])]
+    pieces[0].rows[0]["estimate"] = 0.0
+    results = open_results(folders.write(tmp_path, *pieces))
+    (factor,) = results.table("fidelity_scores")["factor"]
+    assert f"factor {factor:.2f}" in words_of(results.figure("figure-3a"))
+
+
+def test_colours_are_the_users_or_else_differ_between_plugins(tmp_path):
+    plugins = [f"plugin-{letter}" for letter in "abhk"]
+    assert len({look(name).color for name in plugins}) < 4
+    folder = folders.write(tmp_path, *(fidelity(name, 2) for name in [*plugins, "ntk", "ewc"]))
+    figure = open_results(folder).figure(
+        "figure-3a-paper", estimators=[*plugins, "ntk", "ewc"], colors={"ntk": "crimson"}
+    )
+    legend = figure.axes[0].get_legend()
+    colors = {
+        t.get_text(): x.get_color() for t, x in zip(legend.texts, legend.get_lines(), strict=True)
+    }
+    assert (colors["ntk"], colors["ewc"]) == ("crimson", look("ewc").color)
+    assert len(set(colors.values())) == len(colors)
 
 
 def test_the_commands(tmp_path):
@@ -111,10 +148,12 @@ def test_the_commands(tmp_path):
         return caught.value.code
 
     choices = ["--estimators", "ntk,a[k=1]", "--name", "a[k=1]=Ours, k=1", "--no-stamp"]
+    choices += ["--color", "a[k=1]=#123456"]
     drawing = ["figure", "figure-3a", folder, *choices, "--out", out := tmp_path / "mine.svg"]
     assert status(*drawing) == status("report", folder, *choices, "--svg") == 0
     for text in (path.read_text("utf-8") for path in (out, folder / "figures/figure-3a.svg")):
         assert "Ours, k=1" in text
+        assert "#123456" in text
         assert "bgln" not in text
     assert "bgln-s" in (folder / "exports/leaderboard.md").read_text("utf-8")
     out.write_text("edited")
@@ -134,12 +173,12 @@ def test_only_what_changed_is_drawn_again(folder, monkeypatch):
         return len(drawn)
 
     monkeypatch.setattr("fsdbench.reports.build.png_and_pdf", save)
-    assert [count(), count()] == [7, 0]
+    assert [count(), count()] == [8, 0]
     folders.write(folder, fidelity("other", 8, dataset="words"))
     assert count() == 2
     assert "factor 8.00" in drawn[0]
     (folder / "figures/cost.pdf").unlink()
-    assert [count(), count(FigureStyle(stamp=False))] == [1, 7]
+    assert [count(), count(FigureStyle(stamp=False))] == [1, 8]
 
 
 def test_the_terminals_summary_is_of_the_latest_run_and_hides_no_failure(folder, undrawn):

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 from digits import ROOT
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fsdbench.reports.render import markup
-from fsdbench.reports.render.tables import Line, TextTable
+from fsdbench.reports.render.tables import Line, Span, TextTable
 
 HOSTILE = [r"\input{secret}", "50% & $5_a^b #1 ~x", "[2em]*", "<b>a|b</b>", "--flag", "`x` **y**"]
 
@@ -78,10 +79,27 @@ def test_the_published_tables_compile(tmp_path):
     assert f"Table {len(sources)}:" in text
 
 
+@needs_tex
+def test_a_bare_table_with_bold_values_and_one_with_many_footnotes_compile(tmp_path):
+    line = Line("a & b", ["-1.5 ± 2‡\n-3 to 1"], False, bold=[Span(0, 0, 4)])
+    table = TextTable(["Value"], [line], footnotes=["Unseen\nwords"])
+    bare = markup.latex(table, "Unseen\ncaption", bare=True)
+    assert r"\textbf{\boldmath $-$1.5} $\pm$ 2\ddag{}" in bare
+    long = markup.latex(replace(table, footnotes=["Mind this. " * 20] * 40), "Long", "long")
+    text = typeset(tmp_path, rf"\fbox{{{bare}}}{long}")
+    assert (text.count("a&b") + text.count("a & b"), text.count("Mind"), "Unseen" in text) == (
+        2,
+        800,
+        False,
+    )
+
+
 def test_a_wide_tables_long_names_are_broken_and_lose_nothing():
     name = "s-fsvi[batch_size=128,decay=none,lr=0.0005,strength=1.0]"
     table = TextTable(["split-mnist-single-head"] * 5, [Line(name, ["1"] * 5, False)], "Name", [])
-    lines = re.sub(r"\\[a-z]+ ?|[{}]|\\(?=_)", "", markup.latex(table, "On x.")).split("\\\\ ")
+    lines = re.sub(r"\\[a-z]+ ?|[{}]|\\(?=_)", "", markup.latex(table, "On x.")).split(
+        "\\\\[-2pt] "
+    )
     for text in (name, table.headings[0]):
         assert text in "".join(lines)
         assert not any(text in line for line in lines)

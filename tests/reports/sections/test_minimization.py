@@ -7,6 +7,7 @@ from folders import frame
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fsdbench.reports import open_results
 from fsdbench.reports.sections.minimization import front, minimization_scores
 
 
@@ -25,6 +26,23 @@ def test_the_minimization_score_is_the_lowest_fsd_on_target():
     assert list(scores["diverged_runs"]) == [1, 0, 0]
     assert np.isnan(scores["true_fsd"]["missed"])
     assert scores["seeds_reached"]["missed"] == 1
+
+
+def test_the_overlay_is_the_geometric_mean_of_the_seeds_fronts(tmp_path):
+    pieces = [
+        folders.minimization("a", [(1, 95, 9), (10, 91, 2), (100, 86, 1)], seed=1),
+        folders.minimization("a", [(1, 93, 16), (3, 88, 20), (10, 92, 8), (9, None, None)], seed=2),
+        folders.minimization("missed", [(1, 89, 3)], seed=1),
+        folders.minimization("missed", [(1, 95, 3)], seed=2),
+    ]
+    results = open_results(folders.write(tmp_path, *pieces))
+    figure = results.figure("figure-3b-paper", estimators=["a", "missed"])
+    reached, missed, _ = figure.axes[0].lines
+    products = {-6: 8, -4: 8, -2: 16, 0: 16, 1: 16, 2: 72, 3: 144}
+    assert dict(reached.get_xydata()) == pytest.approx({x: y**0.5 for x, y in products.items()})
+    assert list(reached.get_xdata()[reached.get_markevery()]) == [0]
+    assert max(missed.get_xdata()) == -1
+    assert figure.legends[0].texts[1].get_text() == "missed, missed the target"
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5)), min_size=1, max_size=12))
