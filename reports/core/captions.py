@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from fsdbench.reports.core.chapter import Chapter, Note
+from fsdbench.reports.core.chapter import Chapter, Note, StudyChapter
 from fsdbench.reports.core.section import Section
 from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
 from fsdbench.reports.papers.published import titled
@@ -20,7 +20,24 @@ def captioned(
         return None
     rows = [frame for study in measured for frame in section.rows(study)]
     sentences = [f"{caption}.", _origin(measured, rows), *chapter.facts(section.source)]
-    return _with_notes(table, chapter.notes, studies), " ".join(sentences)
+    return _with_notes(table, _notes_for(section, chapter), studies), " ".join(sentences)
+
+
+def _notes_for(section: Section, chapter: Chapter) -> list[Note]:
+    """A study's experiments stand alone, so that a table needs no cautions of the others."""
+    if not isinstance(chapter, StudyChapter):
+        return chapter.notes
+    (study,) = chapter.studies
+    used = {name for name, t in study.tables.items() if any(t is x for x in section.rows(study))}
+    if "frontier" in used:  # The cautions on all timings are those of the cost experiment.
+        used.add("cost")
+    others = [
+        note
+        for one in chapter.sections
+        if one.source in study.tables.keys() - used
+        for note in one.notes(chapter)
+    ]
+    return [note for note in chapter.notes if note not in others]
 
 
 def _with_notes(table: TextTable, notes: list[Note], studies: list[Study]) -> TextTable:

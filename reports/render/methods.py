@@ -2,11 +2,14 @@
 
 import tomllib
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from matplotlib.colors import to_hex, to_rgb
 
 from fsdbench.reports.folder.schema import is_version
 from fsdbench.reports.render.theme import current_style
@@ -64,7 +67,7 @@ def plugin_colors(estimators: Iterable[str]) -> dict[str, str]:
     """A colour for each plugin among these: its usual one, unless another plugin has that."""
     colors: dict[str, str] = {}
     for plugin in sorted(set(estimators) - _LOOKS.keys()):
-        choices = [_plugin_look(plugin).color, *_PLUGIN_COLORS]
+        choices = [_plugin_look(plugin).color, *_PLUGIN_COLORS, *_DATA["plugins"]["spare_colors"]]
         colors[plugin] = min(choices, key=list(colors.values()).count)
     return colors
 
@@ -72,14 +75,18 @@ def plugin_colors(estimators: Iterable[str]) -> dict[str, str]:
 def overlaid_looks(methods: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """By name, keywords for a line that can be told from the others in one panel.
 
-    Methods of one colour get other dashes, and an estimator's variants other markers.
+    Methods of one colour get other dashes and markers, and an estimator's variants darker shades.
     """
     lines: dict[str, dict[str, Any]] = {}
+    earlier: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for estimator, name in in_order(methods)[["estimator", "name"]].to_numpy():
         color, marker = look(estimator, name)
-        alike = [line["marker"] for line in lines.values() if line["color"] == color]
-        marker = min([marker, *"os^Dv<>"], key=alike.count)
+        alike = earlier[color]
+        marker = min([marker, *"s^vDo<>"], key=[marker for _, marker in alike].count)
+        if darker := [other for other, _ in alike].count(estimator) % 3:
+            color = to_hex(np.multiply(to_rgb(color), 1 - 0.4 * darker))
         lines[name] = {"color": color, "marker": marker, "ls": _DASHES[len(alike) % len(_DASHES)]}
+        alike.append((estimator, marker))
     return lines
 
 

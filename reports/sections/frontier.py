@@ -124,8 +124,8 @@ def _trade_offs(scores: pd.DataFrame, panels: list[str], bars: str) -> Figure:
         across, up = PANELS[panel]
         axes.set_label(panel)
         levels = scores[up][(scores["label"] == EXACT) & (up == "penalty_fsd")].dropna()
-        _scale(axes, rivals, across, up, levels)
-        legend |= _points(axes, rivals, across, up, 3 if is_narrow and side == 2 else 4.5)
+        _scale(axes, rivals.dropna(subset=across), across, up, levels)
+        legend = _points(axes, rivals, across, up, 3 if is_narrow and side == 2 else 4.5) | legend
         for level in levels:
             legend[display_name(EXACT)] = axes.axhline(level, color="0", lw=0.6, ls="--")
         if is_narrow and side == 2:

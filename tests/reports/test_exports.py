@@ -42,9 +42,11 @@ def test_table_8_has_the_ablations_and_stale_tables_go(tmp_path):
     assert [(exports / name).exists() for name in ("table-8.tex", "claims.tex")] == [False, True]
 
 
-def test_a_table_keeps_the_pages_cautions(tmp_path):
-    build_report(folders.write(tmp_path, folders.cost("a", 9), folders.cost("b", 9, "another CPU")))
-    assert "different processors" in (tmp_path / "exports/cost.tex").read_text("utf-8")
+def test_a_table_keeps_the_pages_cautions_on_its_experiments(tmp_path):
+    edge = folders.minimization("a", [(1, 95, 9), (10, 91, 8)])
+    build_report(folders.write(tmp_path, fidelity("a", 2), edge))
+    for name, is_told in {"minimization": True, "leaderboard": True, "fidelity": False}.items():
+        assert ("at the edge" in (tmp_path / f"exports/{name}.tex").read_text("utf-8")) == is_told
 
 
 def test_a_caption_tells_of_fewer_seeds_and_a_footnote_of_a_task_hardly_learned(tmp_path):

@@ -139,6 +139,13 @@ def test_colours_are_the_users_or_else_differ_between_plugins(tmp_path):
     assert len(set(colors.values())) == len(colors)
 
 
+def test_an_estimators_variants_differ_in_one_panel(tmp_path):
+    pieces = [fidelity(f"mine[size={size}]", size, estimator="mine") for size in (1, 2, 3)]
+    results = open_results(folders.write(tmp_path, *pieces))
+    _, *lines = results.figure("figure-3a-paper", estimators=["mine"]).axes[0].lines
+    assert len({x.get_color() for x in lines}) == len({x.get_marker() for x in lines}) == 3
+
+
 def test_the_commands(tmp_path):
     folder = folders.write(tmp_path / "results", *(fidelity(*item) for item in FACTORS.items()))
 
