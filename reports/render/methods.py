@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from matplotlib.colors import to_hex, to_rgb
 
@@ -84,7 +83,8 @@ def overlaid_looks(methods: pd.DataFrame) -> dict[str, dict[str, Any]]:
         alike = earlier[color]
         marker = min([marker, *"s^vDo<>"], key=[marker for _, marker in alike].count)
         if darker := [other for other, _ in alike].count(estimator) % 3:
-            color = to_hex(np.multiply(to_rgb(color), 1 - 0.4 * darker))
+            red, green, blue = (part * (1 - 0.4 * darker) for part in to_rgb(color))
+            color = to_hex((red, green, blue))
         lines[name] = {"color": color, "marker": marker, "ls": _DASHES[len(alike) % len(_DASHES)]}
         alike.append((estimator, marker))
     return lines
