@@ -284,9 +284,18 @@ class RunOptions(ProblemOptions):
     profile: str = flag("quick, standard or paper.", "quick")
     out: Path = flag("The result folder to add to.", Path("results"))
     estimators: tuple[Any, ...] | None = flag(
-        "Such as 'bgln-s[samples=64],ntk'. Default: all.", parse=_estimators
+        "Such as 'coreset[size=10|40],ntk'. Default: all.", parse=_estimators
     )
     """From Python, also instances and classes."""
+    against: tuple[Any, ...] | None = flag(
+        "Rivals to run too, for a paired test of each estimator.",
+        metavar="RIVALS",
+        parse=_estimators,
+    )
+    fits: int | None = flag(
+        "Of a random estimator in fidelity. Default: 3 to 20, by its cost.", least=2
+    )
+    published: bool = flag("Start --out from the published results.", False)
     seeds: tuple[int, ...] | None = flag("A list such as 20,21, not a count.", parse=_seeds)
     distance: str | None = flag(
         "Default: euclidean; kl for text and Hugging Face classifiers; tuned in continual."
@@ -309,6 +318,7 @@ class RunOptions(ProblemOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require("estimators", "against")
         self._require("slurm", "partition", "time", "gpus", "memory")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise FsdError(f"--timeout takes a positive number of seconds, not {self.timeout:g}.")

@@ -11,6 +11,8 @@ import pytest
 from checkout import FOLDERS
 from digits import ROOT, write_digits
 
+from fsdbench.reports.folder.reading import table_names
+
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
@@ -27,6 +29,7 @@ def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "docs/results", copy / "docs/results")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", "-c", "commit.gpgsign=no"]
@@ -42,9 +45,11 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def test_the_wheel_holds_every_source_file_and_nothing_else(repository, wheel):
+def test_the_wheel_holds_every_source_file_and_the_published_measurements(repository, wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     tracked = call("git", "ls-files", *FOLDERS, cwd=repository).split()
+    raw = ["run.json", *(f"tables/{name}.csv" for name in table_names(ROOT / "docs/results"))]
+    tracked += [f"published/{name}" for name in raw if (ROOT / "docs/results" / name).exists()]
     assert packed == {f"fsdbench/{name}" for name in tracked}
     assert {f"fsdbench/{folder}/py.typed" for folder in FOLDERS} <= packed
 
@@ -67,9 +72,14 @@ def test_a_copy_from_git_runs_fidelity_and_records_its_commit(repository, tmp_pa
     assert run["commit"] == call("git", "rev-parse", "HEAD", cwd=repository).strip()
 
 
-def test_a_copy_from_a_wheel_has_no_commit(wheel, tmp_path):
-    code = "from fsdbench.harness.engine.provenance import commit; print(commit())"
-    assert call(sys.executable, "-c", code, **install(wheel, tmp_path)) == "None\n"
+def test_a_copy_from_a_wheel_has_no_commit_and_finds_the_published_results(wheel, tmp_path):
+    code = (
+        "from fsdbench.harness.engine.provenance import commit;"
+        "from fsdbench.harness.runs.results import published_folder;"
+        "print(commit(), published_folder())"
+    )
+    found = call(sys.executable, "-c", code, **install(wheel, tmp_path))
+    assert found == f"None {tmp_path.resolve() / 'site/fsdbench/published'}\n"
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,16 @@ def test_a_version_1_result_folder_opens_whole(tmp_path):
     assert not [note for note in chapter.notes if "run.json" in note.text]
 
 
+def test_a_result_folder_with_several_fits_opens_whole():
+    (chapter,) = read_chapters(SUMMARIES.parent / "results-fits")
+    (study,) = chapter.studies
+    scores = study.scores["fidelity"].set_index("name")
+    assert dict(scores["fits"]) == {"coreset": 3, "weights": 1}
+    assert dict(scores["nbytes"]) == {"coreset": 200 * 784 + 4 * 256, "weights": 0}
+    assert scores["gradient_cosine"].between(0, 1).all()
+    assert not chapter.notes
+
+
 def test_a_report_without_a_record_is_redrawn_and_nothing_in_it_is_lost(tmp_path):
     for name in ("results-v1", "report-v1"):
         shutil.copytree(SUMMARIES.parent / name, tmp_path, dirs_exist_ok=True)

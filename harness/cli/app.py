@@ -50,7 +50,7 @@ def run(options: RunOptions) -> None:
 
 # Tuning has a fixed seed, and needs every search for its file.
 @app.command()
-@with_flags(RunOptions, without=("experiments", "seeds", "missing"))
+@with_flags(RunOptions, without=("experiments", "seeds", "missing", "against", "fits", "published"))
 def tune(options: RunOptions) -> None:
     """Search each method's strength and distance for continual, on validation data."""
     with heavy_imports():

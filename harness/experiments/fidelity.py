@@ -1,28 +1,36 @@
 """Fidelity: each estimate against the true FSD, for many pairs of networks (Section 5.2).
 
 The second network of a pair is the anchor fine-tuned, adapted, quantized or pruned. On text and
-photographs, the control `new-inputs` shows whether the old data is needed at all.
+photographs, the control `new-inputs` shows whether the old data is needed at all. One fit of a
+random estimator can be lucky, so it gets several.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from fsdbench.estimators import FsdError, Summary
+from fsdbench.estimators import FsdError, Summary, Unsupported, fit
 from fsdbench.estimators.basics.randomness import derive_seed, private_randomness
+from fsdbench.estimators.coreset import Exact
 from fsdbench.harness.architectures import task_view
 from fsdbench.harness.engine.jobs import FORWARD, Cost, Job, Result, Row
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request, register_experiment
 from fsdbench.harness.planning.methods import Control, Method
+from fsdbench.harness.planning.profiles import Profile
 from fsdbench.harness.training import compression
 from fsdbench.harness.training.anchors import Anchor, distinct_state
 from fsdbench.harness.training.loop import train
 from fsdbench.harness.training.truth import Truth
+
+_FITTING_EPOCHS = 30
+"""What all fits of one method and their estimates may cost, in epochs of plain training."""
 
 
 class NewInputs(Control):
@@ -45,9 +53,13 @@ def runner_of(method: Method) -> Method:
     return Method.from_spec(f"exact[samples={method.options['samples']}]")
 
 
-def summary_of(method: Method, anchor: Anchor, network: nn.Module, distance: str) -> Summary:
+def summary_of(
+    method: Method, anchor: Anchor, network: nn.Module, distance: str, number: int = 0
+) -> Summary:
+    """The fit of that number. The first has the anchor's seed, in every experiment."""
     examples = anchor.examples(2 if method.name == NewInputs.name else 1)
-    return runner_of(method).fit(network, anchor.summarized(examples), distance, anchor.seed)
+    seed = derive_seed(anchor.seed, "fit", number) if number else anchor.seed
+    return runner_of(method).fit(network, anchor.summarized(examples), distance, seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +168,7 @@ class Fidelity(Experiment):
     """How close each estimate is to the true FSD (Figure 3a)."""
 
     order = 1
-    runs_first = True
+    runs_first = equalizes_bytes = True
     controls = (NewInputs,)
 
     tasks: list[int]
@@ -172,12 +184,23 @@ class Fidelity(Experiment):
     """A quantized copy of the anchor for each."""
     pruned: list[float] = field(default_factory=list)
     """A copy without each of these shares of its weights."""
+    fits: Sequence[int] = (3, 20)
+    """The least and the most that a random estimator gets. The cheaper it is, the more."""
+
+    @classmethod
+    def record(cls, profile: Profile) -> dict[str, Any]:
+        """The rows number their fits, and scores of more and of fewer can be compared."""
+        return {key: value for key, value in super().record(profile).items() if key != "fits"}
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
-        anchor = request.anchor(seed)
+        anchor, (least, most) = request.anchor(seed), self.fits
         runs = [*self.runs(request, seed), *self._further_runs(anchor, request.distance)]
+        gradients = TrueGradients(anchor, request.distance, runs)
         for method in map(self.configured, request.methods):
-            yield Entry(method, Estimates(anchor, request.distance, runs, method))
+            cost = cost_of_pairs(anchor, runs, runner_of(method)).rows
+            affordable = int(_FITTING_EPOCHS * anchor.size(1) / max(cost, 1))
+            fits = request.options.fits or min(max(affordable, least), most)
+            yield Entry(method, Estimates(anchor, request.distance, runs, method, gradients, fits))
 
     def configured(self, method: Method) -> Method:
         """The method with this experiment's samples, unless it takes every stored example."""
@@ -205,45 +228,120 @@ class Fidelity(Experiment):
 
 
 @dataclass(frozen=True, eq=False)
+class TrueGradients(Job):
+    """The gradient of the true FSD at each run's last pair, under the run's number."""
+
+    anchor: Anchor
+    distance: str
+    runs: Sequence[PairRun]
+
+    @property
+    def title(self) -> str:
+        return f"the true FSD's gradients, seed {self.anchor.seed}"
+
+    def needs(self) -> list[Job]:
+        return [self.anchor, *self.runs]
+
+    def cost(self) -> Cost:
+        return self.anchor.cost_of(len(self.runs) * self.anchor.size(1))
+
+    def run(self, *needed: Result) -> Result:
+        model, result = self.anchor.network(needed[0]), Result()
+        data = self.anchor.summarized(self.anchor.examples(1))
+        with suppress(Unsupported):  # The other scores do without.
+            truth = fit(Exact(), model, data, distance=self.distance)
+            for number, run in enumerate(needed[1:]):
+                self.anchor.load(model, run, f"{len(run.rows) - 1}/")
+                if (gradient := _gradient(truth, model)) is not None:
+                    result.tensors[str(number)] = gradient
+        return result
+
+
+@dataclass(frozen=True, eq=False)
 class Estimates(Job):
-    """One summary's estimate for every pair."""
+    """Each fit's estimate for every pair."""
 
     anchor: Anchor
     distance: str
     runs: Sequence[PairRun]
     method: Method
+    gradients: TrueGradients
+    fits: int
+    """An estimator that turns out not to be random gets one."""
 
     @property
     def title(self) -> str:
         return f"fidelity of {self.method.label}, seed {self.anchor.seed}"
 
     def needs(self) -> list[Job]:
-        return [self.anchor, *self.runs]
+        return [self.anchor, self.gradients, *self.runs]
 
     def cost(self) -> Cost:
-        return cost_of_pairs(self.anchor, self.runs, runner_of(self.method))
+        one = cost_of_pairs(self.anchor, self.runs, runner_of(self.method))
+        return one._replace(rows=self.fits * one.rows)
 
     def run(self, *needed: Result) -> Result:
-        network = self.anchor.network(needed[0])
-        summary = summary_of(self.method, self.anchor, network, self.distance)
-        # All pairs share one draw, as they share one coreset.
-        rows = estimate_pairs(self.anchor, needed[1:], lambda model: summary(model, draw=0))
-        return Result([row | {"nbytes": summary.nbytes - summary.anchor_nbytes} for row in rows])
+        trained, gradients, *runs = needed
+        network, model = self.anchor.network(trained), self.anchor.network(trained)
+        rows: list[Row] = []
+        for number in range(self.fits):
+            summary = summary_of(self.method, self.anchor, network, self.distance, number)
+            # All pairs share one draw, as they share one coreset.
+            estimator = partial(summary, draw=0)
+            of_fit = {"fit": number, "nbytes": summary.nbytes - summary.anchor_nbytes}
+            for index, run in enumerate(runs):
+                pairs = estimate_pairs(self.anchor, model, [run], estimator)
+                if (number, index) == (1, 0) and _same_estimates(pairs, rows):
+                    return Result(rows)
+                # The model is now that of the run's last pair.
+                cosine = _cosine(summary, model, gradients.tensors.get(str(index)))
+                rows += [pair | of_fit | {"gradient_cosine": None} for pair in pairs]
+                rows[-1]["gradient_cosine"] = cosine
+        return Result(rows)
+
+
+def _same_estimates(some: list[Row], others: list[Row]) -> bool:
+    """But for rounding, as when all the examples are stored in another order."""
+    pairs = zip(some, others, strict=False)
+    return all(math.isclose(a["estimate"], b["estimate"], rel_tol=1e-5) for a, b in pairs)
+
+
+def _gradient(summary: Summary, model: nn.Module) -> Tensor | None:
+    """As one vector. None if the estimate cannot be differentiated, which a measure need not be."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        parts = torch.autograd.grad(summary(model, draw=0), trained, materialize_grads=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None
+    return torch.cat([part.flatten() for part in parts]).cpu()
+
+
+def _cosine(summary: Summary, model: nn.Module, true: Tensor | None) -> float | None:
+    if true is None or not true.any() or (found := _gradient(summary, model)) is None:
+        return None
+    cosine = float(torch.cosine_similarity(found.double(), true.double(), dim=0, eps=1e-150))
+    return min(max(cosine, -1), 1) if math.isfinite(cosine) else None
 
 
 def cost_of_pairs(anchor: Anchor, runs: Sequence[PairRun], method: Method) -> Cost:
+    """Of one fit."""
     examples, pairs = anchor.size(1), sum(run.count for run in runs)
     return anchor.cost_of(method.fit_cost(examples) + pairs * FORWARD * method.call_cost(examples))
 
 
 def estimate_pairs(
-    anchor: Anchor, runs: Sequence[Result], estimator: Callable[[nn.Module], Tensor]
+    anchor: Anchor,
+    model: nn.Module,
+    runs: Sequence[Result],
+    estimator: Callable[[nn.Module], Tensor],
 ) -> list[Row]:
-    """The runs' rows, each with the estimate for its model."""
+    """The runs' rows, each with its estimate. `model` takes each pair's weights in turn."""
     rows = []
     for run in runs:
         for number, pair in enumerate(run.rows):
-            model = anchor.network(run, f"{number}/")
+            anchor.load(model, run, f"{number}/")
             with torch.no_grad():
                 estimate = float(estimator(model))
             if not math.isfinite(estimate):

@@ -145,10 +145,12 @@ class FrontierPoint(Job):
 
     def run(self, *needed: Result) -> Result:
         # Every worker imports this module, and the reports' libraries take seconds to import.
-        from fsdbench.reports.sections.fidelity import scores_of
+        import pandas as pd
+
+        from fsdbench.reports.sections.fidelity import scores_of_seed
 
         pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)
-        scores = scores_of(*([pair[name] for pair in pairs] for name in ("true_fsd", "estimate")))
+        scores = scores_of_seed(pd.DataFrame(pairs))
         kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")
         row = {name: value if math.isfinite(value) else None for name, value in scores.items()}
         row |= _penalty(checkpoints) | {name: costs[name] for name in kept}
@@ -172,10 +174,14 @@ GATES = ("real", "anchor", "bernoulli")
 
 
 def _ablation(settings: Fidelity, request: Request, seed: int) -> Iterator[Entry]:
+    """Nothing, if the user names estimators and none of them is one that this explains."""
     sources = {
         kind: Method.from_spec(name).with_samples(settings.samples)
         for kind, name in request.profile.settings["methods"]["ablation"].items()
     }
+    explained = {sources[kind].name for kind in ("gaussian", "diagonal")}
+    if "estimators" in request.named and not any(m.name in explained for m in request.methods):
+        return
     anchor, runs = request.anchor(seed), settings.runs(request, seed)
     for inputs, source in sources.items():
         for gates in GATES:
@@ -214,6 +220,7 @@ class AblationCell(Job):
         rho = Distance(self.distance)
         pairs = estimate_pairs(
             self.anchor,
+            self.anchor.network(needed[0]),
             needed[1:],
             lambda model: rho(probe.outputs, probe.run(freeze(model)), drawn.weights),
         )

@@ -82,6 +82,9 @@ class Experiment(ABC):
     runs_first: ClassVar[bool] = False
     """Whether it belongs to the main comparison, which is run and shown before the others."""
 
+    equalizes_bytes: ClassVar[bool] = False
+    """Whether the profile's `equal_bytes` join its methods, if the user names none."""
+
     listed: ClassVar[bool] = True
     """Whether `fsdbench run` offers it."""
 

@@ -130,7 +130,9 @@ class Method:
         return self.estimator_class.fit_cost * examples
 
     def call_cost(self, examples: int = STEP_ROWS) -> float:
-        """The cost of a value and its gradient. With `samples=None` it runs on all `examples`."""
+        """The cost of a value and its gradient. With `samples=None` it runs on all it keeps."""
+        if isinstance(size := self.options.get("size"), int):
+            examples = min(size, examples)
         samples, reuse = self.options.get("samples", STEP_ROWS), self.options.get("reuse")
         drawing = 1.5 / reuse if isinstance(reuse, int) else 0
         rows = samples if isinstance(samples, int) else examples

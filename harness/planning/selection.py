@@ -1,12 +1,14 @@
 """Finding what the user chose: plugins, methods and the device.
 
 A method is written `name[key=value,...]`, where the name is an estimator's, a learner's or a
-control's. From Python, it may also be an estimator or its class.
+control's. `key=a|b` stands for a method with each value. From Python, a method may also be an
+estimator or its class.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +69,19 @@ def choose_methods(
     read, methods = read_method if learners else Method.from_spec, []
     for one in given:
         if isinstance(one, str):
-            methods += [read(spec, plugins) for spec in split_specs(one)]
+            methods += [read(spec, plugins) for text in split_specs(one) for spec in _swept(text)]
         else:
             methods.append(_from_python(one, plugins))
     if not methods:
         raise FsdError("The list of estimators is empty. `fsdbench list` shows them.")
     return list({method.label: method for method in methods}.values())
+
+
+def _swept(spec: str) -> Iterator[str]:
+    """A spec for each combination of the options' values."""
+    name, options = parse_spec(spec)
+    choices = ([f"{key}={value}" for value in text.split("|")] for key, text in options.items())
+    return (f"{name}[{','.join(chosen)}]" for chosen in product(*choices))
 
 
 def _from_python(given: Any, plugins: Sequence[Path]) -> Method:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from fsdbench.datasets import DATASETS
 from fsdbench.estimators import FsdError
-from fsdbench.estimators.basics.options import format_options
+from fsdbench.estimators.basics.options import format_options, parse_spec
 from fsdbench.estimators.distances.interface import Distance
 from fsdbench.harness.engine.jobs import Job, Row
 from fsdbench.harness.options import ProblemOptions, RunOptions
@@ -20,7 +20,7 @@ from fsdbench.harness.planning.problem import Problem, load_problem, preflight
 from fsdbench.harness.planning.profiles import Profile, load_profile, profiles
 from fsdbench.harness.planning.selection import choose_methods, read_method, require_device
 from fsdbench.harness.runs.paper_outputs import Subset, subsets_of
-from fsdbench.harness.runs.results import FormerNames, PieceName, held_pieces
+from fsdbench.harness.runs.results import FormerNames, PieceName, held_pieces, published_folder
 from fsdbench.harness.terminal import warn
 from fsdbench.reports.folder.reading import piece_key
 
@@ -86,6 +86,8 @@ class Plan:
         profile = self.request.profile
         experiment, wanted = EXPERIMENTS.find(name).from_profile(profile), []
         methods = list(filter(experiment.admits, self.request.methods))
+        if experiment.equalizes_bytes and "estimators" not in self.request.named:
+            methods += map(read_method, profile.settings["methods"]["equal_bytes"])
         request = dataclasses.replace(self.request, methods=methods)
         seeds = request.seeds if methods else ()
         for seed in seeds:
@@ -106,10 +108,14 @@ def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path
     """
     profile = load_profile(options.profile)
     subsets = subsets_of(names or _default_experiments(profile, options))
-    held = held_pieces(options.out) if options.missing else frozenset()
+    # A paired test needs the rivals on this machine's networks.
+    held = held_pieces(options.out, not options.against) if options.missing else frozenset()
+    if options.missing and options.published and not options.against:
+        held |= held_pieces(published_folder())
     if held:
         warn(f"The pieces in {options.out} count as done, whatever code or settings made them.")
-    methods = choose_methods(options.estimators, plugins, learners=True)
+    named = options.estimators and (*options.estimators, *(options.against or ()))
+    methods = choose_methods(named, plugins, learners=True)
     distance = None if options.distance is None else Distance(options.distance).name
     if not options.slurm:  # There, the jobs run on other machines.
         require_device(options.device)
@@ -120,9 +126,11 @@ def make_plans(names: Sequence[str], options: RunOptions, plugins: Sequence[Path
         former.recognize(method.code.identity, method.code.former[:12])
     plans = []
     for (dataset, fixed_data), group in _groups(subsets, profile, options).items():
+        is_extra = options.is_left_to_the_profile and dataset != profile.dataset
+        if is_extra and named and not _is_asked_for(profile, dataset, methods):
+            continue
         problem = _problem(ProblemOptions() if fixed_data else options, dataset, group, former)
         settings = profile.on(problem.kind)
-        is_extra = options.is_left_to_the_profile and dataset != profile.dataset
         request = Request(
             settings,
             problem.data,
@@ -163,6 +171,13 @@ def _default_experiments(profile: Profile, choice: ProblemOptions) -> list[str]:
     ]
     warn(f"On this data or network, these run only if you name them: {', '.join(costly)}.")
     return [name for name in usual if name not in costly]
+
+
+def _is_asked_for(profile: Profile, dataset: str, named: Sequence[Method]) -> bool:
+    """A further data set with methods of its own, as text has, needs one that is just for it."""
+    only = {parse_spec(spec)[0] for spec in profile.on(dataset).settings["methods"]["only"]}
+    unusual = profile.on(profile.dataset).settings["methods"]["without"]
+    return not only or any(m.name in only and (m.control or m.name in unusual) for m in named)
 
 
 def _require_places(methods: Sequence[Method], subsets: Sequence[Subset]) -> None:

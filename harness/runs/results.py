@@ -31,7 +31,7 @@ from fsdbench.reports.folder.reading import (
     table_names,
     table_path,
 )
-from fsdbench.reports.folder.schema import declared_tables
+from fsdbench.reports.folder.schema import STUDY, code_of, declared_tables, is_outdated
 
 PieceName: TypeAlias = tuple[str, tuple[Any, ...]]
 """The experiment, and the `piece_key`."""
@@ -55,17 +55,48 @@ def store_of(folder: Path) -> JobStore:
     return JobStore(folder / ".cache")
 
 
-def held_pieces(folder: Path) -> frozenset[PieceName]:
-    """Those that are done or skipped, and have all their rows."""
+def held_pieces(folder: Path, published: bool = True) -> frozenset[PieceName]:
+    """Those that are done or skipped, have all their rows, and are not known to be outdated."""
     if not (folder / "run.json").exists():
         return frozenset()
-    records = read_manifest(folder)["pieces"]
-    tables = table_names(folder)
+    manifest, tables = read_manifest(folder), table_names(folder)
     rows = Counter((name, piece_key(row)) for name in tables for row in read_rows(folder, name))
-    named = (((record["experiment"], piece_key(record)), record) for record in records)
     return frozenset(
-        name for name, piece in named if piece["status"] != "failed" and piece["rows"] == rows[name]
+        name
+        for piece in manifest["pieces"]
+        if piece["rows"] == rows[name := (piece["experiment"], piece_key(piece))]
+        if piece["status"] != "failed" and not is_outdated(piece, manifest)
+        if published or not piece.get("published")
     )
+
+
+def published_folder() -> Path:
+    """The published `run.json` and raw tables: in an installed copy, or else in the checkout."""
+    root = Path(__file__).resolve().parents[2]
+    for folder in (root / "published", root / "docs" / "results"):
+        if (folder / "run.json").is_file():
+            return folder
+    raise FsdError("This copy of fsdbench lacks the published results. Install it again.")
+
+
+def add_published(folder: Path) -> None:
+    """Add the published pieces of each table, study and label that the folder has none of."""
+
+    def cell(piece: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(piece[column] for column in ("experiment", *STUDY, "label"))
+
+    manifest, theirs = read_manifest(folder), read_manifest(source := published_folder())
+    held = set(map(cell, manifest["pieces"]))
+    added = [piece | {"published": True} for piece in theirs["pieces"] if cell(piece) not in held]
+    tables = []
+    for table in sorted({piece["experiment"] for piece in added}):
+        keys = {piece_key(piece) for piece in added if piece["experiment"] == table}
+        rows = [row for row in read_rows(folder, table) if piece_key(row) not in keys]
+        rows += (row for row in read_rows(source, table) if piece_key(row) in keys)
+        tables.append((table_path(folder, table), _as_csv(sorted(rows, key=piece_key))))
+    manifest["pieces"] += added
+    manifest["runs"] |= {piece["run"]: theirs["runs"][piece["run"]] for piece in added}
+    replace_together([*tables, (folder / "run.json", _as_json(manifest))])
 
 
 @dataclass(frozen=True)
@@ -155,7 +186,7 @@ def add_pieces(
     manifest = read_manifest(folder)
     names = FormerNames(dict(renamed or {}), _names_in(manifest))
     records = {(record["experiment"], piece_key(record)): record for record in manifest["pieces"]}
-    tables = []
+    tables, latest = [], defaultdict(set)
     for experiment in sorted({piece.experiment for piece in pieces}):
         rows = defaultdict(list)
         for row in read_rows(folder, experiment):
@@ -170,6 +201,8 @@ def add_pieces(
             else:
                 old = records.get((experiment, key))
                 same_code = old and all(old.get(name) == value for name, value in origin.items())
+                same_code = same_code and old and not old.get("published")
+                latest[record["estimator"]].add(code_of(origin["source"]))
                 if old and same_code and piece.outcome.was_stored and _same_rows(piece, rows[key]):
                     record["run"] = old["run"]  # It names the machine that did the work.
                 outdated = {piece_key(piece.columns | {"options": o}) for o in piece.replaces}
@@ -184,6 +217,8 @@ def add_pieces(
     runs = manifest["runs"] | {run_id: run}
     manifest["pieces"] = [records[key] for key in sorted(records)]
     manifest["runs"] = {key: runs[key] for key in sorted({r["run"] for r in records.values()})}
+    latest_code = manifest.get("latest_code", {}) | {k: sorted(v) for k, v in latest.items()}
+    manifest["latest_code"] = dict(sorted(latest_code.items()))
     if names.renamed:
         manifest["former_names"] = manifest.get("former_names", {}) | names.renamed
     replace_together([*tables, (folder / "run.json", _as_json(manifest))])

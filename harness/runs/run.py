@@ -28,10 +28,19 @@ from fsdbench.harness.planning.selection import Plugins, load_plugins
 from fsdbench.harness.runs.dry_run import describe_jobs
 from fsdbench.harness.runs.paper_outputs import canonical, output_files
 from fsdbench.harness.runs.plans import Plan, make_plans
-from fsdbench.harness.runs.results import Piece, add_pieces, claim, store_of
+from fsdbench.harness.runs.results import (
+    Piece,
+    add_pieces,
+    add_published,
+    claim,
+    published_folder,
+    store_of,
+)
+from fsdbench.harness.runs.rivals import describe_verdicts
 from fsdbench.harness.terminal import show, warn
 from fsdbench.harness.training.loop import score_name
-from fsdbench.reports.render.terminal import print_report
+from fsdbench.reports.folder.reading import read_manifest
+from fsdbench.reports.render.terminal import print_all, print_report
 from fsdbench.reports.results import Results
 
 # Each worker holds torch and a copy of the data, about a gigabyte.
@@ -58,12 +67,12 @@ def run_experiments(
 
     Args:
         experiments: Such as "fidelity", or figures and tables such as "figure-3a". None: all.
-        estimators: Names such as "ntk[size=50]", instances or classes. None: all that are known.
+        estimators: Names such as "ntk[size=50|200]", instances or classes. None: all known.
         out: The result folder to add to.
         profile: "quick", "standard" or "paper".
         seeds: A list of them, not a count. None: the profile's.
         jobs: The number of processes. None: one for each core, up to 8.
-        **flags: The other flags of `fsdbench run`, with underscores, such as `data_dir`.
+        **flags: The other flags of `fsdbench run`, with underscores, such as `against`.
     """
     flags |= {"estimators": estimators, "out": out, "profile": profile, "seeds": seeds}
     options = RunOptions.of(experiments=experiments, jobs=jobs, **flags)
@@ -80,10 +89,24 @@ def run(options: RunOptions) -> list[str]:
     if options.dry_run:
         return plugins.failures
     with claim(options.out) as store:
+        if options.published:
+            _start_from_published(options)
         added = _run_plans(plans, options, plugins, store, slurm)
         show_report(options.out, next(filter(None, added), []))
     show(*output_files(names, options.out))
+    if options.against:
+        print_all(describe_verdicts(plans, options, plugins.loaded))
     return _failures(added) + plugins.failures
+
+
+def _start_from_published(options: RunOptions) -> None:
+    add_published(options.out)
+    profiles = {piece["profile"] for piece in read_manifest(published_folder())["pieces"]}
+    if options.profile not in profiles:
+        warn(
+            f"The published results are of the {' and '.join(sorted(profiles))} profile. Those of "
+            f"the {options.profile} profile get chapters of their own beside them."
+        )
 
 
 def tune(options: RunOptions) -> list[str]:
@@ -219,5 +242,6 @@ def _describe(plan: Plan) -> dict[str, object]:
         "data": {"name": data.name, "network": data.network, "fingerprint": data.fingerprint},
         "score": score_name(data),
         "notes": list(data.notes),
+        "plugins": list(dict.fromkeys(map(str, request.options.plugin))),
         **provenance(request.device, THREADS),
     }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fsdbench.datasets import Examples, TaskSequence
 from fsdbench.datasets.tasks import Split
 from fsdbench.estimators import FsdError
+from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture, task_view
@@ -78,6 +79,7 @@ class Anchor(Job):
             "split": split,
             "score": score_on(model, scored, self.data),
             "constant_score": constant_score(self.data, scored.labels),
+            "checksum": checksum(distinct_state(model))[:16],
         }
         return Result([row], distinct_state(model))
 
@@ -92,7 +94,10 @@ class Anchor(Job):
 
     def network(self, result: Result, prefix: str = "") -> nn.Module:
         """Task 1's view of a new network with the weights that a job stored under `prefix`."""
-        model = self.initial_network()
+        return self.load(self.initial_network(), result, prefix)
+
+    @staticmethod
+    def load(model: nn.Module, result: Result, prefix: str) -> nn.Module:
         stored = {name: result.tensors[prefix + name] for name in distinct_state(model)}
         model.load_state_dict(stored, strict=False)
         return model

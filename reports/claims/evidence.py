@@ -13,7 +13,7 @@ from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import AUTHORS, CIFAR, is_subset
 from fsdbench.reports.render import text
 from fsdbench.reports.sections.continual.toy import toy_scores
-from fsdbench.reports.sections.fidelity import scores_of
+from fsdbench.reports.sections.fidelity import scores_of_seed
 from fsdbench.reports.sections.influence.mislabels import mislabel_scores
 from fsdbench.reports.sections.influence.self_influence import influence_scores
 from fsdbench.reports.sections.minimization import minimization_scores
@@ -134,7 +134,7 @@ def _column(
 
 
 def _fidelity(name: str) -> Callable[[pd.DataFrame], float]:
-    return lambda rows: scores_of(rows["true_fsd"], rows["estimate"])[name]
+    return lambda rows: scores_of_seed(rows)[name]
 
 
 def _influence(name: str) -> Callable[[pd.DataFrame], float]:

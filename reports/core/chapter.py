@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import pandas as pd
 
+from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.reading import unlisted_rows
-from fsdbench.reports.folder.schema import STUDY, is_version
+from fsdbench.reports.folder.schema import STUDY, is_mixed_code
 from fsdbench.reports.folder.studies import Study, add_names, describe_reductions
 from fsdbench.reports.render import text
 
@@ -108,6 +109,7 @@ class Chapter:
         return str(piece["dataset"])
 
     def cautions(self, study: Study) -> Iterator[str]:
+        yield from _earlier_code(study)
         yield from _altered_tables(study)
         yield from _mixed_origins(study, self.settings_of)
 
@@ -147,6 +149,11 @@ class StudyChapter(Chapter):
         return str(piece["experiment"])
 
     def cautions(self, study: Study) -> Iterator[str]:
+        if others := on_other_networks(study):
+            yield (
+                "Measured on other networks than this folder's own runs, and never paired with "
+                f"those: {with_places(others)}."
+            )
         yield from super().cautions(study)
         for anchor in study.anchors:
             score, constant = anchor["score"], anchor["constant_score"]
@@ -201,6 +208,28 @@ def with_places(labels_by_place: dict[str, list[str]]) -> str:
     return "; ".join(f"{', '.join(names)} ({where})" for where, names in labels.items())
 
 
+def _earlier_code(study: Study) -> Iterator[str]:
+    """Pieces that the present code has replaced under other options need no word."""
+    shown = [piece for piece in study.outdated if piece in study.pieces]
+    held = {(piece["experiment"], piece["label"], piece["seed"]) for piece in study.pieces}
+    lost = [p for p in study.outdated if (p["experiment"], p["label"], p["seed"]) not in held]
+    for lead, pieces in (("Left out, as they are", lost), ("These rows are", shown)):
+        labels, seeds = defaultdict(list), defaultdict(set)
+        # A search is repeated with the runs that need it.
+        for piece in (piece for piece in pieces if piece["experiment"] != "tuning"):
+            labels[piece["experiment"]].append(piece["label"])
+            seeds[piece["experiment"]].add(piece["seed"])
+        commands = dict.fromkeys(
+            study.command(table, names, "--seeds", ",".join(map(str, sorted(seeds[table]))))
+            for table, names in labels.items()
+        )
+        if labels:
+            yield (
+                f"{lead} from an earlier version of the method's code: {with_places(labels)}. "
+                f"Run {' and '.join(commands)}."
+            )
+
+
 def _altered_tables(study: Study) -> Iterator[str]:
     for name in sorted({*study.tables, *(piece["experiment"] for piece in study.pieces)}):
         rows = study.tables.get(name, pd.DataFrame()).to_dict("records")
@@ -218,15 +247,8 @@ def _mixed_origins(
         sources[piece["label"], piece["options"], piece["experiment"]].add(piece["source"])
     if mixed := ", ".join(name for name, seen in setups.items() if len(seen) > 1):
         yield f"The rows of {mixed} come from runs with different settings or data."
-    for label in sorted({key[0] for key, seen in sources.items() if _is_mixed_code(seen)}):
+    for label in sorted({key[0] for key, seen in sources.items() if is_mixed_code(seen)}):
         yield f"The seeds of {label} were run with different versions of its code."
-
-
-def _is_mixed_code(sources: set[str]) -> bool:
-    """Built-in methods had a hash before they had a version, and "v1" is that same code."""
-    hashes = {source for source in sources if not is_version(source)}
-    versions = {"v1" if source in hashes else source for source in sources}
-    return len(hashes) > 1 or len(versions) > 1
 
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.section import Section, all_sections
+from fsdbench.reports.folder.origins import carry_times
 from fsdbench.reports.folder.reading import read_manifest
 from fsdbench.reports.folder.schema import RawTable, declared_tables
 from fsdbench.reports.folder.studies import Study, read_studies
@@ -40,7 +41,7 @@ def read_chapters(folder: Path, only: type[Chapter] | None = None) -> list[Chapt
         if only in (None, kind):
             members = [section for section in sections if section.chapter is kind]
             tables = [table for one in members for table in one.raw_tables if table.reported]
-            studies = read_studies(folder, manifest, tables)
+            studies = read_studies(folder, manifest, tables, kind.split_by)
             chapters += kind.gather([_prepared(one, kind, members) for one in studies], members)
     return chapters
 
@@ -52,6 +53,7 @@ def chapter_kinds() -> list[type[Chapter]]:
 def _prepared(study: Study, kind: type[Chapter], sections: list[Section]) -> Study:
     """With its methods' names, its scorers and its reductions."""
     kind.name_methods(study.tables)
+    carry_times(study)
     sections = [section for section in sections if section.rows(study)]
     study = replace(study, scorers={one.name: partial(_named_scores, one) for one in sections})
     settings = (kind.settings_of(study, piece) for piece in study.pieces if piece["rows"])

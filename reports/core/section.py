@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.core.chapter import Chapter, Note, StudyChapter, with_places
+from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.core.verdicts import Change, Verdict
 from fsdbench.reports.folder.schema import SECTIONS, RawTable, section_classes
 from fsdbench.reports.folder.studies import Study
@@ -34,6 +35,21 @@ class Output(NamedTuple):
     caption: str = ""
 
 
+class Observed(NamedTuple):
+    """One method's score on one seed, for a paired test.
+
+    Args:
+        fits: The score of each fit.
+        over_runs: Their mean on resampled training runs, the same ones for every method. None if
+            one seed does not show how much the score varies.
+        runs: How many those are drawn from.
+    """
+
+    fits: Values
+    over_runs: Values | None = None
+    runs: int = 0
+
+
 class Section:
     """A subclass in `reports/sections` that sets a `name` joins the report.
 
@@ -52,6 +68,7 @@ class Section:
         unfolded: Whether the page shows its first part without a click.
         method_column: The column that `--estimators` chooses its figures' methods by. None if
             they are fixed.
+        paired: The scores that `observed` gives for a paired test.
     """
 
     name: str
@@ -64,6 +81,7 @@ class Section:
     position = 1000
     unfolded = False
     method_column: str | None = "label"
+    paired: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -120,6 +138,10 @@ class Section:
         """What the terminal shows of a subject. If no section has any, it shows all tables."""
         return ()
 
+    def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
+        """The `paired` scores of one method's rows of one seed, of its raw table."""
+        return {}
+
     def compare(self, change: Change) -> Iterable[Verdict]:
         """For `fsdbench compare`: verdicts on a change in one method's rows of its raw table."""
         return ()
@@ -151,13 +173,17 @@ def require_methods(style: FigureStyle, studies: Iterable[Study]) -> None:
 
     It takes no more studies than it needs, since each may have to be read first.
     """
-    lacking, known = [*(style.estimators or ()), *style.names], set[str]()
-    for table in (table for study in studies for table in study.tables.values()):
-        known.update(table["label"], table["estimator"])
-        names = known.union(table["name"])
-        if not (lacking := [name for name in lacking if name not in names]):
-            return
+    lacking, known, first = [*(style.estimators or ()), *style.names], set[str](), None
+    for study in studies:
+        first = first or study
+        for table in study.tables.values():
+            known.update(table["label"], table["estimator"])
+            names = known.union(table["name"])
+            if not (lacking := [name for name in lacking if name not in names]):
+                return
     if lacking:
+        table = next(iter(first.tables), "fidelity") if first else ""
+        remedy = f" To get some, run {first.command(table, lacking[:1])}." if first else ""
         raise FsdError(
-            f"There are no results of {lacking[0]!r}, only of {', '.join(sorted(known))}."
+            f"There are no results of {lacking[0]!r}, only of {', '.join(sorted(known))}.{remedy}"
         )

@@ -83,6 +83,8 @@ class AnchorRecord(BaseModel):
     split: str
     score: float
     constant_score: float
+    checksum: str = ""
+    """Of its weights."""
 
 
 class RunRecord(BaseModel):
@@ -97,6 +99,7 @@ class RunRecord(BaseModel):
     score: str = "accuracy"
     anchors: list[AnchorRecord] = []
     notes: list[str] = []
+    plugins: list[str] = []
 
 
 class PieceRecord(BaseModel):
@@ -116,11 +119,35 @@ class PieceRecord(BaseModel):
     keeps_examples: bool | None
     run: str
     rows: int
+    published: bool = False
+    """Whether `--published` brought it here."""
 
 
 def is_version(source: str) -> bool:
     """Whether a piece's `source` is a built-in method's version. Other code has a hash there."""
     return re.fullmatch(r"v\d+", source) is not None
+
+
+def code_of(source: str) -> str:
+    """The method's part of a piece's `source`, without that of its distance."""
+    return source.partition("+")[0]
+
+
+def is_outdated(piece: Mapping[str, Any], manifest: Mapping[str, Any]) -> bool:
+    """Whether the method has since been run into this folder with other code.
+
+    Built-in methods had a hash before they had a version, and "v1" is that same code.
+    """
+    code = code_of(piece["source"])
+    latest = manifest.get("latest_code", {}).get(piece["estimator"], [code])
+    return code not in latest and (is_version(code) or "v1" not in latest)
+
+
+def is_mixed_code(sources: set[str]) -> bool:
+    """For a folder that does not record which code is the latest."""
+    hashes = {source for source in sources if not is_version(source)}
+    versions = {"v1" if source in hashes else source for source in sources}
+    return len(hashes) > 1 or len(versions) > 1
 
 
 class Version(BaseModel):
@@ -130,3 +157,5 @@ class Version(BaseModel):
 class Manifest(Version):
     pieces: list[PieceRecord]
     runs: dict[str, RunRecord]
+    latest_code: dict[str, list[str]] = {}
+    """By method: the code of its latest run."""

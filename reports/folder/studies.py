@@ -1,10 +1,12 @@
 """A result folder split into studies, each with its raw tables and its scores."""
 
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,18 @@ import pandas as pd
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import split_options
-from fsdbench.reports.folder.reading import read_rows, table_path
-from fsdbench.reports.folder.schema import STUDY, RawTable
+from fsdbench.reports.folder.reading import piece_key, read_rows, table_path
+from fsdbench.reports.folder.schema import STUDY, RawTable, code_of, is_outdated, is_version
 
 _PROFILES = ["paper", "standard", "quick"]
+# What fills each table that is not named after its experiment.
+_EXPERIMENTS = {
+    "ablation": "frontier",
+    "continual_matrix": "continual",
+    "mislabel_checks": "mislabels",
+    "tuning": "continual",
+    "uncertainty": "toy",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,11 @@ class Study:
     """The records of the runs that made them."""
     reductions: list[str] = field(default_factory=list)
     """Phrases that say where its settings fall short of the papers'."""
+    outdated: list[dict[str, Any]] = field(default_factory=list)
+    """The records of pieces from a method's earlier code. Those not in `pieces` are left out."""
+    plugins: Mapping[str, list[str]] = field(default_factory=dict)
+    """By estimator, the plugin files of its latest run, if it is not built in."""
+    folder: Path = Path("results")
 
     @cached_property
     def scores(self) -> Mapping[str, pd.DataFrame]:
@@ -91,6 +106,23 @@ class Study:
     def pieces_of(self, table: str) -> list[dict[str, Any]]:
         return [piece for piece in self.pieces if piece["experiment"] == table]
 
+    def command(self, table: str, labels: Sequence[str], *flags: str) -> str:
+        """The command that gives these methods their rows of a raw table, between backticks."""
+        words = ["fsdbench", "run", _EXPERIMENTS.get(table, table)]
+        if table != "ablation":
+            words += ["--estimators", ",".join(dict.fromkeys(labels))]
+        words += [*flags, "--profile", self.profile, "--out", str(self.folder)]
+        dataset = re.sub(r"-subset-[0-9a-f]{8}$", "", self.dataset)
+        is_own = re.search(r"-[0-9a-f]{8}$", dataset)
+        if not is_own and table not in ("toy", "uncertainty"):
+            words += ["--dataset", dataset]
+        if self.distance != "tuned":
+            words += ["--distance", self.distance]
+        files = (self.plugins.get(label.partition("[")[0], ()) for label in (*labels, *flags))
+        for plugin in dict.fromkeys(chain.from_iterable(files)):
+            words += ["--plugin", plugin]
+        return f"`{shlex.join(words)}`{' with your data and network' if is_own else ''}"
+
     def samples(self, table: str) -> str:
         """The rows per call that an experiment gave to estimators that set no number."""
         rows = self.tables[table]
@@ -125,14 +157,26 @@ class _LazyScores(Mapping[str, pd.DataFrame]):
         return sum(1 for _ in self)
 
 
-def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTable]) -> list[Study]:
-    """The studies that have any of these tables, unscored. The fullest profile comes first."""
+def read_studies(
+    folder: Path,
+    manifest: dict[str, Any],
+    tables: Sequence[RawTable],
+    split_by: Sequence[str] = STUDY,
+) -> list[Study]:
+    """The studies that have any of these tables, unscored. The fullest profile comes first.
+
+    Those that agree in `split_by` are shown together, and get one version of each method's code.
+    """
     frames: dict[tuple[str, ...], dict[str, pd.DataFrame]] = defaultdict(dict)
-    pieces = defaultdict(list)
+    pieces: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
+    names = {table.name for table in tables}
+    listed = [piece for piece in manifest["pieces"] if piece["experiment"] in names]
+    left_out = {(p["experiment"], piece_key(p)) for p in _stale(listed, manifest, split_by)}
     for table in tables:
         rows = defaultdict(list)
         for row in read_rows(folder, table.name):
-            rows[_study_key(row)].append(row)
+            if not left_out or (table.name, piece_key(row)) not in left_out:
+                rows[_study_key(row)].append(row)
         kinds = {**table.columns, **table.added}
         numbers = {name: float for name, kind in kinds.items() if kind in (int, float)}
         blank = {name: {str: "", bool: False}.get(kind) for name, kind in table.added.items()}
@@ -141,14 +185,38 @@ def read_studies(folder: Path, manifest: dict[str, Any], tables: Sequence[RawTab
             frames[key][table.name] = pd.DataFrame(filled).astype(numbers)
             if fault := table.fault(frames[key][table.name]):
                 raise FsdError(f"{table_path(folder, table.name)} {fault}.")
-    for piece in manifest["pieces"]:
-        if any(piece["experiment"] == table.name for table in tables):
-            pieces[_study_key(piece)].append(piece)
+    for piece in listed:
+        pieces[_study_key(piece)].append(piece)
     studies = []
     for key in frames.keys() | pieces.keys():
-        runs = {name: manifest["runs"][name] for name in sorted({p["run"] for p in pieces[key]})}
-        studies.append(Study(key[0], key[1], key[2], frames[key], pieces=pieces[key], runs=runs))
+        shown = [p for p in pieces[key] if (p["experiment"], piece_key(p)) not in left_out]
+        outdated = [piece for piece in pieces[key] if is_outdated(piece, manifest)]
+        runs = {name: manifest["runs"][name] for name in sorted({p["run"] for p in shown})}
+        study = Study(key[0], key[1], key[2], frames[key], pieces=shown, runs=runs)
+        studies.append(replace(study, outdated=outdated, folder=folder, plugins=_plugins(manifest)))
     return sorted(studies, key=_precedence)
+
+
+def _plugins(manifest: dict[str, Any]) -> dict[str, list[str]]:
+    return {
+        piece["estimator"]: manifest["runs"][piece["run"]].get("plugins", [])
+        for piece in manifest["pieces"]
+        if not is_version(code_of(piece["source"])) and not is_outdated(piece, manifest)
+    }
+
+
+def _stale(
+    pieces: list[dict[str, Any]], manifest: dict[str, Any], split_by: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """The outdated pieces that would be shown beside another version of their method."""
+    together = defaultdict(list)
+    for piece in pieces:
+        together[piece["estimator"], *(piece[column] for column in split_by)].append(piece)
+    for group in together.values():
+        outdated = [piece for piece in group if is_outdated(piece, manifest)]
+        versions = {"" if p.get("published") else code_of(p["source"]) for p in outdated}
+        if len(outdated) < len(group) or len(versions) > 1:
+            yield from outdated
 
 
 def _study_key(record: dict[str, Any]) -> tuple[str, ...]:

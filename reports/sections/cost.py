@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from fsdbench.reports.core import verdicts
 from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.folder.origins import timed_elsewhere, timed_tables
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
@@ -58,6 +59,7 @@ def cost_table(study: Study) -> TextTable:
         "Fit": plain("fit_seconds", text.seconds),
         "Value": plain("value_seconds", text.seconds),
         "Value and gradient": plain("gradient_seconds", text.seconds),
+        "÷ the network's pass": plain("gradient_passes"),
     }
     return method_table(study.scores["cost"], columns, by="nbytes")
 
@@ -97,13 +99,16 @@ def cost_figure(study: Study) -> Figure:
 
 
 def _timing_cautions(study: Study) -> Iterator[str]:
-    timed = [name for name in ("cost", "frontier") if name in study.tables]
-    if any(study.tables[name]["processor"].nunique() > 1 for name in timed):
-        yield "The timings come from different processors, and cannot be compared."
-        return
     by_processor = defaultdict(list)
-    for name in timed:
-        by_processor[study.tables[name]["processor"].iloc[0]].append(name)
+    for name in timed_tables(study):
+        rows, elsewhere = study.tables[name], timed_elsewhere(study, name)
+        by_processor[rows["processor"][~elsewhere].iloc[0]].append(name)
+        if elsewhere.any():
+            yield (
+                f"The {name} timings come from different processors or machines, so they are "
+                "compared as ratios to the network's own pass. These are shown as what that ratio "
+                f"comes to here: {', '.join(rows['name'][elsewhere].unique())}."
+            )
     if len(by_processor) > 1:
         yield (
             "Cost and the frontier were timed on different processors: "
@@ -134,7 +139,10 @@ class Cost(Section):
         groups = study.tables[self.name].groupby(GROUP)
         columns = {**_COST.columns, **_COST.added}.items()
         rules = {name: (name, _distinct if kind is str else "median") for name, kind in columns}
-        return groups.agg(seeds=("seed", "nunique"), **rules).reset_index()
+        scores = groups.agg(seeds=("seed", "nunique"), **rules).reset_index()
+        for work in ("fit", "value", "gradient", "estimate"):
+            scores[f"{work}_passes"] = scores[f"{work}_seconds"] / scores["reference_seconds"]
+        return scores
 
     def notes(self, chapter: Chapter) -> Iterator[Note]:
         """These are about the frontier's timings too, with or without a table of costs."""

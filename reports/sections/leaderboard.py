@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.core.paired import BETTER, ONE_ANCHOR, paired_scores
+from fsdbench.reports.core.section import Observed, Output, Section
+from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.schema import STUDY
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import FIGURE_4
@@ -18,17 +20,20 @@ from fsdbench.reports.render.tables import (
     Cell,
     Line,
     Printed,
+    ScoreRow,
     Styled,
     TextTable,
     method_table,
     plain,
 )
+from fsdbench.reports.sections.minimization import best_points
 
 # By section: the columns of its scores that the leaderboard takes, and their names there.
 _TAKEN = {
     "fidelity": {
         **{name: name for name in ("factor", "factor_low", "factor_high")},
-        **{name: name for name in ("spearman", "kendall", "band_spearman")},
+        **{name: name for name in ("spearman", "kendall", "band_spearman", "gradient_cosine")},
+        "nbytes": "extra_nbytes",
         "seeds": "fidelity_seeds",
     },
     "minimization": {
@@ -43,7 +48,8 @@ _TAKEN = {
     },
 }
 _CONTESTS = ("of all", "with no stored example")
-_ONE_SEED = " With one seed, a small lead may be luck."
+_EQUAL_BYTES = 1.15
+"""Sizes within this ratio count as equal."""
 
 
 def leaderboard(study: Study) -> pd.DataFrame:
@@ -55,6 +61,12 @@ def leaderboard(study: Study) -> pd.DataFrame:
         scores = study.scores.get(experiment)
         for column, renamed in columns.items():
             board[renamed] = np.nan if scores is None else scores.set_index("name")[column]
+    board["extra_nbytes"] = board["extra_nbytes"].fillna(board["nbytes"] - board["anchor_nbytes"])
+    others = on_other_networks(study)
+    board["other_networks"] = [
+        ", ".join(table for table in _TAKEN if name in others.get(table, ()))
+        for name in board.index
+    ]
     keeps = {piece["label"]: piece["keeps_examples"] for piece in study.pieces}
     board["keeps_examples"] = pd.Series(map(keeps.get, board["label"]), board.index, dtype=object)
     board["reference"] = board["estimator"].isin(REFERENCES)
@@ -65,8 +77,8 @@ def leaderboard(study: Study) -> pd.DataFrame:
 def leaderboard_table(study: Study) -> TextTable:
     """Each time follows the scores of its own number of samples."""
     columns: dict[str, Cell] = {}
-    if "cost" in study.scores:
-        columns["Extra bytes"] = lambda row: text.nbytes(row["nbytes"] - row["anchor_nbytes"])
+    if study.scores["leaderboard"]["extra_nbytes"].notna().any():
+        columns["Extra bytes"] = plain("extra_nbytes", text.nbytes)
     if "fidelity" in study.scores:
         columns["Factor"] = plain("factor", text.factor)
         columns["Spearman"] = plain("spearman", text.correlation)
@@ -81,7 +93,54 @@ def leaderboard_table(study: Study) -> TextTable:
         )
     if "cost" in study.scores and ("minimization" in study.scores or "Factor" not in columns):
         columns["Gradient"] = plain("gradient_seconds", text.seconds)
+    if (study.scores["leaderboard"]["other_networks"] != "").any():
+        columns["Other networks"] = _elsewhere
     return method_table(study.scores["leaderboard"], columns)
+
+
+def _elsewhere(row: ScoreRow) -> str:
+    """Which of a row's cells were measured on other networks."""
+    words = {"fidelity": "factor", "minimization": "penalty", "cost": "cost"}
+    return ", ".join(word for table, word in words.items() if table in row["other_networks"])
+
+
+def equal_bytes_table(study: Study) -> TextTable | None:
+    """A column for each size at which rivals meet, from the leaderboard and the frontier."""
+    parts = [study.scores["leaderboard"]]
+    if "frontier" in study.scores:
+        parts.append(study.scores["frontier"].rename(columns={"state_nbytes": "extra_nbytes"}))
+    points = pd.concat(parts).groupby("name", as_index=False).first()
+    is_rival = ~points["estimator"].isin(REFERENCES) & (points["extra_nbytes"] > 0)
+    points = points[is_rival & points["factor"].notna()].sort_values(["extra_nbytes", "factor"])
+    columns, variants = {}, False
+    while len(points):
+        is_near = points["extra_nbytes"] <= _EQUAL_BYTES * points["extra_nbytes"].iloc[0]
+        near = points[is_near]
+        if near["estimator"].nunique() < 2:
+            points = points[1:]
+            continue
+        near = near.sort_values("factor").drop_duplicates("estimator").set_index("estimator")
+        columns[text.nbytes(near["extra_nbytes"].median())] = near
+        variants |= bool((near["name"] != near.index).any())
+        points = points[~is_near]
+    if not variants:  # The leaderboard says it all.
+        return None
+    others = {name for names in on_other_networks(study).values() for name in names}
+
+    def cell(near: pd.DataFrame, estimator: str) -> str:
+        if estimator not in near.index:
+            return ""
+        row = near.loc[estimator]
+        penalty = (
+            "" if pd.isna(row["penalty_fsd"]) else f" / {text.significant(row['penalty_fsd'])}"
+        )
+        return f"{text.factor(row['factor'])}{penalty}{' *' if row['name'] in others else ''}"
+
+    best = pd.concat(columns.values())["factor"].sort_values().index.unique()
+    lines = [Line(name, [cell(near, name) for near in columns.values()], False) for name in best]
+    is_marked = any(cell.endswith("*") for line in lines for cell in line.cells)
+    footnotes = ["* Measured on other networks, at least in part."] if is_marked else []
+    return TextTable(list(columns), lines, "At equal bytes", footnotes)
 
 
 class Leaderboard(Section):
@@ -92,6 +151,11 @@ class Leaderboard(Section):
             name,
             leaderboard_table,
             "Estimators against the true FSD. Factor: the typical ratio to the truth",
+        ),
+        Output(
+            "equal-bytes",
+            equal_bytes_table,
+            "Factor / penalty FSD, for rivals whose extra bytes are within 15% of each other",
         ),
     )
 
@@ -111,6 +175,8 @@ class Leaderboard(Section):
         return [study for study in chapter.studies if self.name in study.scores]
 
     def for_terminal(self, subject: Study) -> Iterator[Printed]:
+        if (equal := equal_bytes_table(subject)) is not None:
+            yield from (replace(equal, corner="Factor / penalty FSD\nat equal bytes"), "")
         table = leaderboard_table(subject)
         yield replace(table, headings=[heading.replace(" ", "\n") for heading in table.headings])
 
@@ -122,19 +188,19 @@ class Advice:
     reason: str
     price: str
     close: list[str]
-    """Rivals that the measurements do not clearly separate from the winner."""
+    """Rivals that the paired test does not call it better than."""
 
 
-def advise(board: pd.DataFrame) -> list[Advice]:
+def advise(study: Study) -> list[Advice]:
     """The best measure and the best penalty: of all, and of those that keep no examples."""
-    rivals, parametric = _contenders(board)
+    rivals, parametric = _contenders(study.scores["leaderboard"])
     answers: list[Advice] = []
     for choose, purpose in ((_best_measure, "To measure FSD"), (_best_penalty, "As a penalty")):
-        overall = choose(purpose, rivals)
-        without = choose(f"{purpose}, keeping no examples", parametric)
-        if overall is not None:
+        if (overall := choose(purpose, study, rivals)) is not None:
             answers.append(overall)
-            if without is not None and without.name != overall.name:
+            if overall.name not in set(parametric["name"]) and (
+                without := choose(f"{purpose}, keeping no examples", study, parametric)
+            ):
                 answers.append(without)
     return answers
 
@@ -170,32 +236,44 @@ def _winner(board: pd.DataFrame, column: str, show: Callable[[float], str]) -> s
     return f"{best['name']}\n{show(best[column])}{alone}"
 
 
-def _best_measure(question: str, board: pd.DataFrame) -> Advice | None:
+def _best_measure(question: str, study: Study, board: pd.DataFrame) -> Advice | None:
     ranked = board[board["factor"] < math.inf].sort_values("factor", kind="stable")
     if ranked.empty:
         return None
-    best, rest = ranked.iloc[0], ranked.iloc[1:]
+    best = ranked.iloc[0]
     reason = f"Typically within a factor of {text.factor(best['factor'])} of the true FSD."
-    if best["fidelity_seeds"] == 1:
-        reason += _ONE_SEED
-    close = rest[rest["factor_low"] <= best["factor_high"]]
+    doubt, close = _doubts(study, "fidelity", "factor", list(ranked["name"]))
     price = _price(best, "estimate_seconds", "an estimate")
-    return Advice(question, best["name"], reason, price, list(close["name"]))
+    return Advice(question, best["name"], f"{reason} {doubt}".strip(), price, close)
 
 
-def _best_penalty(question: str, board: pd.DataFrame) -> Advice | None:
+def _best_penalty(question: str, study: Study, board: pd.DataFrame) -> Advice | None:
     ranked = board.dropna(subset="penalty_fsd").sort_values("penalty_fsd", kind="stable")
     if ranked.empty:
         return None
-    best, rest = ranked.iloc[0], ranked.iloc[1:]
+    best = ranked.iloc[0]
     reason = (
         f"Holds the true FSD to {text.significant(best['penalty_fsd'])} while task 2 is learned."
     )
-    if best["seeds_reached"] == 1:
-        reason += _ONE_SEED
-    close = rest[rest["penalty_fsd_min"] <= best["penalty_fsd_max"]]
+    doubt, close = _doubts(study, "minimization", "penalty_fsd", list(ranked["name"]))
     price = _price(best, "gradient_seconds", "a gradient as a penalty")
-    return Advice(question, best["name"], reason, price, list(close["name"]))
+    return Advice(question, best["name"], f"{reason} {doubt}".strip(), price, close)
+
+
+def _doubts(study: Study, table: str, score: str, ranked: list[str]) -> tuple[str, list[str]]:
+    """What limits the paired tests of the first method, and the rivals that it did not beat."""
+    best, *rivals = ranked
+    tests = {rival: paired_scores(study, best, rival, table, score) for rival in rivals}
+    paired = {rival: found.iloc[0] for rival, found in tests.items() if len(found)}
+    tested = {rival: row for rival, row in paired.items() if not math.isnan(row["low"])}
+    doubts = []
+    if len(tested) < len(paired):
+        doubts.append("On one fit of one seed, its lead may be luck.")
+    elif any(row["seeds"] == 1 for row in tested.values()):
+        doubts.append(ONE_ANCHOR)
+    if unpaired := [rival for rival in rivals if rival not in paired]:
+        doubts.append(f"It has not met {', '.join(unpaired)} on the same networks.")
+    return " ".join(doubts), [rival for rival, row in tested.items() if row["verdict"] != BETTER]
 
 
 def _price(row: pd.Series, column: str, work: str) -> str:
@@ -215,10 +293,24 @@ class Recommendation(Section):
         return chapter.studies
 
     def answers(self, study: Study) -> list[Advice]:
-        return advise(study.scores["leaderboard"]) if "leaderboard" in study.scores else []
+        return advise(study) if "leaderboard" in study.scores else []
 
     def for_terminal(self, subject: Study) -> Iterator[Printed]:
         for advice in self.answers(subject):
             close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
             yield Styled(f"{advice.question}: {advice.name}", "bold")
             yield f"  {advice.reason}{close}"
+
+
+class PenaltyScore(Section):
+    """It shows nothing, and gives the paired test the score of `minimization`."""
+
+    name, source, position = "penalty", "minimization", 31
+    paired = ("penalty_fsd",)
+
+    def subjects(self, chapter: Chapter) -> list[Study]:
+        return []
+
+    def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
+        best = best_points(rows)["true_fsd"].to_numpy(float)
+        return {"penalty_fsd": Observed(best if len(best) else np.array([np.nan]))}

@@ -35,6 +35,7 @@ def tiny(monkeypatch):
     del known["quick"].overrides["permuted-mnist-5k"]
     settings["anchor"]["epochs"] = 1
     settings["fidelity"] |= {"tasks": [2], "lrs": [1e-3, 1e-2], "steps": [1, 3], "samples": 50}
+    settings["fidelity"]["fits"] = [2, 2]
     settings["minimization"] |= {"epochs": 1, "strengths": [0.1, 1.0], "checkpoints": 2}
     settings["cost"] |= {"call_repeats": 1}
     monkeypatch.setattr(profiles, "profiles", lambda: known)

@@ -56,6 +56,16 @@ def fidelity(label, factor, **keywords):
     return piece("fidelity", label, rows, **keywords)
 
 
+def fitted(label, factors, nbytes=1000, **keywords):
+    """`fidelity` with a fit for each of the factors."""
+    rows = [
+        row | {"fit": number, "nbytes": nbytes}
+        for number, factor in enumerate(factors)
+        for row in fidelity(label, factor).rows
+    ]
+    return piece("fidelity", label, rows, **keywords)
+
+
 def minimization(label, points, **keywords):
     """`points` are (strength, accuracy, true FSD), and the target is 90."""
     rows = [

@@ -146,6 +146,8 @@ class Continual(Experiment):
     other_seeds: int | None = None
     """How many seeds each of the other built-in methods gets. None: all."""
     tasks: int | None = None
+    one_schedule: bool = False
+    """Whether a search leaves the rate and the epochs, so that all share their first network."""
 
     @classmethod
     def from_profile(cls, profile: Profile) -> Self:
@@ -233,6 +235,8 @@ class Continual(Experiment):
     ) -> ConfiguredMethod:
         options = self._options_of(method, request)
         configured = ConfiguredMethod.of(method, shared, options)
+        if self.one_schedule:
+            return dataclasses.replace(configured, fixed=("epochs", "lr"))
         theirs = self.methods.get(f"{method.name}/{AUTHORS}", {}) if method.is_built_in else {}
         # What the user has asked for stays. A variant keeps what makes it one, such as its size.
         asked = {*method.written, *method.learning, *shared.keys() & {"distance"}}

@@ -8,7 +8,7 @@ import pandas as pd
 from fsdbench.reports.core import verdicts
 from fsdbench.reports.core.chapter import Chapter, Note
 from fsdbench.reports.core.grid import Column, columns_of, grid_table, methods_of
-from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.core.section import Observed, Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.papers.published import (
@@ -181,6 +181,7 @@ class Accuracy(Section):
     name, chapter, position = "continual", ContinualChapter, 110
     across_datasets = unfolded = True
     raw_tables = (_RUNS,)
+    paired = ("accuracy", "backward_transfer")
     tables = (
         Output("table-1", accuracy_table, f"Accuracy after the last task (%), {_QUOTED}"),
         Output(
@@ -193,6 +194,9 @@ class Accuracy(Section):
 
     def score(self, study: Study) -> pd.DataFrame:
         return continual_scores(study.tables[self.name])
+
+    def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
+        return {name: Observed(rows[name].to_numpy(float)) for name in self.paired}
 
     def reductions(self, study: Study) -> list[str]:
         shortened = study.scores[self.name]["shortened"].any()

@@ -70,10 +70,10 @@ def test_an_edited_network_or_data_set_runs_again_under_another_name(
     plugged, tmp_path, file, old, new
 ):
     arguments = ["--plugin", "waves.py", "--dataset", "waves"]
-    assert "4 jobs to run" in plugged(*arguments).err
+    assert "5 jobs to run" in plugged(*arguments).err
     assert "0 jobs to run" in plugged(*arguments).err
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
-    assert "4 jobs to run" in plugged(*arguments).err
+    assert "5 jobs to run" in plugged(*arguments).err
     assert len(names()) == 2
 
 

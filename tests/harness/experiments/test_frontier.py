@@ -29,6 +29,7 @@ def test_points_and_ablation_agree_with_the_experiments(run, tiny, tmp_path):
     assert 25_000 < points["state_nbytes"]["mixture[budget=31360,reuse=1]"] <= 31360
 
     cells, pairs = table("ablation").set_index(["inputs", "gates"]).sort_index(), table("fidelity")
+    pairs = pairs[pairs["fit"] == 0]
     assert len(cells) == 4 * 3 * 4
 
     def estimates(*cell):

@@ -4,7 +4,13 @@ import pytest
 import torch
 from planning import anchor_on
 
-from fsdbench.harness.experiments.fidelity import CompressionRun, Estimates, FinetuneRun, NewInputs
+from fsdbench.harness.experiments.fidelity import (
+    CompressionRun,
+    Estimates,
+    FinetuneRun,
+    NewInputs,
+    TrueGradients,
+)
 from fsdbench.harness.experiments.minimization import matching_strength
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.training import truth
@@ -50,7 +56,10 @@ def test_the_control_measures_on_the_second_text(anchor, trained):
     run = FinetuneRun(anchor, "kl", 2, 1e-2, [5], 16)
     control = Method(NewInputs.name, {"samples": 1024}, control=NewInputs)
     pairs = run.run(trained)
-    (row,) = Estimates(anchor, "kl", [run], control).run(trained, pairs).rows
+    gradients = TrueGradients(anchor, "kl", [run])
+    job = Estimates(anchor, "kl", [run], control, gradients, 3)
+    (row,) = job.run(trained, gradients.run(trained, pairs), pairs).rows  # It takes every window.
+    assert 0 < row["gradient_cosine"] < 0.999
     each = kl_of_each(anchor.network(trained), anchor.network(pairs, "0/"), anchor.examples(2)[0])
     assert row["estimate"] == pytest.approx(each.mean().item(), rel=1e-3)
     assert row["estimate"] != pytest.approx(row["true_fsd"], rel=0.02)

@@ -43,7 +43,7 @@ def test_numbers_depend_on_neither_order_nor_processes_nor_company(run, tmp_path
 
 
 def test_trained_networks_are_shared_and_finished_jobs_are_not_run_again(run):
-    assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    assert "5 jobs to run" in run("fidelity", "--estimators", "ewc").err
     assert "1 jobs to run" in run("fidelity", "--estimators", "ewc,ntk").err
     assert "0 jobs to run" in run("fidelity", "--estimators", "ntk,ewc").err
 
@@ -51,9 +51,9 @@ def test_trained_networks_are_shared_and_finished_jobs_are_not_run_again(run):
 def test_changed_settings_or_data_are_run_again(run, tiny, tmp_path):
     run("fidelity", "--estimators", "ewc")
     tiny["fidelity"]["steps"] = [1, 2]
-    assert "3 jobs to run" in run("fidelity", "--estimators", "ewc").err
-    write_digits(tmp_path / "data", train=299)
     assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    write_digits(tmp_path / "data", train=299)
+    assert "5 jobs to run" in run("fidelity", "--estimators", "ewc").err
 
 
 def test_an_edited_plugin_runs_again_alone(run, table, tmp_path):
@@ -68,7 +68,7 @@ def test_an_edited_plugin_runs_again_alone(run, table, tmp_path):
 
 def test_so_does_a_plugin_whose_neighbour_was_edited(run, tmp_path):
     plugin = write_plugin(tmp_path / "p.py", preamble="from plugin_neighbour import SCALE")
-    for scale, jobs in ((1, 4), (1, 0), (2, 1)):
+    for scale, jobs in ((1, 5), (1, 0), (2, 1)):
         (tmp_path / "plugin_neighbour.py").write_text(f"SCALE = {scale}")
         done = run("fidelity", "--estimators", "first-rows", "--plugin", plugin)
         assert f"{jobs} jobs to run" in done.err
@@ -79,7 +79,7 @@ def test_a_damaged_stored_result_is_made_again(run, table, tmp_path):
     before = table()
     for path in (tmp_path / "out/.cache").glob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-3])
-    assert "4 jobs to run" in run("fidelity", "--estimators", "ewc").err
+    assert "5 jobs to run" in run("fidelity", "--estimators", "ewc").err
     assert table().equals(before)
 
 
@@ -90,7 +90,7 @@ def test_a_folder_grows_without_its_cache_and_keeps_variants_apart(run, table, t
     run("fidelity", "--estimators", "coreset,coreset[size=5]")
     run("fidelity", "--estimators", "ewc", "--distance", "kl")
     after = table()
-    assert len(after) == 16
+    assert len(after) == 4 * (1 + 2 + 2 + 1)  # A coreset has two fits.
     kept = after[after["headline"] & (after["distance"] == "euclidean")]
     assert kept.reset_index(drop=True).equals(before)
     assert set(after["options"][~after["headline"]]) == {"reuse=16,samples=none,size=5"}

@@ -106,6 +106,6 @@ def test_a_run_with_nothing_to_do_shows_the_same_report_and_draws_only_what_is_g
 
 
 def test_text_joins_a_quick_run_only_for_its_own_estimators(tmp_path, capsys):
-    for name, has_text in (("ntk", False), ("coreset", True)):
+    for name, has_text in (("coreset", False), ("ngram", True)):
         run_experiments("fidelity", estimators=name, out=tmp_path, dry_run=True)
         assert ("text-tiny" in capsys.readouterr().out) == has_text

@@ -51,6 +51,14 @@ def test_seeds_are_scored_apart_then_averaged_and_variants_never():
     assert (scores["factor_low"][0], scores["factor_high"][0]) == pytest.approx((2, 4))
 
 
+def test_fits_are_scored_apart_and_their_spread_is_in_the_interval():
+    factors = np.random.default_rng(0).uniform(1.1, 2, 20)
+    row = fidelity_scores(frame(folders.fitted("a", factors))).iloc[0]
+    assert (row["factor"], row["fits"], row["pairs"]) == (pytest.approx(factors.mean()), 20, 12)
+    expected = stats.bootstrap([factors], np.mean, method="percentile").confidence_interval
+    assert (row["factor_low"], row["factor_high"]) == pytest.approx(expected, abs=0.02)
+
+
 def test_intervals_resample_whole_runs():
     """Each run is off by a factor of its own, so its 20 pairs are worth one."""
     offsets = np.random.default_rng(0).lognormal(2, 0.5, 15)

@@ -14,7 +14,7 @@ from plugins import write_plugin
 
 from fsdbench.datasets import load_dataset
 from fsdbench.datasets.builtin.mnist import PairedDigits
-from fsdbench.estimators import available
+from fsdbench.estimators import Unsupported, available
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.experiment import summarize
 from fsdbench.harness.experiments.continual.search import Search, best_of
@@ -354,6 +354,30 @@ def test_the_toys_draw_their_functions_whatever_data_is_chosen(fsdbench, table):
     plane = table("uncertainty").query("kind == 'prediction'")
     assert (set(plane["estimator"]), set(plane["task"])) == ({"s-fsvi"}, {1, 2})
     assert plane["value"].between(0, 1).all()
+
+
+@pytest.mark.parametrize("profile", ["quick", "standard"])
+def test_in_figure_1_a_newcomer_gets_the_search_that_its_rivals_had(profile, monkeypatch):
+    published = [
+        trial
+        for trial in read_rows(ROOT / "docs" / "results", "tuning")
+        if (trial["dataset"], trial["label"]) == ("toy-curve", "ewc")
+    ]
+    accuracies, rates = {trial["strength"]: trial["accuracy"] for trial in published}, set()
+
+    def accuracy(search, point, _):
+        if point.distance != "euclidean":
+            raise Unsupported("As for every regression.")
+        learner = point.learner(search.configured)
+        rates.add((learner.lr, learner.epochs))
+        return accuracies[point.strength]
+
+    monkeypatch.setattr(Search, "_accuracy", accuracy)
+    cells = planned(profile, "toy", "toy-curve", named=["estimators"], specs=["coreset"])
+    trials = cells["tuning", 42, "coreset"].job.run().rows
+    assert [trial["strength"] for trial in trials] == [trial["strength"] for trial in published]
+    assert rates == {(0.01, 400)}
+    assert TunedValues.read(SHIPPED).entries[profile, "toy-curve", "ewc"].strength == 17.8
 
 
 @pytest.mark.parametrize("authors_win", [False, True])
