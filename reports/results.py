@@ -174,7 +174,10 @@ class Results:
             self._require_labels(style)
             studies, chosen = studies_of(subject), style_for(style, section, subject).estimators
             if chosen is not None and section.method_column is not None:
-                table, studies = table.with_lines(chosen), [s.only("name", chosen) for s in studies]
+                studies = [study.only("name", chosen) for study in studies]
+                if name == "equal-bytes":  # It has one line for all of an estimator's sizes.
+                    chosen = [one.partition("[")[0] for one in chosen]
+                table = table.with_lines(chosen)
                 shown = {line.name.partition(" (")[0] for line in table.lines}
                 if absent := [one for one in chosen if one.partition(" (")[0] not in shown]:
                     raise FsdError(f"{name} has no row for {absent[0]}, though it was measured.")
@@ -182,7 +185,7 @@ class Results:
             if whole := captioned(table, output.caption, chapter, section, studies):
                 table, caption = whole
                 if bold:
-                    table = with_best_in_bold(table, name, _has_one_processor(studies))
+                    table = with_best_in_bold(table, name)
                     caption += " The best values are in bold."
                 lines = [replace(x, name=style.name_of(x.name) or x.name) for x in table.lines]
                 table = replace(table, lines=lines)
@@ -257,11 +260,6 @@ class Results:
 def _asked(section: Section, methods: Sequence[str] | None) -> Sequence[str]:
     """A section whose methods are fixed ignores the choice."""
     return () if methods is None or section.method_column is None else methods
-
-
-def _has_one_processor(studies: list[Study]) -> bool:
-    timed = (table for study in studies for table in study.tables.values() if "processor" in table)
-    return all(table["processor"].nunique() == 1 for table in timed)
 
 
 def open_results(folder: str | PathLike[str] = "results") -> Results:

@@ -1,6 +1,5 @@
 """Finding the results that an author asks for, or saying how to get them."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,21 +9,19 @@ from pathlib import Path
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.core.chapter import StudyChapter
 from fsdbench.reports.core.section import Section, Subject, studies_of
-from fsdbench.reports.folder.schema import is_version
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.render.methods import plugin_colors
+from fsdbench.reports.render.methods import REFERENCES, plugin_colors
 from fsdbench.reports.render.theme import FigureStyle
 
-# By section, where its command is not `run` with the name of its raw table.
-_COMMANDS = {
-    "ablation": "run frontier",
-    "continual_matrix": "run continual",
-    "figure-4": "run linearization",
-    "leaderboard": "run fidelity",
-    "tuning": "tune",
-    "uncertainty": "run toy",
+# By section, what to run where that is not named as its raw table is.
+_EXPERIMENTS = {
+    "ablation": "frontier",
+    "continual_matrix": "continual",
+    "figure-4": "linearization",
+    "leaderboard": "fidelity",
+    "uncertainty": "toy",
 }
-_SETBACKS = {"failed": "failed", "skipped": "was skipped"}
+_SETBACKS = {"failed": "failed:", "skipped": "was skipped:"}
 
 
 def style_for(style: FigureStyle, section: Section, subject: Subject) -> FigureStyle:
@@ -105,25 +102,23 @@ def _is_about(section: Section, study: Study) -> bool:
 def _remedy(
     folder: Path, section: Section, study: Study | None, methods: Sequence[str]
 ) -> Iterator[str]:
-    """Sentences on why the methods gave no rows, if they were tried, and on what to run."""
-    words = ["fsdbench", *_COMMANDS.get(section.name, f"run {section.source}").split()]
-    words += ["--estimators", ",".join(methods)] if methods else []
-    proviso = ""
+    """Sentences on why the methods have no rows, if they were tried, and on what to run."""
+    experiment = _EXPERIMENTS.get(section.name, section.source)
     if study is not None:
-        pieces = [p for p in study.pieces if {p["label"], p["estimator"]} & set(methods)]
+        setbacks = [(piece, _SETBACKS.get(piece["status"])) for piece in study.pieces]
+        setbacks += [(piece, "was measured with its earlier code.") for piece in study.outdated]
         yield from dict.fromkeys(
-            f"{piece['label']} {_SETBACKS[piece['status']]}: {piece['message']}"
-            for piece in pieces
-            if piece["experiment"] == section.source and piece["status"] in _SETBACKS
+            f"{piece['label']} {setback} {piece['message']}".strip()
+            for piece, setback in setbacks
+            if setback and piece["experiment"] == section.source
+            if {piece["label"], piece["estimator"]} & set(methods)
         )
-        if any(not is_version(piece["source"]) for piece in pieces):
-            words += ["--plugin", "FILE"]
-        words += ["--profile", study.profile]
-        if _is_about(section, study):
-            dataset = study.dataset.partition("-subset-")[0]
-            if re.search(r"-[0-9a-f]{8}$", dataset):  # The fingerprint of a user's own problem.
-                proviso = ", with the options for data and network that you gave before"
-            else:
-                words += ["--dataset", dataset]
-            words += ["--distance", study.distance] if study.distance != "tuned" else []
-    yield f"Run `{shlex.join([*words, '--out', str(folder)])}`{proviso}."
+        if not methods and section.method_column is not None and _is_about(section, study):
+            methods = sorted({piece["label"] for piece in study.pieces} - set(REFERENCES))
+        if methods:
+            yield f"Run {study.command(experiment, methods)}."
+            return
+    words = ["fsdbench", "run", experiment, "--out", str(folder)]
+    words += ["--estimators", ",".join(methods)] if methods else []
+    words += ["--profile", study.profile] if study else []
+    yield f"Run `{shlex.join(words)}`."

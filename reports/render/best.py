@@ -25,30 +25,29 @@ def _nearest_one(value: float) -> float:
 _BY_HEADING = {
     r"Factor|True FSD|Penalty FSD|Extra bytes|Stored|Working memory|Peak in fit|FLOPs, .*": _lowest,
     r"Estimate|Gradient(, .*)?|Fit|Value( and gradient)?|Task \d, after task \d": _lowest,
+    r"÷ the network's pass": _lowest,
     r"(Band )?Spearman|Band|Kendall|Gradient cosine|Area|Found in \d+%|Task 1, test": _highest,
     r"Estimate ÷ truth": _nearest_one,
 }
-# These tables have one score throughout, and a column for each data set or family.
+# These tables have one score throughout, and a column for each data set, family or size.
 _BY_TABLE = {
     **dict.fromkeys(["table-1", "table-2", "table-8", "s-fsvi-table", "table-4"], _highest),
-    **dict.fromkeys(["table-1-bytes", "table-4-factor", "table-4-time", "families"], _lowest),
+    **dict.fromkeys(["table-1-bytes", "table-4-factor", "table-4-time"], _lowest),
+    **dict.fromkeys(["families", "equal-bytes"], _lowest),
 }
-_TIMES = {"ms": 1e-3, "s": 1.0}
-_UNITS = {f"{p}{b}": 1e3**n for n, p in enumerate(["", *"kMGT"]) for b in ("", "B")} | _TIMES
+_UNITS = {f"{p}{b}": 1e3**n for n, p in enumerate(["", *"kMGT"]) for b in ("", "B")}
+_UNITS |= {"ms": 1e-3, "s": 1.0}
 # A measured value leads its cell, or follows " / ". What is quoted or said in words does not.
 _VALUE = re.compile(
     r"(?:^(?:★ )?| / )(?P<all>(?P<number>-?\d+(?:\.\d+)?(?:e[-+]\d+)?)"
-    r"(?: (?P<unit>[kMGT]?B|[kMGT]|m?s)|[%×])?)(?=$|[†‡]| [±(/])"
+    r"(?: (?P<unit>[kMGT]?B|[kMGT]|m?s)|[%×])?)(?=$|[†‡]| [±(/*])"
 )
 
 
-def with_best_in_bold(table: TextTable, name: str, times: bool = True) -> TextTable:
+def with_best_in_bold(table: TextTable, name: str) -> TextTable:
     """Values that are shown alike tie. References take no part, and a tie of all marks none.
 
-    Args:
-        table: Any table.
-        name: Its name in `exports/`.
-        times: Whether its times can be compared with each other.
+    `name` is the table's name in `exports/`.
     """
     bold: dict[int, list[Span]] = defaultdict(list)
     for column, heading in enumerate(table.headings):
@@ -57,7 +56,7 @@ def with_best_in_bold(table: TextTable, name: str, times: bool = True) -> TextTa
         contests = defaultdict(list)
         for row, line in enumerate(table.lines):
             for part, (found, value) in enumerate(_values(line.cells[column])):
-                if not line.reference and (times or found["unit"] not in _TIMES):
+                if not line.reference:
                     contests[part].append((loss(value), row, Span(column, *found.span("all"))))
         for entries in contests.values():
             losses = {entry[0] for entry in entries}

@@ -24,6 +24,7 @@ from PIL import Image
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import format_options, parse_spec
+from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
 
 _INCHES = {1: 3.4, 2: 7.0}
@@ -176,14 +177,25 @@ def themed(style: FigureStyle | None = None) -> Iterator[None]:
 
 
 def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
-    """Say on the figure which data, profile and seeds it shows, and with what reductions."""
-    stamp_as(figure, study.title, table, [study])
+    """Say on the figure which data, profile and seeds it shows, and with what reductions.
+
+    It also tells of published rows that were measured on other networks than the rest.
+    """
+    title = study.title
+    if any(piece.get("published") for piece in study.pieces):
+        sources = (name for name, rows in study.tables.items() if set(rows) <= set(table))
+        elsewhere = on_other_networks(study)
+        others = {name for source in sources for name in elsewhere.get(source, ())}
+        if shown := sorted(others.intersection(table["name"])):
+            listed = ", ".join(shown) if len(shown) < 4 else f"{len(shown)} published methods"
+            title = f"On other networks: {listed}. {title}"
+    stamp_as(figure, title, table, [study])
 
 
 def stamp_as(figure: Figure, title: str, table: pd.DataFrame, studies: Iterable[Study]) -> None:
     if current_style().stamp:
         lines = f"{title}, {describe_seeds([table])}", describe_reductions(studies)
-        words = "\n".join(wrapped(figure, literal(line, 130)) for line in lines).strip()
+        words = "\n".join(wrapped(figure, literal(line, 200)) for line in lines).strip()
         figure.suptitle(words, x=0.995, ha="right", fontsize=6.5, color="0.35")
 
 

@@ -133,6 +133,18 @@ def test_the_best_rival_is_bold_in_each_scores_direction(results, name, choices,
     assert bold_in(results.export(name, "markdown", bold=True, **choices)) == expected
 
 
+def test_rivals_at_equal_bytes_are_chosen_by_estimator(tmp_path):
+    factors = {("a", 1): 2, ("a", 9): 1.5, ("b", 1): 3, ("b", 9): 1.25, ("c", 1): 1.125}
+    pieces = []
+    for (name, size), factor in factors.items():
+        pieces.append(fidelity(f"{name}[size={size}]", factor, estimator=name))
+        for row in pieces[-1].rows:
+            row["nbytes"] = 1000 * size
+    results = open_results(folders.write(tmp_path, *pieces))
+    text = results.export("equal-bytes", "markdown", estimators=["a[size=1|9]", "b"], bold=True)
+    assert bold_in(text) == {"a": ["2.00"], "b": ["1.250"]}
+
+
 @pytest.mark.parametrize(
     ("name", "choices", "message"),
     [

@@ -116,12 +116,28 @@ def test_an_error_says_why_a_method_was_skipped(folder):
         open_results(folder).figure("figure-3a", estimators=["picky"])
 
 
+def test_a_stamp_tells_of_published_rows_from_other_networks(tmp_path):
+    published = fidelity("ntk", 2)
+    published.origin["published"] = True
+    for row in published.rows:
+        row["true_fsd"] *= 1.1
+    results = open_results(folders.write(tmp_path, published, fidelity("mine", 3)))
+    assert "On other networks: ntk." in words_of(results.figure("figure-3a"))
+    assert "other networks" not in words_of(results.figure("figure-3a", estimators=["mine"]))
+
+
 def test_a_panels_factor_is_that_of_the_scores(tmp_path):
     pieces = [fidelity("a", factor, seed=seed) for seed, factor in enumerate([1.5, 1 / 4, 8])]
     pieces[0].rows[0]["estimate"] = 0.0
+    for piece, fits in zip(pieces, (1, 3, 2), strict=True):
+        piece.rows[:] = [
+            row | {"fit": fit, "estimate": row["estimate"] * 3**fit}
+            for fit in range(fits)
+            for row in piece.rows
+        ]
     results = open_results(folders.write(tmp_path, *pieces))
     (factor,) = results.table("fidelity_scores")["factor"]
-    assert f"factor {factor:.2f}" in words_of(results.figure("figure-3a"))
+    assert f"factor {factor:.3g}" in words_of(results.figure("figure-3a"))
 
 
 def test_colours_are_the_users_or_else_differ_between_plugins(tmp_path):
