@@ -80,7 +80,7 @@ def missing_results(
     if study is not None and section.rows(study) and not absent:
         sentences = [f"{name} needs more than {folder} has{where}."]
         if not methods and section.method_column is not None:
-            sentences.append("Choose its methods with --estimators, or measure more.")
+            return FsdError(f"{sentences[0]} Choose its methods with --estimators.")
     known = _labels(studies)
     for method in absent:
         if method not in known and (near := get_close_matches(method, known, n=1, cutoff=0.65)):

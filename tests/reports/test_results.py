@@ -99,6 +99,7 @@ def test_a_figure_is_of_the_data_that_has_the_methods(folder):
         ("figure-3a", {"dataset": "digit"}, "no results on digit, only: digits"),
         ("figure-3a", {"colors": {"nkt": "red"}}, "no results of 'nkt'"),
         ("figure-3a", {"colors": {"ntk": "reed"}}, "colour of ntk"),
+        ("figure-3b-paper", {}, "Choose its methods with --estimators"),
         ("figure-3a", {"panel": "ntk"}, "Only frontier has panels"),
         ("figure-3a", {"names": {"nkt": "N"}}, "no results of 'nkt'"),
         ("figure-3a", {"estimators": "ntk"}, "a list of labels"),
