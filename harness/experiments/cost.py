@@ -1,9 +1,10 @@
 """Cost: what an estimator stores, what it needs while it works, and how long it takes."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -40,6 +41,9 @@ class Costs(Experiment):
     calls: int | None = None
     """In a timed block, for a large network. A call then repeats one draw, and is charged its
     share of the time that a draw takes. None: whole cycles of the sample pool."""
+    one_slot: bool = False
+    """Whether timed calls keep to one of the pool's draws. It is refilled as often as any, so a
+    far shorter block has its share of drawing."""
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         anchor, machine = request.anchor(seed), processor(request.device)
@@ -106,11 +110,11 @@ class Metering(Job):
 
         draw = None if settings.calls is None else 0
 
-        def value() -> None:
+        def value(draw: int | None = draw) -> None:
             with torch.no_grad():
                 summary(model, draw=draw)
 
-        def gradient() -> None:
+        def gradient(draw: int | None = draw) -> None:
             differentiate(summary(model, draw=draw), model)
 
         def plain() -> None:
@@ -127,7 +131,12 @@ class Metering(Job):
         gradient_flops, peak = _metered(gradient, summary, calls, turns, device)
         value_flops, _ = _metered(value, summary, calls, turns, device)
         plain()
-        seconds = best_seconds([value, gradient], calls, settings.call_repeats, device)
+        works: list[Callable[[], None]] = [value, gradient]
+        if settings.one_slot and draw is None and turns > 1:
+            draws = itertools.count(summary.calls, calls // turns)
+            works = [lambda: value(next(draws)), lambda: gradient(next(draws))]
+            calls = turns * -(-_MIN_CALLS // turns)
+        seconds = best_seconds(works, calls, settings.call_repeats, device)
         plain_calls, few = settings.calls or _MIN_CALLS, settings.calls or _CALLS_A_ROUND
         (reference,) = best_seconds([plain], plain_calls, settings.call_repeats, device)
         count = _ROUNDS if draw is None else settings.call_repeats
@@ -136,11 +145,18 @@ class Metering(Job):
             (*best_seconds([fit], 1, 1, device), *best_seconds([plain], few, 3, device))
             for _ in range(settings.fit_repeats)
         ]
-        with torch.no_grad():
+        if self.measure == self.method or summary.estimator.samples_are_rows:
+            measuring = replace(summary, estimator=self.measure.estimator())
+        else:
             measuring = self.measure.fit(anchor, data, self.distance, self.anchor.seed)
-            measuring(model, draw=0)  # As in `fidelity`, one draw serves every model.
-            estimate = partial(measuring, model, draw=0)
+        estimate = partial(measuring, model, draw=0)  # As in `fidelity`, one draw serves all.
+        with torch.no_grad():
+            estimate()
             (estimate_seconds,) = best_seconds([estimate], 1, settings.call_repeats + 2, device)
+        measuring_seconds = seconds[1] + drawing
+        if self.measure != self.method:
+            works = [lambda: differentiate(estimate(), model)]
+            (measuring_seconds,) = best_seconds(works, 1, settings.call_repeats + 3, device)
         timings: dict[str, Sequence[tuple[float, ...]]] = {
             "value": [(taken, plain_time) for taken, plain_time, _ in rounds],
             "gradient": [(taken, plain_time) for _, plain_time, taken in rounds],
@@ -163,6 +179,7 @@ class Metering(Job):
             "threads": torch.get_num_threads(),
             "processor": processor(device),
             "estimate_seconds": estimate_seconds,
+            "measuring_seconds": measuring_seconds,
         }
         samples = [
             {"table": "timings", "work": work, "round": number}

@@ -29,8 +29,8 @@ from fsdbench.harness.training.anchors import Anchor, distinct_state
 from fsdbench.harness.training.loop import train
 from fsdbench.harness.training.truth import Truth
 
-_FITTING_EPOCHS = 30
-"""What all fits of one method and their estimates may cost, in epochs of plain training."""
+_CHEAP_FIT = 1.5
+"""A fit with its estimates is cheap up to so many epochs of plain training."""
 
 
 class NewInputs(Control):
@@ -198,7 +198,7 @@ class Fidelity(Experiment):
         gradients = TrueGradients(anchor, request.distance, runs)
         for method in map(self.configured, request.methods):
             cost = cost_of_pairs(anchor, runs, runner_of(method)).rows
-            affordable = int(_FITTING_EPOCHS * anchor.size(1) / max(cost, 1))
+            affordable = int(most * _CHEAP_FIT * anchor.size(1) / max(cost, 1))
             fits = request.options.fits or min(max(affordable, least), most)
             yield Entry(method, Estimates(anchor, request.distance, runs, method, gradients, fits))
 

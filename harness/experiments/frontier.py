@@ -13,7 +13,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import Probe, SampledEstimator
@@ -25,8 +24,6 @@ from fsdbench.estimators.statistics.examples import pack
 from fsdbench.estimators.tracing.gating import run_gated
 from fsdbench.estimators.tracing.operations import require_gateable
 from fsdbench.harness.engine.jobs import Cost, Job, Result, Row
-from fsdbench.harness.engine.meters import best_seconds
-from fsdbench.harness.engine.provenance import processor
 from fsdbench.harness.experiments.cost import Costs
 from fsdbench.harness.experiments.fidelity import Fidelity, PairRun, cost_of_pairs, estimate_pairs
 from fsdbench.harness.experiments.minimization import Minimization
@@ -49,7 +46,7 @@ class Frontier(Experiment):
     cost: Costs
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
-        anchor, machine = request.anchor(seed), processor(request.device)
+        anchor = request.anchor(seed)
         swept = {method.label: method for method in _sweep(request.methods, self.budgets, anchor)}
         request = dataclasses.replace(request, methods=list(swept.values()))
         estimates, sweeps, costs = (
@@ -58,10 +55,7 @@ class Frontier(Experiment):
         )
         for label, method in swept.items():
             jobs = estimates[label].job, sweeps[label].job, costs[label].job
-            timing = costs[label].job
-            if estimates[label].method != costs[label].method:
-                timing = MeasuringTime(anchor, request.distance, estimates[label].method, machine)
-            yield Entry(method, FrontierPoint(*jobs, timing, anchor, label))
+            yield Entry(method, FrontierPoint(*jobs, anchor, label))
         yield from _ablation(self.fidelity, request, seed)
 
 
@@ -86,50 +80,10 @@ def _sweep(methods: Sequence[Method], budgets: list[float], anchor: Anchor) -> I
 
 
 @dataclass(frozen=True, eq=False)
-class MeasuringTime(Job):
-    """A gradient's time with as many samples as the factor was measured with, once drawn."""
-
-    alone = True
-
-    anchor: Anchor
-    distance: str
-    method: Method
-    processor: str
-
-    @property
-    def title(self) -> str:
-        return f"time of {self.method.label} as a measure, seed {self.anchor.seed}"
-
-    def needs(self) -> list[Job]:
-        return [self.anchor]
-
-    def cost(self) -> Cost:
-        fit = self.method.fit_cost(self.anchor.size(1))
-        return self.anchor.cost_of(fit + 6 * self.method.call_cost())
-
-    def run(self, *needed: Result) -> Result:
-        model, data = self.anchor.network(needed[0]), self.anchor.examples(1)
-        summary = self.method.fit(
-            model, self.anchor.summarized(data), self.distance, self.anchor.seed
-        )
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        with torch.no_grad():
-            for parameter in trainable:
-                parameter.add_(0.01 * torch.randn_like(parameter))
-
-        def gradient() -> None:
-            torch.autograd.grad(summary(model, draw=0), trainable, allow_unused=True)
-
-        gradient()
-        return Result([{"gradient_seconds": best_seconds([gradient], 1, 5, self.anchor.device)[0]}])
-
-
-@dataclass(frozen=True, eq=False)
 class FrontierPoint(Job):
     estimates: Job
     sweep: Job
     costs: Job
-    measuring_time: Job
     anchor: Anchor
     label: str = dataclasses.field(compare=False)
 
@@ -138,7 +92,7 @@ class FrontierPoint(Job):
         return f"frontier of {self.label}, seed {self.anchor.seed}"
 
     def needs(self) -> list[Job]:
-        return [self.estimates, self.sweep, self.costs, self.measuring_time]
+        return [self.estimates, self.sweep, self.costs]
 
     def cost(self) -> Cost:
         return self.anchor.cost_of(0)
@@ -149,12 +103,12 @@ class FrontierPoint(Job):
 
         from fsdbench.reports.sections.fidelity import scores_of_seed
 
-        pairs, checkpoints, (costs, *_), (measuring, *_) = (result.rows for result in needed)
+        pairs, checkpoints, (costs, *_) = (result.rows for result in needed)
         scores = scores_of_seed(pd.DataFrame(pairs))
-        kept = ("nbytes", "anchor_nbytes", "gradient_seconds", "reference_seconds", "processor")
+        times = (f"{work}_seconds" for work in ("gradient", "measuring", "reference"))
+        kept = ("nbytes", "anchor_nbytes", *times, "processor")
         row = {name: value if math.isfinite(value) else None for name, value in scores.items()}
-        row |= _penalty(checkpoints) | {name: costs[name] for name in kept}
-        return Result([row | {"measuring_seconds": measuring["gradient_seconds"]}])
+        return Result([row | _penalty(checkpoints) | {name: costs[name] for name in kept}])
 
 
 def _penalty(checkpoints: list[Row]) -> Row:

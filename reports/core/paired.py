@@ -7,6 +7,8 @@ alone, and allows for the luck of the fits and of the training runs.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,7 @@ from scipy.special import stdtrit  # Student's quantiles. `scipy.stats` takes a 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import parse_spec
 from fsdbench.reports.core.section import Observed, Section, all_sections
-from fsdbench.reports.folder.origins import origins
+from fsdbench.reports.folder.origins import Origin, origins
 from fsdbench.reports.folder.schema import STUDY, is_mixed_code
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
@@ -48,21 +50,47 @@ def versus(studies: Iterable[Study], a: str, b: str) -> pd.DataFrame:
     raise FsdError(_why_unpaired(studies, a, b))
 
 
-def paired_scores(
-    study: Study, a: str, b: str, table: str | None = None, only: str | None = None
-) -> pd.DataFrame:
-    """`versus` within one study, or for `only` one score of one raw table. It may have no rows."""
-    rows, where = [], {column: getattr(study, column) for column in STUDY}
-    for section in _sections(study):
-        if table in (None, section.source) and (seeds := list(_shared_seeds(study, section, a, b))):
-            for score in [only] if only else section.paired:
-                row = paired_test(
-                    score, [one[score] for one, _ in seeds], [o[score] for _, o in seeds]
-                )
-                if not (math.isnan(row["a"]) or math.isnan(row["b"])):
-                    rows.append({"score": score, **row, "verdict": _verdict(score, row)})
+def paired_scores(study: Study, a: str, b: str) -> pd.DataFrame:
+    """`versus` within one study. It may have no rows."""
+    rows = [row for section in _sections(study) for row in Pairing(study, section).rows(a, b)]
     columns = ["score", "difference", "low", "high", "verdict", "a", "b", "seeds"]
+    where = {column: getattr(study, column) for column in STUDY}
     return pd.DataFrame(rows, columns=columns).assign(**where)
+
+
+class Pairing:
+    """The paired tests of one section's scores. A method is scored once for all its rivals."""
+
+    def __init__(self, study: Study, section: Section) -> None:
+        self._section, self._rows = section, study.tables[section.source]
+        self._origins = origins(study, section.source)
+        self._observed = cache(self._observe)
+
+    def rows(self, a: str, b: str) -> Iterator[dict[str, Any]]:
+        """For each score that both have, on the seeds where they met the same networks."""
+        names = [_name_in(self._rows, method) for method in (a, b)]
+        first, second = map(self._finished, names)
+        seeds = [s for s in sorted(first) if s in second and first[s].shares_networks(second[s])]
+        if not seeds:
+            return
+        for score in self._section.paired:
+            sides = ([self._observed(name, seed)[score] for seed in seeds] for name in names)
+            row = paired_test(score, *sides)
+            if not (math.isnan(row["a"]) or math.isnan(row["b"])):
+                yield {"score": score, **row, "verdict": _verdict(score, row)}
+
+    def _finished(self, method: str | None) -> dict[int, Origin]:
+        """By seed. None count if they are from several versions of the code."""
+        found = {
+            seed: origin
+            for (name, seed), origin in self._origins.items()
+            if name == method and origin.piece["status"] == "done"
+        }
+        return {} if is_mixed_code({one.piece["source"] for one in found.values()}) else found
+
+    def _observe(self, name: str | None, seed: int) -> dict[str, Observed]:
+        rows = self._rows
+        return self._section.observed(rows[(rows["name"] == name) & (rows["seed"] == seed)])
 
 
 def paired_test(score: str, a: Sequence[Observed], b: Sequence[Observed]) -> dict[str, float]:
@@ -153,28 +181,6 @@ def _parts(label: str) -> object:
     with suppress(FsdError):
         return parse_spec(label)
     return label
-
-
-def _shared_seeds(
-    study: Study, section: Section, a: str, b: str
-) -> Iterator[tuple[dict[str, Observed], dict[str, Observed]]]:
-    """Both methods' scores on each seed where they met the same networks, and did not fail."""
-    rows, known = study.tables[section.source], origins(study, section.source)
-    names = [_name_in(rows, method) for method in (a, b)]
-    first, second = (
-        {
-            seed: o
-            for (name, seed), o in known.items()
-            if name == one and o.piece["status"] == "done"
-        }
-        for one in names
-    )
-    if any(is_mixed_code({o.piece["source"] for o in side.values()}) for side in (first, second)):
-        return
-    for seed in sorted(first.keys() & second.keys()):
-        if first[seed].shares_networks(second[seed]):
-            mine, theirs = (rows[(rows["name"] == name) & (rows["seed"] == seed)] for name in names)
-            yield section.observed(mine), section.observed(theirs)
 
 
 def _why_unpaired(studies: Sequence[Study], a: str, b: str) -> str:

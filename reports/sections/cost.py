@@ -39,7 +39,7 @@ _COST = RawTable(
     },
     keys=(),
     optional=("paper_formula", "paper_nbytes"),
-    added={"estimate_seconds": float},
+    added={"estimate_seconds": float, "measuring_seconds": float},
 )
 _ROUND = {"work": str, "round": int, "seconds": float, "reference_seconds": float}
 # The most that the reference pass's time may vary between estimators without a note.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.paired import BETTER, ONE_ANCHOR, paired_scores
+from fsdbench.reports.core.paired import BETTER, ONE_ANCHOR, Pairing
 from fsdbench.reports.core.section import Observed, Output, Section
 from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.schema import STUDY
@@ -26,6 +26,7 @@ from fsdbench.reports.render.tables import (
     method_table,
     plain,
 )
+from fsdbench.reports.sections.fidelity import Fidelity
 from fsdbench.reports.sections.minimization import best_points
 
 # By section: the columns of its scores that the leaderboard takes, and their names there.
@@ -112,7 +113,7 @@ def equal_bytes_table(study: Study) -> TextTable | None:
     points = pd.concat(parts).groupby("name", as_index=False).first()
     is_rival = ~points["estimator"].isin(REFERENCES) & (points["extra_nbytes"] > 0)
     points = points[is_rival & points["factor"].notna()].sort_values(["extra_nbytes", "factor"])
-    columns, variants = {}, False
+    columns = {}
     while len(points):
         is_near = points["extra_nbytes"] <= _EQUAL_BYTES * points["extra_nbytes"].iloc[0]
         near = points[is_near]
@@ -120,10 +121,10 @@ def equal_bytes_table(study: Study) -> TextTable | None:
             points = points[1:]
             continue
         near = near.sort_values("factor").drop_duplicates("estimator").set_index("estimator")
-        columns[text.nbytes(near["extra_nbytes"].median())] = near
-        variants |= bool((near["name"] != near.index).any())
+        if (near["name"] != near.index).any():  # Of defaults, the leaderboard says it all.
+            columns[text.nbytes(near["extra_nbytes"].median())] = near
         points = points[~is_near]
-    if not variants:  # The leaderboard says it all.
+    if not columns:
         return None
     others = {name for names in on_other_networks(study).values() for name in names}
 
@@ -242,7 +243,7 @@ def _best_measure(question: str, study: Study, board: pd.DataFrame) -> Advice | 
         return None
     best = ranked.iloc[0]
     reason = f"Typically within a factor of {text.factor(best['factor'])} of the true FSD."
-    doubt, close = _doubts(study, "fidelity", "factor", list(ranked["name"]))
+    doubt, close = _doubts(study, Fidelity(), "factor", list(ranked["name"]))
     price = _price(best, "estimate_seconds", "an estimate")
     return Advice(question, best["name"], f"{reason} {doubt}".strip(), price, close)
 
@@ -255,16 +256,18 @@ def _best_penalty(question: str, study: Study, board: pd.DataFrame) -> Advice | 
     reason = (
         f"Holds the true FSD to {text.significant(best['penalty_fsd'])} while task 2 is learned."
     )
-    doubt, close = _doubts(study, "minimization", "penalty_fsd", list(ranked["name"]))
+    doubt, close = _doubts(study, PenaltyScore(), "penalty_fsd", list(ranked["name"]))
     price = _price(best, "gradient_seconds", "a gradient as a penalty")
     return Advice(question, best["name"], f"{reason} {doubt}".strip(), price, close)
 
 
-def _doubts(study: Study, table: str, score: str, ranked: list[str]) -> tuple[str, list[str]]:
+def _doubts(study: Study, section: Section, score: str, ranked: list[str]) -> tuple[str, list[str]]:
     """What limits the paired tests of the first method, and the rivals that it did not beat."""
     best, *rivals = ranked
-    tests = {rival: paired_scores(study, best, rival, table, score) for rival in rivals}
-    paired = {rival: found.iloc[0] for rival, found in tests.items() if len(found)}
+    pairing = Pairing(study, section)
+    paired = {
+        rival: row for rival in rivals for row in pairing.rows(best, rival) if row["score"] == score
+    }
     tested = {rival: row for rival, row in paired.items() if not math.isnan(row["low"])}
     doubts = []
     if len(tested) < len(paired):
@@ -292,8 +295,14 @@ class Recommendation(Section):
     def subjects(self, chapter: Chapter) -> list[Study]:
         return chapter.studies
 
+    def __init__(self) -> None:
+        self._answers: dict[str, list[Advice]] = {}
+
     def answers(self, study: Study) -> list[Advice]:
-        return advise(study) if "leaderboard" in study.scores else []
+        """The page and the terminal both ask, and the tests take a while."""
+        if study.slug not in self._answers:
+            self._answers[study.slug] = advise(study) if "leaderboard" in study.scores else []
+        return self._answers[study.slug]
 
     def for_terminal(self, subject: Study) -> Iterator[Printed]:
         for advice in self.answers(subject):

@@ -39,7 +39,7 @@ def test_the_same_tables_and_a_resubmission_runs_only_what_is_missing(
     again = run(*arguments, "--slurm")
     assert (again.status, run(*arguments, out="here").status) == (0, 0)
     assert "1 jobs to run" in again.err
-    assert len(list((tmp_path / "out/.cache/slurm").glob("*/*_result.pkl"))) == 3 + 1
+    assert len(list((tmp_path / "out/.cache/slurm").glob("*/*_result.pkl"))) == 4 + 1
     assert not list((tmp_path / "out/.cache/slurm").glob("*/jobs.pickle"))
     there, here = (tmp_path / out / "tables/fidelity.csv" for out in ("out", "here"))
     assert there.read_text() == here.read_text()

@@ -6,7 +6,9 @@ from planning import anchor_on, entries_of
 from plugins import write_plugin
 
 from fsdbench.estimators import true_fsd
+from fsdbench.estimators.coreset import Coreset
 from fsdbench.harness.engine.jobs import Result
+from fsdbench.harness.experiments import cost as cost_experiment
 from fsdbench.harness.experiments import minimization
 from fsdbench.harness.experiments.fidelity import FinetuneRun
 from fsdbench.harness.planning.methods import Method
@@ -140,6 +142,26 @@ def test_costs_against_counts_by_hand(run, tmp_path):
     assert cost["cache_nbytes"]["coreset"] == 4 * (2 * 128 * 794 + 200 * 794)
     assert (cost["working_nbytes"] >= cost["cache_nbytes"] + 4 * p).all()
     assert set(cost["threads"]) == {1}
+
+
+@pytest.mark.parametrize("one_slot", [False, True])
+def test_a_timed_block_draws_once_for_each_reuse(anchor, trained, one_slot, monkeypatch):
+    draws, shares, draw = [], [], Coreset.draw
+    monkeypatch.setattr(Coreset, "draw", lambda *given: draws.append(1) or draw(*given))
+
+    def count(works, calls, *_):
+        for work in works:
+            draws.clear()
+            for _ in range(calls):
+                work()
+            shares.append(len(draws) / calls)
+        return [1.0] * len(works)
+
+    monkeypatch.setattr(cost_experiment, "best_seconds", count)
+    method = Method.from_spec("coreset[samples=8,reuse=8]")
+    settings = cost_experiment.Costs(8, 1, 1, one_slot=one_slot)
+    cost_experiment.Metering(anchor, "euclidean", settings, method, method, "").run(trained)
+    assert shares[:2] == [1 / 8] * 2
 
 
 def test_the_anchor_depends_on_its_seed_alone(anchor, trained):
