@@ -150,6 +150,9 @@ class StudyChapter(Chapter):
 
     def cautions(self, study: Study) -> Iterator[str]:
         if others := on_other_networks(study):
+            for table, names in others.items():
+                if len(names) == study.tables[table]["name"].nunique() > 1:
+                    others[table] = ["every method"]
             yield (
                 "Measured on other networks than this folder's own runs, and never paired with "
                 f"those: {with_places(others)}."

@@ -39,11 +39,11 @@ def versus(studies: Iterable[Study], a: str, b: str) -> pd.DataFrame:
     """A row for each score that both have on identical networks, in the first study that has any.
 
     Args:
-        studies: A result folder's, in the page's order.
+        studies: A result folder's, in the page's order. Those with runs of its own come first.
         a: A method's label or name. The verdicts are on it.
         b: Its rival's.
     """
-    studies = list(studies)
+    studies = sorted(studies, key=lambda study: all(p.get("published") for p in study.pieces))
     for study in studies:
         if len(found := paired_scores(study, a, b)):
             return found

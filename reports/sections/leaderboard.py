@@ -272,7 +272,7 @@ def _doubts(study: Study, section: Section, score: str, ranked: list[str]) -> tu
     doubts = []
     if len(tested) < len(paired):
         doubts.append("On one fit of one seed, its lead may be luck.")
-    elif any(row["seeds"] == 1 for row in tested.values()):
+    elif {row["seeds"] for row in tested.values()} == {1}:
         doubts.append(ONE_ANCHOR)
     if unpaired := [rival for rival in rivals if rival not in paired]:
         doubts.append(f"It has not met {', '.join(unpaired)} on the same networks.")

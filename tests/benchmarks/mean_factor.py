@@ -33,10 +33,11 @@ def from_profile(given, seed, method):
     request = Request(profile, problem.data, problem.architecture, [method], [seed], distance)
     (entry,) = Fidelity.from_profile(profile).plan(request, seed)
     store.open()
-    for job in entry.job.needs():
+    jobs = entry.job.anchor, *entry.job.runs
+    for job in jobs:
         if not store.has(job):
             store.write(job, job.run(*map(store.read, job.needs())))
-    anchor, (trained, *runs) = entry.job.anchor, map(store.read, entry.job.needs())
+    anchor, (trained, *runs) = entry.job.anchor, map(store.read, jobs)
     models = [anchor.network(run, f"{n}/") for run in runs for n in range(len(run.rows))]
     truths = torch.tensor([row["true_fsd"] for run in runs for row in run.rows])
     return anchor.network(trained), anchor.examples(1), models, truths, entry.job.method.options
