@@ -43,6 +43,7 @@ lint: $(INSTALLED) .typed
 
 typecheck: $(INSTALLED) .typed
 	MYPYPATH=.typed $(BIN)/mypy --strict -p fsdbench -m run_all
+	MYPYPATH=.typed $(BIN)/mypy --strict docs/tables.py
 
 # mypy and import-linter cannot follow the editable install's mapping, so they get links.
 .typed:

@@ -132,13 +132,19 @@ def test_passes_in_bounded_memory_change_nothing(name, monkeypatch):
 def resnet():
     torch.manual_seed(0)
     data = labelled_noise(10, 3, 8, 8)
-    anchor = settled(resnet18(num_classes=1), data[0])
+    network = resnet18(num_classes=1)
+    # The last stage repeats the form of the two before it, and has three quarters of the weights.
+    network.layer4, network.fc = nn.Identity(), nn.Linear(256, 1)
+    anchor = settled(network, data[0])
     return anchor, moved(anchor, 0.002), data
 
 
-# ekfac's eigenvectors of this network would take minutes.
-@pytest.mark.parametrize("name", [name for name in BEYOND_CHAINS if name != "ekfac"])
-def test_resnet_18(name, resnet, monkeypatch):
+# ekfac's eigenvectors of this network would take minutes. The others are variants of bgln-s.
+NOT_ON_RESNET = ("ekfac", "bgln-s-var", "bgln-s-cw", "bgln-s-coreset")
+
+
+@pytest.mark.parametrize("name", [name for name in BEYOND_CHAINS if name not in NOT_ON_RESNET])
+def test_three_stages_of_resnet_18(name, resnet, monkeypatch):
     monkeypatch.setitem(PLAIN, "kfac", layer_oracles.kfac)  # It writes out no Kronecker product.
     anchor, model, data = resnet
     with torch.no_grad():
