@@ -13,6 +13,7 @@ from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.claims.statements import check_claims
 from fsdbench.reports.core.captions import captioned
 from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.paired import versus
 from fsdbench.reports.core.scoring import chapter_kinds, read_chapters
 from fsdbench.reports.core.section import (
     Section,
@@ -79,6 +80,20 @@ class Results:
         if name in table_names(self.folder) and (rows := read_rows(self.folder, name)):
             return pd.DataFrame(rows)
         raise FsdError(f"{self.folder} has no table {name!r}, only {', '.join(self.tables)}.")
+
+    def versus(
+        self, a: str, b: str, *, dataset: str | None = None, profile: str | None = None
+    ) -> pd.DataFrame:
+        """The paired test on identical networks: a row for each score, with a verdict on `a`.
+
+        Args:
+            a: A method's label, such as "mine[size=40]".
+            b: Its rival's.
+            dataset: Where to compare them. By default the page's first that has both.
+            profile: In which profile, with the same default.
+        """
+        studies = (study for study in self._studies() if dataset in (None, study.dataset))
+        return versus((study for study in studies if profile in (None, study.profile)), a, b)
 
     def figure(
         self,

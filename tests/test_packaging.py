@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -72,14 +74,26 @@ def test_a_copy_from_git_runs_fidelity_and_records_its_commit(repository, tmp_pa
     assert run["commit"] == call("git", "rev-parse", "HEAD", cwd=repository).strip()
 
 
-def test_a_copy_from_a_wheel_has_no_commit_and_finds_the_published_results(wheel, tmp_path):
-    code = (
-        "from fsdbench.harness.engine.provenance import commit;"
-        "from fsdbench.harness.runs.results import published_folder;"
-        "print(commit(), published_folder())"
-    )
-    found = call(sys.executable, "-c", code, **install(wheel, tmp_path))
-    assert found == f"None {tmp_path.resolve() / 'site/fsdbench/published'}\n"
+def test_the_how_to_goes_from_a_plugin_to_a_verdict_a_figure_and_a_table(wheel, tmp_path):
+    def blocks(page, language):
+        return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+    outside = install(wheel, tmp_path)
+    (tmp_path / "first_rows.py").write_text(blocks("adding-an-estimator.md", "python")[0])
+    lines = "".join(blocks("comparing.md", "sh")).replace("\\\n", "").splitlines()
+    run, *_ = [
+        call(tmp_path / "site/bin/fsdbench", *shlex.split(line)[1:], **outside) for line in lines
+    ]
+    assert "first-rows[rows=10] (31.4 kB) against coreset[size=10]" in run
+    published = "from fsdbench.harness.runs.results import published_folder as f; print(f())"
+    found = call(sys.executable, "-c", blocks("comparing.md", "python")[0] + published, **outside)
+    assert re.search("verdict +(better|worse|not settled)", found)
+    assert found.endswith(f"{tmp_path.resolve() / 'site/fsdbench/published'}\n")
+    width = re.search(rb"/MediaBox \[ ?0 0 ([\d.]+)", (tmp_path / "sizes.pdf").read_bytes())[1]
+    assert float(width) / 72 <= 3.5
+    assert "Ours (rows=40)" in (tmp_path / "sizes.tex").read_text()
+    (record,) = json.loads((tmp_path / "results/run.json").read_text())["runs"].values()
+    assert record["commit"] is None
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_type_hints
 
@@ -59,6 +60,15 @@ def split_options(text: str) -> list[tuple[str, str | None]]:
     """
     items = (item.partition("=") for item in text.split(",") if item.strip())
     return [(key.strip(), value.strip() if equals else None) for key, equals, value in items]
+
+
+def swept_specs(spec: str) -> list[str]:
+    """The specs that `mine[size=10|40]` stands for: one for each combination of the values."""
+    if not re.search(r"\[.*\|.*\]$", spec.strip()):
+        return [spec]
+    name, options = parse_spec(spec)
+    rows = product(*([value.strip() for value in text.split("|")] for text in options.values()))
+    return [f"{name}[{format_options(dict(zip(options, row, strict=True)))}]" for row in rows]
 
 
 def format_options(options: Mapping[str, Option]) -> str:

@@ -12,7 +12,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.harness.cli.commands import heavy_imports, with_flags
 from fsdbench.harness.cli.measure import drift, measure
 from fsdbench.harness.cli.regressions import baseline, compare
-from fsdbench.harness.cli.reporting import figure, report
+from fsdbench.harness.cli.reporting import figure, report, table
 from fsdbench.harness.options import RunOptions
 from fsdbench.harness.planning.profiles import load_profile
 from fsdbench.harness.terminal import show, warn
@@ -76,6 +76,7 @@ app.command()(compare)
 app.command()(baseline)
 app.command()(report)
 app.command()(figure)
+app.command()(table)
 
 
 @app.command("list")

@@ -6,9 +6,8 @@ estimator or its class.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from fsdbench.estimators.basics.options import (
     options_of,
     parse_spec,
     split_specs,
+    swept_specs,
 )
 from fsdbench.estimators.basics.plugins import broken_plugins, load_plugin
 from fsdbench.estimators.basics.registry import is_built_in, origin_of
@@ -69,19 +69,13 @@ def choose_methods(
     read, methods = read_method if learners else Method.from_spec, []
     for one in given:
         if isinstance(one, str):
-            methods += [read(spec, plugins) for text in split_specs(one) for spec in _swept(text)]
+            specs = [spec for text in split_specs(one) for spec in swept_specs(text)]
+            methods += [read(spec, plugins) for spec in specs]
         else:
             methods.append(_from_python(one, plugins))
     if not methods:
         raise FsdError("The list of estimators is empty. `fsdbench list` shows them.")
     return list({method.label: method for method in methods}.values())
-
-
-def _swept(spec: str) -> Iterator[str]:
-    """A spec for each combination of the options' values."""
-    name, options = parse_spec(spec)
-    choices = ([f"{key}={value}" for value in text.split("|")] for key, text in options.items())
-    return (f"{name}[{','.join(chosen)}]" for chosen in product(*choices))
 
 
 def _from_python(given: Any, plugins: Sequence[Path]) -> Method:

@@ -2,13 +2,11 @@
 
 import io
 import math
-import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any
 
 import matplotlib as mpl
@@ -23,7 +21,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 from PIL import Image
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.basics.options import format_options, parse_spec
+from fsdbench.estimators.basics.options import swept_specs
 from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.studies import Study, describe_reductions, describe_seeds
 
@@ -66,7 +64,7 @@ class FigureStyle:
         ):
             raise FsdError(f"estimators is a list of labels, not {self.estimators!r}.")
         if self.estimators is not None:
-            labels = [label for given in self.estimators for label in _swept(given)]
+            labels = [label for given in self.estimators for label in swept_specs(given)]
             object.__setattr__(self, "estimators", labels)
 
     @property
@@ -84,15 +82,6 @@ class FigureStyle:
     @property
     def is_narrow(self) -> bool:
         return self.columns == 1
-
-
-def _swept(given: str) -> list[str]:
-    """The labels that `mine[size=10|40]` stands for."""
-    if not re.search(r"\[.*\|.*\]$", given):
-        return [given]
-    name, options = parse_spec(given)
-    rows = product(*([value.strip() for value in text.split("|")] for text in options.values()))
-    return [f"{name}[{format_options(dict(zip(options, row, strict=True)))}]" for row in rows]
 
 
 STYLE: ContextVar[FigureStyle] = ContextVar("style")

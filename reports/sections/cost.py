@@ -78,7 +78,8 @@ def cost_figure(study: Study) -> Figure:
     }
     for axes, (column, (title, scale)) in zip(panels, shown.items(), strict=True):
         for row, method in scores.iterrows():
-            axes.scatter(scale * method[column], row, 18, **look(method["estimator"])._asdict())
+            style = look(method["estimator"], method["name"])
+            axes.scatter(scale * method[column], row, 18, **style._asdict())
         axes.set(xscale="log", xlabel=title, axisbelow=True)
         axes.grid(axis="y")
     paper = 1e-6 * scores["paper_nbytes"]

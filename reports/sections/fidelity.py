@@ -16,6 +16,7 @@ from fsdbench.reports.core.section import Observed, Output, Section
 from fsdbench.reports.core.statistics import Values
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.papers.published import FIGURE_4
 from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import TextTable, method_table, plain, ranged
 from fsdbench.reports.sections.fidelity_figures import figure_3a, one_panel_figure, ratio_figure
@@ -253,7 +254,13 @@ class Fidelity(Section):
 
     def subjects(self, chapter: Chapter) -> list[Study]:
         """A study with no leaderboard has only Figure 4's methods, which that section shows."""
-        return [study for study in chapter.having(self.name) if "leaderboard" in study.scores]
+        return [
+            study
+            for study in chapter.having(self.name)
+            # The names settle most studies, without the scoring that a leaderboard takes.
+            if set(study.tables[self.name]["name"]) - FIGURE_4.keys()
+            or "leaderboard" in study.scores
+        ]
 
     def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
         """By the first fit, which has the same random numbers in every release."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
 from fsdbench.reports.core.paired import BETTER, ONE_ANCHOR, Pairing
-from fsdbench.reports.core.section import Observed, Output, Section
+from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.origins import on_other_networks
 from fsdbench.reports.folder.schema import STUDY
 from fsdbench.reports.folder.studies import Study
@@ -27,7 +27,7 @@ from fsdbench.reports.render.tables import (
     plain,
 )
 from fsdbench.reports.sections.fidelity import Fidelity
-from fsdbench.reports.sections.minimization import best_points
+from fsdbench.reports.sections.minimization import Minimization
 
 # By section: the columns of its scores that the leaderboard takes, and their names there.
 _TAKEN = {
@@ -256,7 +256,7 @@ def _best_penalty(question: str, study: Study, board: pd.DataFrame) -> Advice | 
     reason = (
         f"Holds the true FSD to {text.significant(best['penalty_fsd'])} while task 2 is learned."
     )
-    doubt, close = _doubts(study, PenaltyScore(), "penalty_fsd", list(ranked["name"]))
+    doubt, close = _doubts(study, Minimization(), "penalty_fsd", list(ranked["name"]))
     price = _price(best, "gradient_seconds", "a gradient as a penalty")
     return Advice(question, best["name"], f"{reason} {doubt}".strip(), price, close)
 
@@ -309,17 +309,3 @@ class Recommendation(Section):
             close = f" Not clearly ahead of {', '.join(advice.close)}." if advice.close else ""
             yield Styled(f"{advice.question}: {advice.name}", "bold")
             yield f"  {advice.reason}{close}"
-
-
-class PenaltyScore(Section):
-    """It shows nothing, and gives the paired test the score of `minimization`."""
-
-    name, source, position = "penalty", "minimization", 31
-    paired = ("penalty_fsd",)
-
-    def subjects(self, chapter: Chapter) -> list[Study]:
-        return []
-
-    def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
-        best = best_points(rows)["true_fsd"].to_numpy(float)
-        return {"penalty_fsd": Observed(best if len(best) else np.array([np.nan]))}

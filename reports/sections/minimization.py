@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fsdbench.reports.core.section import Output, Section
+from fsdbench.reports.core.section import Observed, Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
 from fsdbench.reports.render import text
@@ -230,6 +230,7 @@ def _reference_legend(figure: Figure, scores: pd.DataFrame) -> None:
 
 class Minimization(Section):
     name, position = "minimization", 30
+    paired = ("penalty_fsd",)
     raw_tables = (
         RawTable(
             name,
@@ -250,6 +251,10 @@ class Minimization(Section):
 
     def score(self, study: Study) -> pd.DataFrame:
         return minimization_scores(study.tables[self.name])
+
+    def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
+        best = best_points(rows)["true_fsd"].to_numpy(float)
+        return {"penalty_fsd": Observed(best if len(best) else np.array([np.nan]))}
 
     def flags(self, study: Study) -> dict[str, pd.Series]:
         scores = study.scores[self.name]

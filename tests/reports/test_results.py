@@ -46,6 +46,8 @@ def test_a_figure_or_a_table_scores_only_what_it_shows(folder, monkeypatch):
     results = open_results(folder)
     for name in ("fidelity", "cost_scores"):
         results.table(name)
+    for name in ("figure-3a", "figure-3a-ratio", "figure-3a-paper"):
+        results.figure(name)
     assert scored == []
     for name in ("fidelity", "leaderboard"):
         results.export(name, dataset="words", estimators=["other"])

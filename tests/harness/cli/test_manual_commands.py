@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers_zoo import gpt2, save_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES.remove(ROOT / "docs/comparing.md")  # test_packaging.py runs it from a wheel.
 PLACEHOLDERS = {"DATASET": "split-mnist", "METHOD": "ewc", "docs/results": "published"}
 MODEL = """
 from torch import nn
@@ -86,6 +87,7 @@ def save_pretrained_models():
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch):
     monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
+    monkeypatch.setattr("fsdbench.harness.runs.dry_run.best_seconds", lambda *_: [1e-3])
     if "base-model" in page.read_text("utf-8"):
         save_pretrained_models()
     for words in commands(page):
