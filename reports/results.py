@@ -9,10 +9,10 @@ from typing import Literal
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.errors import FsdError, warn
 from fsdbench.reports.claims.statements import check_claims
 from fsdbench.reports.core.captions import captioned
-from fsdbench.reports.core.chapter import Chapter
+from fsdbench.reports.core.chapter import Chapter, earlier_code
 from fsdbench.reports.core.paired import versus
 from fsdbench.reports.core.scoring import chapter_kinds, read_chapters
 from fsdbench.reports.core.section import (
@@ -130,8 +130,8 @@ class Results:
         outputs = {out.name: (s, out) for s in all_sections() for out in s.figures}
         if name not in outputs:
             raise FsdError.unknown("figure", name, self.figures)
-        # A panel that is also a figure needs only that figure's results.
-        sources = [outputs[key] for key in (name, panel) if key in outputs]
+        # A panel that is also a figure has more methods there, and needs fewer experiments.
+        sources = [outputs[key] for key in (panel, name) if key in outputs]
         if name != "frontier" and panel not in (None, name):
             raise FsdError(
                 f"Only frontier has panels to choose by name. Choose those of {name} by "
@@ -142,7 +142,9 @@ class Results:
                 self._require_labels(style)
                 with themed(style_for(style, section, subject)):
                     if (figure := draw(section, output, subject)) is not None:
+                        _warn_of_stale_rows(section, subject)
                         return figure
+        section, output = sources[0]
         raise self._missing(section, output.name, wanted, style.estimators)
 
     def export(
@@ -275,6 +277,13 @@ class Results:
 def _asked(section: Section, methods: Sequence[str] | None) -> Sequence[str]:
     """A section whose methods are fixed ignores the choice."""
     return () if methods is None or section.method_column is None else methods
+
+
+def _warn_of_stale_rows(section: Section, subject: Subject) -> None:
+    """A figure has no footnotes that could say what it lacks."""
+    for study in studies_of(subject):
+        for sentence in earlier_code(study, section.source):
+            warn(sentence)
 
 
 def open_results(folder: str | PathLike[str] = "results") -> Results:

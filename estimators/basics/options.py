@@ -46,7 +46,10 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     options: dict[str, str] = {}
     for key, value in split_options(match[2] or ""):
         if value is None:
-            raise FsdError(f"The option {key!r} in {spec!r} has no value. Write {key}=VALUE.")
+            raise FsdError(
+                f"The option {key!r} in {spec!r} has no value. Write {key}=VALUE, or join several "
+                "values of one option with |."
+            )
         if key in options:
             raise FsdError(f"The option {key!r} appears twice in {spec!r}.")
         options[key] = value

@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -12,7 +13,7 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import replacing
 from fsdbench.estimators.basics.options import split_specs
 from fsdbench.harness.cli.commands import heavy_imports
-from fsdbench.harness.terminal import show
+from fsdbench.harness.terminal import show, warn
 
 Format = TypeVar("Format", bound=str)
 
@@ -75,7 +76,8 @@ def figure(
 ) -> None:
     """Draw one figure for a paper. The result folder stays as it is."""
     kind = _format_of(out, replace, {".pdf": "pdf", ".svg": "svg", ".png": "png"})
-    with heavy_imports():  # Matplotlib imports much of itself only as it draws and saves.
+    # Matplotlib imports much of itself only as it draws and saves.
+    with heavy_imports(), warnings.catch_warnings(record=True) as cautions:
         from fsdbench.reports import open_results
 
         drawn = open_results(folder).figure(
@@ -91,6 +93,7 @@ def figure(
             distance=distance,
         )
         drawn.savefig(content := io.BytesIO(), format=kind)
+    warn(*(str(caution.message) for caution in cautions))
     _write(out, content.getvalue(), "Figure")
 
 

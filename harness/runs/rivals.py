@@ -30,6 +30,8 @@ def describe_verdicts(
         if (study.profile, study.dataset, study.distance) in asked
     ]
     has_one_seed = False
+    if len({*mine, *rivals}) == 1:
+        yield f"No verdict: {mine[0]} is its own only rival. Name another with --against."
     for a, b in (pair for pair in product(mine, rivals) if pair[0] != pair[1]):
         is_paired = False
         for study in studies:

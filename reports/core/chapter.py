@@ -109,7 +109,7 @@ class Chapter:
         return str(piece["dataset"])
 
     def cautions(self, study: Study) -> Iterator[str]:
-        yield from _earlier_code(study)
+        yield from earlier_code(study)
         yield from _altered_tables(study)
         yield from _mixed_origins(study, self.settings_of)
 
@@ -211,24 +211,32 @@ def with_places(labels_by_place: dict[str, list[str]]) -> str:
     return "; ".join(f"{', '.join(names)} ({where})" for where, names in labels.items())
 
 
-def _earlier_code(study: Study) -> Iterator[str]:
-    """Pieces that the present code has replaced under other options need no word."""
-    shown = [piece for piece in study.outdated if piece in study.pieces]
+def earlier_code(study: Study, experiment: str | None = None) -> Iterator[str]:
+    """Sentences on the pieces from a method's earlier code, in one experiment or in all.
+
+    Those that the present code has replaced under other options need no word.
+    """
+    outdated = [piece for piece in study.outdated if experiment in (None, piece["experiment"])]
+    shown = [piece for piece in outdated if piece in study.pieces]
     held = {(piece["experiment"], piece["label"], piece["seed"]) for piece in study.pieces}
-    lost = [p for p in study.outdated if (p["experiment"], p["label"], p["seed"]) not in held]
+    lost = [p for p in outdated if (p["experiment"], p["label"], p["seed"]) not in held]
     for lead, pieces in (("Left out, as they are", lost), ("These rows are", shown)):
-        labels, seeds = defaultdict(list), defaultdict(set)
+        labels, seeds, described = defaultdict(list), defaultdict(set), defaultdict(list)
         # A search is repeated with the runs that need it.
         for piece in (piece for piece in pieces if piece["experiment"] != "tuning"):
             labels[piece["experiment"]].append(piece["label"])
             seeds[piece["experiment"]].add(piece["seed"])
+            key = piece["experiment"], piece["label"]
+            is_partly = pieces is lost and any(other[:2] == key for other in held)
+            seed = f" on seed {piece['seed']}" if is_partly else ""
+            described[piece["experiment"]].append(piece["label"] + seed)
         commands = dict.fromkeys(
             study.command(table, names, "--seeds", ",".join(map(str, sorted(seeds[table]))))
             for table, names in labels.items()
         )
         if labels:
             yield (
-                f"{lead} from an earlier version of the method's code: {with_places(labels)}. "
+                f"{lead} from an earlier version of the method's code: {with_places(described)}. "
                 f"Run {' and '.join(commands)}."
             )
 

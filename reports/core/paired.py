@@ -7,6 +7,7 @@ alone, and allows for the luck of the fits and of the training runs.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -43,6 +44,8 @@ def versus(studies: Iterable[Study], a: str, b: str) -> pd.DataFrame:
         a: A method's label or name. The verdicts are on it.
         b: Its rival's.
     """
+    if _parts(a) == _parts(b):
+        raise FsdError(f"{a} cannot be tested against itself. Name a rival.")
     studies = sorted(studies, key=lambda study: all(p.get("published") for p in study.pieces))
     for study in studies:
         if len(found := paired_scores(study, a, b)):
@@ -194,6 +197,11 @@ def _why_unpaired(studies: Sequence[Study], a: str, b: str) -> str:
     table = next((section.source for section in _sections(study)), "fidelity")
     if lacking := [method for method in (a, b) if method not in present(study)]:
         cause = f"There are no results of {' or '.join(lacking)} on {study.dataset}"
+        labels = {piece["label"] for piece in study.pieces} - {a, b}
+        if any(_parts(piece["label"]) in map(_parts, lacking) for piece in study.outdated):
+            cause += ", but for those of an earlier version of the code"
+        elif near := get_close_matches(lacking[0], labels, n=1, cutoff=0.9):
+            cause += f", though there are some of {near[0]}"
     else:
         cause = (
             f"{a} and {b} cannot be paired: they were measured on other networks or seeds, with "

@@ -111,6 +111,10 @@ class Study:
         words = ["fsdbench", "run", _EXPERIMENTS.get(table, table)]
         if table != "ablation":
             words += ["--estimators", ",".join(dict.fromkeys(labels))]
+        pieces = (*self.pieces, *self.outdated)
+        seeds = sorted({p["seed"] for p in pieces if p["experiment"] == table})
+        if len(seeds) > 1 and "--seeds" not in flags:
+            words += ["--seeds", ",".join(map(str, seeds))]
         words += [*flags, "--profile", self.profile, "--out", str(self.folder)]
         dataset = re.sub(r"-subset-[0-9a-f]{8}$", "", self.dataset)
         is_own = re.search(r"-[0-9a-f]{8}$", dataset)

@@ -176,7 +176,7 @@ def stamp(figure: Figure, study: Study, table: pd.DataFrame) -> None:
         elsewhere = on_other_networks(study)
         others = {name for source in sources for name in elsewhere.get(source, ())}
         if shown := sorted(others.intersection(table["name"])):
-            listed = ", ".join(shown) if len(shown) < 4 else f"{len(shown)} published methods"
+            listed = ", ".join(shown) if len(shown) < 4 else f"{len(shown)} published settings"
             title = f"On other networks: {listed}. {title}"
     stamp_as(figure, title, table, [study])
 

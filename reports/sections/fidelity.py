@@ -207,6 +207,8 @@ def fidelity_table(study: Study) -> TextTable:
     }
     if study.scores["fidelity"]["gradient_cosine"].notna().any():
         columns["Gradient cosine"] = ranged("gradient_cosine", text.correlation)
+    if study.scores["fidelity"]["nbytes"].notna().any():
+        columns["Extra bytes"] = plain("nbytes", text.nbytes)
     columns |= {name.capitalize(): plain(name, str) for name in ("pairs", "fits", "seeds")}
     return method_table(study.scores["fidelity"], columns, by="factor")
 

@@ -61,28 +61,44 @@ def frontier_figure(study: Study) -> Figure:
     panel, scores = current_style().panel, study.scores["frontier"]
     if panel not in (None, *PANELS):
         raise FsdError.unknown("panel", str(panel), PANELS)
-    scores = scores.rename(columns=lambda c: c.replace("_min", "_low").replace("_max", "_high"))
     bars = "range over seeds" if scores["seeds"].max() > 1 else ""
-    figure = _trade_offs(scores, [panel] if panel else list(PANELS), bars)
+    figure = _trade_offs(_ranges_as_bars(scores), [panel] if panel else list(PANELS), bars)
     stamp(figure, study, study.tables["frontier"])
     return figure
 
 
 def factor_bytes_figure(study: Study) -> Figure | None:
-    """Fidelity's factors against bytes. Unless it is chosen, one method alone gets no figure."""
+    """Every measured factor against its bytes. Unless it is chosen, one method gets no figure.
+
+    Without the sizes that only `frontier` has, a method could seem to lead where it does not.
+    """
+    if "fidelity" not in study.tables:
+        return None
     scores = study.scores["fidelity"]
     sizes = scores.reindex(columns=["nbytes"])["nbytes"].astype(float)
     for name in ("cost", "frontier"):  # They have the bytes that older tables of fidelity lack.
         if (rows := study.tables.get(name)) is not None:
             extra = (rows["nbytes"] - rows["anchor_nbytes"]).groupby(rows["name"]).median()
             sizes = sizes.fillna(scores["name"].map(extra))
-    known = sizes[~scores["estimator"].isin(REFERENCES)].count()
+    scores, table = scores.assign(state_nbytes=sizes), study.tables["fidelity"]
+    bars = ["95% interval"] if scores["factor_low"].notna().any() else []
+    if (sweep := study.scores.get("frontier")) is not None:
+        sweep = sweep[~sweep["name"].isin(scores["name"])]
+        rows = study.tables["frontier"]
+        table = pd.concat([table, rows[rows["name"].isin(sweep["name"])]])
+        scores = pd.concat([scores, _ranges_as_bars(sweep)], ignore_index=True)
+        if (sweep["seeds"] > 1).any():
+            bars.append("range over seeds")
+    known = scores["state_nbytes"][~scores["estimator"].isin(REFERENCES)].count()
     if known < (2 if current_style().estimators is None else 1):
         return None
-    bars = "95% interval" if scores["factor_low"].notna().any() else ""
-    figure = _trade_offs(scores.assign(state_nbytes=sizes), ["factor-bytes"], bars)
-    stamp(figure, study, study.tables["fidelity"])
+    figure = _trade_offs(scores, ["factor-bytes"], " or\n".join(bars))
+    stamp(figure, study, table)
     return figure
+
+
+def _ranges_as_bars(scores: pd.DataFrame) -> pd.DataFrame:
+    return scores.rename(columns=lambda c: c.replace("_min", "_low").replace("_max", "_high"))
 
 
 def line_names(rows: pd.DataFrame) -> pd.Series:
@@ -91,6 +107,8 @@ def line_names(rows: pd.DataFrame) -> pd.Series:
     Along a line only one option varies: that which changes the bytes most.
     """
     options = pd.DataFrame([dict(split_options(text)) for text in rows["options"]], rows.index)
+    if not any("samples=" in label for label in rows["label"]):  # Each experiment sets its own.
+        options = options.drop(columns="samples", errors="ignore")
     varied = [key for key in options if options[key].nunique(dropna=False) > 1]
     estimator, sizes = rows["estimator"].iloc[0], np.log1p(rows["state_nbytes"])
 
@@ -193,11 +211,15 @@ def frontier_table(study: Study) -> TextTable:
 
 
 class Sizes(Section):
-    """The frontier's first panel, from `fidelity` alone."""
+    """The frontier's first panel, which needs only `fidelity`."""
 
     name, position, source = "sizes", 22, "fidelity"
     method_column = "estimator"
     figures = (Output("factor-bytes", factor_bytes_figure),)
+
+    def rows(self, study: Study) -> list[pd.DataFrame]:
+        found = super().rows(study)
+        return [*found, study.tables["frontier"]] if found and "frontier" in study.tables else found
 
 
 class Frontier(Section):

@@ -78,7 +78,8 @@ def test_the_verdict_is_on_the_first_and_turns_with_the_order(tmp_path):
     assert (one["verdict"], other["verdict"]) == ("better", "worse")
     assert one["low"] < one["difference"] == pytest.approx(1.12 - 2.1)
     assert (one["low"], one["high"]) == pytest.approx((-other["high"], -other["low"]))
-    assert set(verdicts(tmp_path, "a", "a")["verdict"]) == {"not settled"}
+    folders.write(tmp_path, fitted("twin", [1.1, 1.12, 1.14]))
+    assert set(verdicts(tmp_path, "a", "twin")["verdict"]) == {"not settled"}
 
 
 def test_one_fit_of_one_seed_settles_nothing_but_several_seeds_do(tmp_path):
@@ -108,6 +109,11 @@ def test_a_missing_rival_is_named_with_its_command(tmp_path):
     folders.write(tmp_path, fitted("a", [1.1]))
     with pytest.raises(FsdError, match=r"no results of b\[size=2\].*`fsdbench run fidelity"):
         verdicts(tmp_path, "a", "b[size=2]")
+
+
+def test_a_method_is_not_tested_against_itself():
+    with pytest.raises(FsdError, match="against itself"):
+        versus([], "mine[a=1,b=2]", "mine[b=2,a=1]")
 
 
 def test_the_rows_that_a_failed_run_left_give_no_verdict(tmp_path):

@@ -16,9 +16,11 @@ def published():
     return open_results(ROOT / "docs/results")
 
 
-def sized(estimator, options, factor, nbytes, seed=1):
+def sized(estimator, options, factor, nbytes, seed=1, source="a"):
     label = f"{estimator}[{options}]" if options else estimator
-    piece = folders.fidelity(label, factor, estimator=estimator, options=options, seed=seed)
+    piece = folders.fidelity(
+        label, factor, estimator=estimator, options=options, seed=seed, source=source
+    )
     for row in piece.rows:
         row["nbytes"] = nbytes
     return piece
@@ -69,6 +71,22 @@ def test_a_sweep_of_fidelity_alone_is_one_line_with_intervals(tmp_path, name, pa
     assert words == ["mine", "Pareto front", "95% interval"]
 
 
+def test_factor_bytes_has_the_sizes_that_only_the_frontier_has(published):
+    figure = published.figure("factor-bytes", estimators=["mixture"], dataset="permuted-mnist")
+    scores = published.table("frontier_scores").query("dataset == 'permuted-mnist'")
+    sizes = scores["state_nbytes"][scores["estimator"] == "mixture"]
+    assert len(sizes) > 1
+    assert list(figure.axes[0].lines[0].get_xdata()) == sorted(sizes)
+
+
+def test_a_figure_warns_of_the_rows_that_it_leaves_out_as_stale(tmp_path):
+    old = [sized("mine", f"size={size}", 2, size, seed) for size in (1, 2) for seed in (1, 2)]
+    folders.write(tmp_path, *old)
+    folders.write(tmp_path, sized("mine", "size=1", 2, 1, source="b"), sized("other", "", 3, 5))
+    with pytest.warns(UserWarning, match=r"mine.size=1. on seed 2, mine.size=2. .*--seeds 1,2"):
+        open_results(tmp_path).figure("factor-bytes")
+
+
 def test_older_results_take_their_bytes_from_cost_and_the_legend_owns_up_to_the_rest(tmp_path):
     pieces = [
         folders.fidelity(label, factor) for label, factor in zip("abc", (2, 3, 4), strict=True)
@@ -89,4 +107,4 @@ def test_older_results_take_their_bytes_from_cost_and_the_legend_owns_up_to_the_
 )
 def test_only_sizes_are_joined(sizes, expected):
     columns = {"options": list(sizes), "name": list(sizes), "state_nbytes": list(sizes.values())}
-    assert list(line_names(pd.DataFrame(columns).assign(estimator="m"))) == expected
+    assert list(line_names(pd.DataFrame(columns).assign(estimator="m", label="m"))) == expected
