@@ -231,10 +231,14 @@ def _hash_of_figure(output: Output, inputs: bytes, files: list[bytes]) -> bytes:
 def _hash_of_inputs(section: Section, subject: Subject, style: FigureStyle) -> bytes:
     """Changes with anything that could change the section's figures."""
     digest = hashlib.sha256(_hash_of_code() + Path(inspect.getfile(type(section))).read_bytes())
-    digest.update(ascii(style).encode())
+    digest.update(ascii(style_for(style, section, subject)).encode())
     for study in studies_of(subject):
+        # With published rows, any table may change what the stamp says of other networks.
+        is_alone = section.draws_source_only and not any(p.get("published") for p in study.pieces)
         digest.update(json.dumps([study.title, study.score, study.reductions]).encode())
         for name, table in study.tables.items():
+            if is_alone and name != section.source:
+                continue
             digest.update(json.dumps([name, *table.columns]).encode())
             digest.update(pd.util.hash_pandas_object(table).to_numpy().tobytes())
     return digest.digest()

@@ -69,6 +69,8 @@ class Section:
         method_column: The column that `--estimators` chooses its figures' methods by. None if
             they are fixed.
         paired: The scores that `observed` gives for a paired test.
+        draws_source_only: Whether its figures read no table but `source`, and so are not drawn
+            again when another changes.
     """
 
     name: str
@@ -82,6 +84,7 @@ class Section:
     unfolded = False
     method_column: str | None = "label"
     paired: Sequence[str] = ()
+    draws_source_only = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

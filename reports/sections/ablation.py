@@ -59,6 +59,7 @@ def ablation_figure(study: Study) -> Figure:
 
 class Ablation(Section):
     name, position = "ablation", 60
+    draws_source_only = True
     method_column = None
     raw_tables = (
         RawTable(name, {"inputs": str, "gates": str, **PAIR}, PAIR_KEYS, added=PAIR_ADDED),

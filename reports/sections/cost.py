@@ -131,6 +131,7 @@ def _distinct(values: pd.Series) -> str:
 
 class Cost(Section):
     name, position = "cost", 40
+    draws_source_only = True
     raw_tables = (_COST,)
     tables = (Output(name, cost_table, "Memory and time"),)
     figures = (Output(name, cost_figure),)

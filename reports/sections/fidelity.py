@@ -225,6 +225,7 @@ def families_table(study: Study) -> TextTable:
 
 class Fidelity(Section):
     name, position = "fidelity", 20
+    draws_source_only = True
     paired = ("factor", "spearman", "kendall", "band_spearman", "gradient_cosine")
     raw_tables = (RawTable(name, PAIR, (*PAIR_KEYS, "fit"), added=PAIR_ADDED),)
     tables = (Output(name, fidelity_table, "Estimates against the true FSD, with 95% intervals"),)

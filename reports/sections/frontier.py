@@ -224,6 +224,7 @@ class Sizes(Section):
 
 class Frontier(Section):
     name, position = "frontier", 50
+    draws_source_only = True
     method_column = "estimator"
     raw_tables = (RawTable(name, _COLUMNS, keys=(), optional=_SCORES),)
     tables = (

@@ -230,6 +230,7 @@ def _reference_legend(figure: Figure, scores: pd.DataFrame) -> None:
 
 class Minimization(Section):
     name, position = "minimization", 30
+    draws_source_only = True
     paired = ("penalty_fsd",)
     raw_tables = (
         RawTable(

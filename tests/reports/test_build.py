@@ -65,6 +65,15 @@ def test_the_fullest_profile_leads_and_a_redraw_changes_nothing(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()} == before
 
 
+def test_only_the_figures_of_a_changed_table_are_drawn_again(tmp_path, monkeypatch):
+    build_report(folders.write(tmp_path, fidelity("a", 2), folders.cost("a", 2000)))
+    drawn = []
+    monkeypatch.setattr("fsdbench.reports.build.draw", lambda _, out, __: drawn.append(out.name))
+    build_report(folders.write(tmp_path, fidelity("a", 3)))
+    assert "figure-3a" in drawn
+    assert "cost" not in drawn
+
+
 def test_a_users_files_stay_and_a_full_disk_keeps_the_earlier_report(tmp_path):
     build_report(folders.write(tmp_path, fidelity("a", 2)))
     names = ["figures/figure-3a--edited.pdf", "figures/figure-3b.png", "exports/table-1.tex"]
