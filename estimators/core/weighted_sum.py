@@ -13,6 +13,7 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 
 import torch
@@ -94,17 +95,19 @@ class WeightedSum:
     ) -> None:
         self._summaries, self._heads, self._visits = list(summaries), heads, visits
         self._views: list[nn.Module] = []
-        pooled: list[int] = []
-        alike: dict[Hashable, list[int]] = defaultdict(list)
-        for index, summary in enumerate(summaries):
-            if samples and shares_passes(summary.estimator):
-                pooled.append(index)
-            else:
-                alike[summary.estimator, summary.distance].append(index)
+        self._resumable = resumable
+        pooled = [i for i, one in enumerate(summaries) if samples and shares_passes(one.estimator)]
         self._pool = _SharedPool(self._summaries, pooled, samples or 0, heads) if pooled else None
-        self._batches = [_Batch(self._summaries, members, resumable) for members in alike.values()]
-        self._others = sorted(chain.from_iterable(alike.values()))
+        self._others = [index for index in range(len(summaries)) if index not in pooled]
         self._turns = _turns(self._others, seed)
+
+    @cached_property
+    def _batches(self) -> list["_Batch"]:
+        """Made on first use, since `estimate_together` makes a sum for each call and needs none."""
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for index in self._others:
+            alike[self._summaries[index].estimator, self._summaries[index].distance].append(index)
+        return [_Batch(self._summaries, members, self._resumable) for members in alike.values()]
 
     def __call__(self, model: nn.Module, weights: Sequence[float]) -> Tensor:
         """A 0-dim tensor. Each summary that takes part advances its `calls`."""

@@ -191,13 +191,13 @@ def read_studies(
                 raise FsdError(f"{table_path(folder, table.name)} {fault}.")
     for piece in listed:
         pieces[_study_key(piece)].append(piece)
-    studies = []
+    studies, plugins = [], _plugins(manifest)
     for key in frames.keys() | pieces.keys():
         shown = [p for p in pieces[key] if (p["experiment"], piece_key(p)) not in left_out]
         outdated = [piece for piece in pieces[key] if is_outdated(piece, manifest)]
         runs = {name: manifest["runs"][name] for name in sorted({p["run"] for p in shown})}
         study = Study(key[0], key[1], key[2], frames[key], pieces=shown, runs=runs)
-        studies.append(replace(study, outdated=outdated, folder=folder, plugins=_plugins(manifest)))
+        studies.append(replace(study, outdated=outdated, folder=folder, plugins=plugins))
     return sorted(studies, key=_precedence)
 
 

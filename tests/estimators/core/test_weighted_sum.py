@@ -20,7 +20,8 @@ NAMES = ["ewc", "kfac", "kfac[probes=1]", "ntk", "bgln-d", "bgln-d-var", "bgln-d
 def assert_sums(summaries, views, weights, batched=True, **options):
     """A batched sum calls no summary's `estimate`."""
     expected = sum(w * s(view) for w, s, view in zip(weights, summaries, views, strict=True))
-    kind, model = type(summaries[0].estimator), getattr(views[0], "network", views[0])
+    kind = next(k for k in type(summaries[0].estimator).__mro__ if "estimate" in vars(k))
+    model = getattr(views[0], "network", views[0])
     total = WeightedSum(summaries, **options)
     with mock.patch.object(kind, "estimate", autospec=True, side_effect=kind.estimate) as estimate:
         assert_same(total(model, weights), expected, model)
