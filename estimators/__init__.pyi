@@ -13,6 +13,9 @@ from .core.interface import State as State
 from .core.interface import available as available
 from .core.interface import create as create
 from .core.interface import register as register
+from .core.merging import merge as merge
+from .core.minimizing import Minimum as Minimum
+from .core.minimizing import minimize as minimize
 from .core.penalty import Penalty as Penalty
 from .core.sampled import Probe as Probe
 from .core.sampled import SampledEstimator as SampledEstimator

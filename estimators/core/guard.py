@@ -227,6 +227,10 @@ class Guard:
                     "anchor is lost. Fit it again, or without share_frozen."
                 )
 
+    def gives_anchors_outputs(self, model: nn.Module, weights: Mapping[str, Tensor]) -> bool:
+        """Whether the model would, if it had these tensors."""
+        return not self._differ(self.signature, self._signature_with(model, weights)[0])
+
     def require_same_anchor(self) -> None:
         if self.signature and self._differ(self.signature, self._signature(self._anchor)):
             raise FsdError(

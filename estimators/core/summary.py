@@ -287,10 +287,11 @@ class Summary(LeftOutOfAnchors):
             self.context = replace(self.context, seed=seed)
 
     def restarted(self, estimator: Estimator, seed: int) -> "Summary":
-        """A twin with other `samples` and random numbers, for an estimator with `lasting_cache`."""
+        """A twin with other `samples` and random numbers. It keeps what `prepare` has made."""
         twin = copy.copy(self)
         twin.estimator, twin.seed, twin.calls = estimator, seed, 0
         twin.context = replace(self.context, seed=seed, cache=dict(self.context.cache))
+        twin.context.cache.pop("pool", None)
         return twin
 
     def __repr__(self) -> str:

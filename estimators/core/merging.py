@@ -1,0 +1,91 @@
+"""One network for several anchors: the mean of their weights, and from there the least sum.
+
+With `weights` that is the plain average, with `ewc` Fisher merging, with `layerwise` RegMean, and
+with an estimator that runs both networks it is distillation.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.core.minimizing import minimize, weighted_terms
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.networks.displacement import unequal
+from fsdbench.estimators.networks.running import tensors_of
+from fsdbench.estimators.networks.settings import described, differences
+
+
+def merge(
+    *summaries: Summary,
+    steps: int | None = None,
+    lr: float | None = None,
+    strengths: Sequence[float] | None = None,
+    progress: bool = True,
+) -> nn.Module:
+    """A new module, in eval mode, that acts like each summary's anchor on that anchor's data.
+
+    Parameters on which all anchors agree, such as the base under adapters, stay as they are.
+
+    Args:
+        *summaries: One for each model. Their anchors must have one architecture.
+        steps: As for `minimize`.
+        lr: As for `minimize`.
+        strengths: Each summary's weight, in the sum and in the mean that it starts from.
+        progress: Whether to show a bar on standard error, if it takes long.
+    """
+    model = mean_of_anchors(summaries, strengths)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        minimize(model, *summaries, steps=steps, lr=lr, strengths=strengths, progress=progress)
+    for name, parameter in model.named_parameters():
+        is_frozen = any(name in summary.shared for summary in summaries)
+        parameter.requires_grad_(parameter.is_floating_point() and not is_frozen)
+    return model
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def mean_of_anchors(
+    summaries: Sequence[Summary], strengths: Sequence[float] | None = None
+) -> nn.Module:
+    """A new module. Just the parameters in which the anchors differ need gradients."""
+    terms = weighted_terms(summaries, strengths)
+    mean = frozen_copy(summaries[0].anchor)
+    for number, summary in enumerate(summaries, 1):
+        summary.guard.require_shared_unchanged()
+        if number > 1 and (cause := _obstacle(mean, summary)):
+            raise FsdError(f"Models 1 and {number} cannot be merged: {cause}.")
+    total = sum(strength for _, strength in terms)
+    each = [(tensors_of(summary.anchor), strength / total) for summary, strength in terms]
+    for name, tensor in tensors_of(mean).items():
+        if tensor.is_floating_point() and any(unequal(tensor, one[name]) for one, _ in each):
+            tensor.copy_(torch.stack([share * widened(one[name]) for one, share in each]).sum(0))
+            tensor.requires_grad_(isinstance(tensor, nn.Parameter))
+    return mean
+
+
+def _obstacle(first: nn.Module, summary: Summary) -> str | None:
+    """Why `first`, whatever its weights, cannot stand for this summary's anchor."""
+    ours, theirs = tensors_of(first), tensors_of(summary.anchor)
+    for name in ours | theirs:
+        if name not in ours or name not in theirs:
+            return f"only the {'first' if name in ours else 'second'} of them has {name!r}"
+        for kind in ("shape", "dtype", "device"):
+            one, other = (getattr(tensors[name], kind) for tensors in (ours, theirs))
+            if one != other:
+                one, other = (tuple(one), tuple(other)) if kind == "shape" else (one, other)
+                return f"{name!r} has the {kind} {one} in the first and {other} in the second"
+    settings = differences(described(first), described(summary.anchor))
+    if summary.guard.signature is None:
+        return f"their settings differ ({settings})" if settings else None
+    real = {name: tensor for name, tensor in theirs.items() if tensor.is_floating_point()}
+    if summary.guard.gives_anchors_outputs(first, real):
+        return None
+    for name, tensor in ours.items():
+        if tensor.ndim and not tensor.is_floating_point() and unequal(tensor, theirs[name]):
+            return f"{name!r} holds whole numbers that differ, and those have no mean"
+    cause = settings or "they differ in their code, a hook, packed weights or the like"
+    return f"with the same weights they give different outputs ({cause})"

@@ -1,0 +1,299 @@
+"""Training a model on summaries alone: the least of Σᵢ sᵢ D(θ, θᵢ, pᵢ) over θ."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported
+from fsdbench.estimators.basics.options import Count, checked
+from fsdbench.estimators.basics.precision import widened
+from fsdbench.estimators.basics.progress import showing, track
+from fsdbench.estimators.basics.randomness import derive_seed
+from fsdbench.estimators.core.conjugate_gradients import Quadratic
+from fsdbench.estimators.core.passes import PASS_LIMIT, row_size
+from fsdbench.estimators.core.sampled import SampledEstimator, shares_passes
+from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.core.weighted_sum import WeightedSum
+from fsdbench.estimators.networks.checks import require_finite, require_module
+from fsdbench.estimators.networks.running import evaluating
+
+_FEWEST_STEPS, _MOST_STEPS = 200, 1000
+_FEWEST_ROWS, _MOST_ROWS = 4, 256
+_JUDGING_DRAWS, _TRIAL_DRAWS = 32, 8
+_MOST_TRIALS, _RETRIES = 12, 2
+_TRIAL_SHARE, _WARMING_SHARE = 1 / 15, 0.05
+_RATE_SPACING = 10**0.5
+
+
+@dataclass(frozen=True)
+class Minimum:
+    """What `minimize` reached."""
+
+    before: float
+    """The summed estimate at the start, on draws that the training did not see."""
+    after: float
+    """The same at the end, on the same draws. It is never above `before`."""
+    steps: int
+    """That the model has taken. 0: nothing better was found, and it is as it was."""
+    lr: float | None = None
+    """Adam's highest rate. None if Adam was not needed, or gained nothing."""
+
+
+def minimize(
+    model: nn.Module,
+    *summaries: Summary,
+    steps: int | None = None,
+    lr: float | None = None,
+    strengths: Sequence[float] | None = None,
+    keep_zeros: bool = False,
+    progress: bool = True,
+) -> Minimum:
+    """Train the parameters that need gradients, in place, to lower the summed estimate.
+
+    A sum that proves quadratic is solved by conjugate gradients, and any other by Adam. If that
+    gains nothing, fails or is interrupted, the model is left as it was.
+
+    Args:
+        model: Such as a pruned or quantized copy of a summary's anchor.
+        *summaries: From `fit` or `load`. They are not changed.
+        steps: None: 1000 for a small network, and down to 200 for a large one.
+        lr: Use Adam at this rate, which falls linearly to 0. None: short trials find one.
+        strengths: Each summary's weight in the sum. None: 1 for all.
+        keep_zeros: Whether every weight that is 0 stays so, as a pruned model needs.
+        progress: Whether to show a bar on standard error, if it takes long.
+    """
+    require_module(model, "model")
+    steps, lr = checked("steps", Count | None, steps), checked("lr", PositiveFloat | None, lr)
+    terms = weighted_terms(summaries, strengths)
+    require_finite(model, "model")
+    size = sum(parameter.numel() for parameter in model.parameters())
+    steps = steps or min(max(round(2e6 / size**0.5), _FEWEST_STEPS), _MOST_STEPS)
+    with (
+        showing("minimize" if progress else None),
+        torch.inference_mode(False),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter(
+            "ignore", NotFiniteWarning
+        )  # A trial may well diverge.
+        training = _Training(model, terms, keep_zeros)
+        found = None
+        try:
+            found = training.run(steps, lr)
+        finally:
+            training.finish(keep=bool(found and found.steps))
+    return found
+
+
+def weighted_terms(
+    summaries: Sequence[Summary], strengths: Sequence[float] | None
+) -> list[tuple[Summary, float]]:
+    """Checked, and without those of strength 0."""
+    if not summaries:
+        raise FsdError("There is nothing to minimize: pass at least one summary.")
+    for summary in summaries:
+        if not isinstance(summary, Summary):
+            raise FsdError(
+                f"Pass summaries from fit, each as an argument, not a {type(summary).__name__}."
+            )
+    if strengths is None:
+        strengths = [1.0] * len(summaries)
+    if not hasattr(strengths, "__len__") or len(strengths) != len(summaries):
+        raise FsdError(f"strengths must have a number for each of the {len(summaries)} summaries.")
+    numbers = [checked("A strength", NonNegativeFloat, one) for one in strengths]
+    if not any(numbers):
+        raise FsdError("There is nothing to minimize: all strengths are 0.")
+    return [term for term in zip(summaries, numbers, strict=True) if term[1]]
+
+
+class _Draws:
+    """A summary's estimates by their number, with random numbers of their own for each `use`."""
+
+    def __init__(self, summary: Summary, use: str, rows: int | None) -> None:
+        estimator = summary.estimator
+        if isinstance(estimator, SampledEstimator):
+            estimator = replace(estimator, reuse=1)  # An optimizer memorizes rows that come again.
+        self._twin = summary.restarted(estimator, derive_seed(summary.seed, use))
+        self._sum = WeightedSum([self._twin], rows)
+
+    def __call__(self, model: nn.Module, number: int) -> Tensor:
+        self._twin.calls = number
+        return self._sum(model, [1.0])
+
+
+def _rows_of(summary: Summary) -> int | None:
+    """For one step. The default of `samples` may be far too many for a large network."""
+    estimator, context = summary.estimator, summary.context.at(0)
+    if not shares_passes(estimator):
+        return None
+    anchor, rows = summary.selection.view(summary.anchor), estimator.samples
+    with torch.no_grad(), evaluating(anchor, context.device), summary.running_anchor():
+        if rows == type(estimator).samples:
+            few = replace(estimator, samples=_FEWEST_ROWS).draw(summary.state, anchor, context)
+            room = max(PASS_LIMIT // row_size(anchor, few.inputs, context), _FEWEST_ROWS)
+            rows = min(rows or _MOST_ROWS, room)
+        assert rows is not None
+        if type(estimator).samples is None:  # It stores its rows, and may have fewer.
+            probe = replace(estimator, samples=rows).draw(summary.state, anchor, context)
+            rows = min(rows, len(probe.inputs))
+    return rows
+
+
+class _Training:
+    """One model under one sum. It holds the activations of one summary at a time."""
+
+    def __init__(
+        self, model: nn.Module, terms: list[tuple[Summary, float]], keep_zeros: bool
+    ) -> None:
+        self._model, self._parameters = model, _trainable(model, [term[0] for term in terms])
+        self._terms: list[tuple[float, _Draws, _Draws]] = []
+        for summary, strength in terms:
+            rows = _rows_of(summary)
+            uses_all = getattr(summary.estimator, "samples", None) is None
+            judge = _Draws(summary, "judging", None if uses_all else rows)
+            self._terms.append((strength, _Draws(summary, "minimizing", rows), judge))
+        self._is_random = False
+        self._before = self._judged(_JUDGING_DRAWS)
+        if not math.isfinite(self._before):
+            raise FsdError("The estimate is not finite at the start, so it cannot be minimized.")
+        self._start = [parameter.detach().clone() for parameter in self._parameters]
+        self._zeros = [start == 0 if keep_zeros else None for start in self._start]
+        self._callers_gradients = [parameter.grad for parameter in self._parameters]
+        self._calls = 0
+
+    def run(self, steps: int, lr: float | None) -> Minimum:
+        before, unchanged = self._before, Minimum(self._before, self._before, 0)
+        if before <= 0:
+            return unchanged
+        if lr is None and not self._is_random and (taken := self._solve(steps)) is not None:
+            after = self._judged(_JUDGING_DRAWS)
+            return Minimum(before, after, taken) if after < before else unchanged
+        rates = [lr]
+        if lr is None:  # A rate that was stable in a trial may not be so for long.
+            best = self._best_rate(max(min(steps, 5), round(_TRIAL_SHARE * steps)))
+            rates = [best / _RATE_SPACING**retry for retry in range(1 + _RETRIES)]
+        for rate in rates:
+            assert rate is not None
+            if (after := self._adam(rate, steps, "training", _JUDGING_DRAWS)) < before:
+                return Minimum(before, after, steps, rate)
+        return unchanged
+
+    def finish(self, keep: bool) -> None:
+        if not keep:
+            self._set(self._start)
+        for parameter, gradient in zip(self._parameters, self._callers_gradients, strict=True):
+            parameter.grad = gradient
+
+    def _solve(self, steps: int) -> int | None:
+        """The steps to the minimum, where the model then is. None if the sum is no quadratic."""
+
+        def gradient_at(point: Tensor) -> Tensor:
+            self._set(point.split([start.numel() for start in self._start]))
+            return _flat(self._gradients())
+
+        # An estimator refuses a change in what it cannot see. Adam leaves that alone.
+        with suppress(Unsupported):
+            if (quadratic := Quadratic(gradient_at, _flat(self._start))).is_one():
+                point, taken = quadratic.solve(steps)
+                gradient_at(point)
+                return taken
+        return None
+
+    def _best_rate(self, steps: int) -> float:
+        """From the rate of a step of length 1, half a decade at a time, until both sides lose."""
+        guess = sum(start.numel() for start in self._start) ** -0.5
+        self._set(self._start)
+        to_beat, values, power = self._judged(_TRIAL_DRAWS), {}, 0
+        for _ in range(_MOST_TRIALS):
+            rate = guess * _RATE_SPACING**power
+            values[power] = self._adam(rate, steps, f"trying a rate of {rate:.1e}", _TRIAL_DRAWS)
+            best = min(values, key=lambda power: (min(values[power], to_beat), power))
+            if not (untried := {best - 1, best + 1} - values.keys()):
+                break
+            power = min(untried)
+        return float(guess * _RATE_SPACING**best)
+
+    def _adam(self, rate: float, steps: int, title: str, draws: int) -> float:
+        """From the start, on the same draws each time. Gives the judged estimate at the end."""
+        self._set(self._start)
+        self._calls, warming = 0, math.ceil(_WARMING_SHARE * steps)
+        # Sixteen bits would lose small steps, so such parameters follow float32 copies.
+        wide = [widened(parameter.detach()) for parameter in self._parameters]
+        is_plain = all(one.is_contiguous() and one.is_floating_point() for one in wide)
+        optimizer = torch.optim.Adam(wide, betas=(0.9, 0.99), fused=is_plain)
+        for step in track(range(steps), title):
+            for one, gradient in zip(wide, self._gradients(), strict=True):
+                one.grad = gradient
+            optimizer.param_groups[0]["lr"] = rate * min(
+                (step + 1) / warming, (steps - step) / (steps - warming + 1)
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+            self._set(wide)
+        del optimizer
+        is_finite = all(parameter.isfinite().all() for parameter in self._parameters)
+        value = self._judged(draws) if is_finite else math.inf
+        return value if math.isfinite(value) else math.inf
+
+    def _gradients(self) -> list[Tensor]:
+        """Of the next draw, in units of the estimate at the start, whatever its scale."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        with torch.enable_grad():
+            for strength, draws, _ in self._terms:
+                if (value := draws(self._model, self._calls)).requires_grad:
+                    (value * (strength / self._before)).backward(inputs=self._parameters)
+        if all(parameter.grad is None for parameter in self._parameters):
+            raise FsdError("The estimates do not depend on any parameter that needs a gradient.")
+        self._calls += 1
+        gradients = []
+        for parameter, zeros in zip(self._parameters, self._zeros, strict=True):
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradient, parameter.grad = widened(gradient.to_dense()), None
+            gradients.append(gradient if zeros is None else gradient.masked_fill_(zeros, 0))
+        return gradients
+
+    @torch.no_grad()
+    def _judged(self, count: int) -> float:
+        """The sum, as a mean over so many draws of each summary that varies between draws."""
+        total = 0.0
+        for strength, _, draws in self._terms:
+            values: list[float] = []
+            for number in track(range(count), "judging"):
+                values.append(float(draws(self._model, number)))
+                if number == 1 and math.isclose(*values, rel_tol=1e-6):
+                    break
+            self._is_random |= len(values) > 2
+            total += strength * fmean(values)
+        return total
+
+    @torch.no_grad()
+    def _set(self, values: Sequence[Tensor]) -> None:
+        for parameter, value in zip(self._parameters, values, strict=True):
+            if value.data_ptr() != parameter.data_ptr():
+                parameter.copy_(value.reshape(parameter.shape))
+
+
+def _trainable(model: nn.Module, summaries: Sequence[Summary]) -> list[nn.Parameter]:
+    found = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    if not found:
+        raise FsdError("No parameter of the model needs a gradient. Call requires_grad_() on some.")
+    anchors = {one.data_ptr() for summary in summaries for one in summary.anchor.parameters()}
+    for name, parameter in found.items():
+        if parameter.numel() and parameter.data_ptr() in anchors:
+            raise FsdError(
+                f"The model shares {name!r} with an anchor, which would move with it. Freeze it, "
+                "or train a copy of the model."
+            )
+    return list(found.values())
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([widened(tensor).flatten() for tensor in tensors])
