@@ -368,9 +368,18 @@ class DriftOptions(ComparisonOptions):
     anchor: str = flag(
         "A save_pretrained folder, an adapter, or a hub or timm name.", MISSING, positional=True
     )
-    other: str = flag("The model that has moved.", MISSING, metavar="MODEL", positional=True)
+    others: tuple[str, ...] = flag(
+        "The model that has moved, or several.", MISSING, metavar="MODEL...", positional=True
+    )
+    by_layer: bool = flag("Show which modules cause the drift.", False)
+    max_mean: float | None = flag("Exit with 1 if a model's mean is above this.", metavar="X")
     worst: int = flag("How many of the worst inputs to show.", 5, least=0)
     batch_size: int | None = flag("The most rows in a pass.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_mean is not None and not 0 <= self.max_mean < math.inf:
+            raise FsdError(f"--max-mean takes a number from 0 up, not {self.max_mean:g}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.precision import double, widened
 from fsdbench.estimators.basics.progress import showing
@@ -132,22 +134,34 @@ def drift(
     """
     keys = input_key, label_key, output_key, mask_key
     options = InputOptions(distance, temperature, *keys, per, class_axis, layer, batch_size)
+    with (
+        showing("Comparing" if progress else None),
+        measuring(anchor, model, data, options) as meter,
+    ):
+        return meter(unwrapped(model))
+
+
+@contextmanager
+def measuring(
+    anchor: nn.Module, model: nn.Module, data: Data, options: InputOptions, reused: bool = False
+) -> Iterator["DriftMeter"]:
+    """Checks the arguments of `drift`. The block has no gradients, and its own random numbers."""
     for role, network in (("anchor", anchor), ("model", model)):
         require_module(network, role)
         require_finite(network, role)
-    anchor, model = unwrapped(anchor), unwrapped(model)
+    anchor = unwrapped(anchor)
     (dtype, device), other_dtype = placement(anchor), placement(model)[0]
     batches = Batches(
         data,
         torch.promote_types(dtype, other_dtype),
         device,
-        batch_size or BATCH_ROWS,
-        input_key=input_key,
-        label_key=label_key,
+        options.batch_size or BATCH_ROWS,
+        input_key=options.input_key,
+        label_key=options.label_key,
     )
-    with torch.no_grad(), private_randomness(0, device), showing("Comparing" if progress else None):
+    with torch.no_grad(), private_randomness(0, device):
         layout = inspect(anchor, batches, options, ranks_classes=True)
-        return compare(anchor, model, layout, batch_size)
+        yield DriftMeter(anchor, layout, options.batch_size, reused)
 
 
 def true_fsd(
@@ -179,6 +193,26 @@ _CPU_TOKENS = 512
 _HEAD_OUTPUTS = 2**25
 # Cosines that differ by less are a tie, as between two copies of one text.
 _TIE = 1e-5
+# Of an anchor's results, for further models.
+_KEPT_BYTES = 2**30
+
+
+class _Kept:
+    """A network's results by their inputs, so a loader may shuffle. What does not fit runs again."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, Tensor] = {}
+        self._nbytes = 0
+
+    def result(self, side: "_Side", picked: Picked) -> Tensor:
+        key = checksum({"": picked.rows}, f"{picked.parts} {side.trial.selection.over_tokens}")
+        if key in self._results:
+            return self._results[key].to(placement(side.trial.network)[1])
+        found = replace(side, kept=None).features(picked)
+        if self._nbytes + found.nbytes <= _KEPT_BYTES:
+            self._results[key] = found.to("cpu", copy=True)
+            self._nbytes += found.nbytes
+        return found
 
 
 @dataclass(frozen=True)
@@ -187,8 +221,11 @@ class _Side:
 
     trial: Trial
     head: nn.Linear | None = None
+    kept: _Kept | None = None
 
     def features(self, picked: Picked) -> Tensor:
+        if self.kept is not None:
+            return self.kept.result(self, picked)
         if self.head is None:
             return self.trial(picked)
         return inputs_of(self.head, partial(self.trial, picked))[: len(picked)]
@@ -205,13 +242,33 @@ class _Side:
         return ignores_padding(plain.features, row.trimmed(), row, is_masked)
 
 
-def compare(
-    anchor: nn.Module, model: nn.Module, layout: Inspection, batch_size: int | None
+class DriftMeter:
+    """`drift` from one anchor, once the data is inspected. Gradients must be off.
+
+    If it is `reused` for several models, it keeps the anchor's results: over a large vocabulary,
+    just the last layer's inputs.
+    """
+
+    def __init__(
+        self, anchor: nn.Module, layout: Inspection, batch_size: int | None, reused: bool = False
+    ) -> None:
+        self.anchor, self.layout, self._batch_size = anchor, layout, batch_size
+        self._side, self._kept = _side(anchor, "anchor", layout), _Kept() if reused else None
+        self._budgets: dict[bool, float] = {}
+
+    def __call__(self, model: nn.Module) -> Drift:
+        layout = self.layout
+        sides = [replace(self._side, kept=self._kept), _side(model, "model", layout)]
+        one_by_one = layout.one_by_one or not takes_several_rows(sides[1].trial, layout.sample)
+        if one_by_one not in self._budgets:
+            self._budgets[one_by_one] = _pass_budget(self._side, layout, one_by_one)
+        return _compare(sides, layout, self._batch_size, self._budgets[one_by_one], one_by_one)
+
+
+def _compare(
+    sides: list[_Side], layout: Inspection, batch_size: int | None, budget: float, one_by_one: bool
 ) -> Drift:
-    """`drift`, once the data is inspected. Gradients must be off."""
-    sides = [_side(anchor, "anchor", layout), _side(model, "model", layout)]
-    one_by_one = layout.one_by_one or not takes_several_rows(sides[1].trial, layout.sample)
-    budget = _pass_budget(sides[0], layout, one_by_one)
+    anchor = sides[0].trial.network
     compares_texts = layout.selection.output_key == SENTENCE and is_sentence_encoder(anchor)
     totals = DriftAccumulator(layout.distance, layout.per, compares_texts)
     verified, seen = 0, 0

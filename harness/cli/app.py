@@ -2,6 +2,7 @@
 
 import io
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -123,11 +124,14 @@ def check(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0 when done, 1 when a job or a check failed, and 2 on a wrong call or input."""
+    """Exits with 0 when done, 1 when a job or a check failed, and 2 on any error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without UTF-8.
     try:
         app(arguments, prog_name="fsdbench")
     except (FsdError, OSError) as error:
         warn(f"Error: {error}")
+        sys.exit(2)
+    except Exception:  # Python's own 1 would read as a check that failed.
+        warn(traceback.format_exc().rstrip())
         sys.exit(2)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import typer
 
@@ -13,24 +12,30 @@ from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli.commands import heavy_imports, with_flags
 from fsdbench.harness.options import DriftOptions, MeasureOptions
-from fsdbench.harness.terminal import printing_to_stderr, show, warn
+from fsdbench.harness.terminal import printing_to_stderr, warn
 
 _ARGUMENTS = re.compile(r"(?<![\w'/])(output|mask|class)_(key|axis)\b(?!['.]\w)(=?)")
-_SHOWN_CHARACTERS = 100
 
 
 @with_flags(DriftOptions)
 def drift(options: DriftOptions) -> None:
-    """Show how far a model's outputs have moved from another's."""
+    """Show how far the outputs of one model, or of several, have moved from an anchor's."""
     with heavy_imports():
+        from fsdbench.harness.cli.drift_tables import print_drifts
         from fsdbench.harness.measure.comparison import drift_figures
 
     with printing_to_stderr(), _naming_flags():
         found = drift_figures(options)
     if options.as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(found if len(found) > 1 else found[0], indent=1))
     else:
-        show(*_drift_lines(found))
+        print_drifts(found)
+    if (limit := options.max_mean) is not None:
+        above = [one for one in found if not one["mean"] <= limit]
+        for one in above:
+            warn(f"{one['model']}: the mean of {one['mean']:.6g} is above --max-mean {limit:g}.")
+        if above:
+            raise typer.Exit(1)
 
 
 @with_flags(MeasureOptions)
@@ -75,26 +80,3 @@ def _naming_flags() -> Iterator[None]:
             lambda found: f"--{found[1]}-{found[2]}{' ' if found[3] else ''}", text
         )
         raise FsdError(flagged) from error
-
-
-def _drift_lines(found: dict[str, Any]) -> list[str]:
-    error = "" if found["standard_error"] is None else f" ± {found['standard_error']:.2g}"
-    quantiles = ", ".join(f"{float(q):.0%}: {value:.4g}" for q, value in found["quantiles"].items())
-    lines = [
-        f"{found['distance']} per {found['per']}, over {found['examples']:,} examples and "
-        f"{found['positions']:,} positions, in {found['dtype']}",
-        f"Mean              {found['mean']:.4g}{error}",
-        f"Quantiles         {quantiles}",
-    ]
-    if found["agreement"] is not None:
-        title = "Same top class" if found["agreement_of"] == "top class" else "Same neighbour"
-        lines.append(f"{title:<18}{found['agreement']:.2%}")
-    if found["perplexity_ratio"] is not None:
-        lines.append(f"Perplexity ratio  {found['perplexity_ratio']:.4g}")
-    if found["worst"]:
-        lines += ["", "The inputs that moved most, counting from 0:"]
-    for one in found["worst"]:
-        text = " ".join(one.get("text", "").split())
-        text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
-        lines.append(f"{one['example']:>8}  {one['distance']:<10.4g}  {text}".rstrip())
-    return lines

@@ -48,7 +48,7 @@ def test_flags_and_keywords_give_the_same_options():
 @pytest.mark.parametrize(("text", "key"), [("logits", "logits"), ("1", 1), ("-1", -1)])
 def test_an_output_key_is_a_name_or_a_position(text, key):
     found = options_from(f"old new --data a --output-key={text}", DriftOptions)
-    assert (found.anchor, found.other, found.output_key) == ("old", "new", key)
+    assert (found.anchor, found.others, found.output_key) == ("old", ("new",), key)
 
 
 @pytest.mark.parametrize(

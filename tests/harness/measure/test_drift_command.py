@@ -1,5 +1,6 @@
 """`fsdbench drift` on tiny saved models, and the manual's examples on a real one."""
 
+import functools
 import json
 import re
 import sys
@@ -24,6 +25,8 @@ from transformers_zoo import (
     save_tokenizer,
     sentences,
 )
+
+from fsdbench.estimators import Drift, drift_by_layer
 
 ROWS = sentences()
 TEXTS = [" ".join(f"w{token}" for token in row) for row in ROWS]
@@ -76,6 +79,59 @@ def test_an_adapter_a_long_text_and_the_printed_lines(pair, drift_command, comma
     printed = command("drift", "old", "adapter", "--data", "a.txt", "--max-length", 4).out
     assert f"{found['mean']:.4g} ± " in printed
     assert found["worst"][0]["text"] in printed
+
+
+def test_several_models_have_the_figures_that_each_has_alone(pair, drift_command, command):
+    moved(pair[0], 0.3).save_pretrained("far")
+    names = ["new", "far", "old", "new"]
+    found = drift_command("old", *names, "--data", "a.txt")
+    assert found == [drift_command("old", name, "--data", "a.txt") for name in names]
+    done = command("drift", "old", *names, "--data", "a.txt", "--max-mean", found[0]["mean"])
+    rows = [line.split()[:2] for line in done.out.splitlines()[3:]]
+    assert rows == [[one["model"], f"{one['mean']:.4g}"] for one in found]
+    assert done.status == 1
+    assert re.findall(r"(\w+): the mean", done.err) == ["far"]
+
+
+def test_the_anchor_sees_the_data_once(pair, drift_command, monkeypatch):
+    rows, forward = [], transformers.GPT2LMHeadModel.forward
+
+    @functools.wraps(forward)
+    def counting(self, input_ids, **others):
+        rows.extend([self.name_or_path] * len(input_ids))
+        return forward(self, input_ids, **others)
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", counting)
+    pair[1].save_pretrained("third")
+    Path("a.txt").write_text("\n".join(f"w{n % 31} w{n // 31} w3" for n in range(500)))
+    drift_command("old", "new", "third", "--data", "a.txt")
+    assert [rows.count(name) // 500 for name in ("old", "new", "third")] == [1, 1, 1]
+
+
+def test_only_a_mean_above_the_limit_exits_with_1(pair, command, monkeypatch):
+    def status(limit):
+        return command("drift", "old", "new", "--data", "a.txt", "--max-mean", limit).status
+
+    assert [status(limit) for limit in (100, 0, "nan", -1)] == [0, 1, 2, 2]
+    monkeypatch.setattr(Drift, "mean", float("nan"))
+    assert status(100) == 1
+    monkeypatch.setattr(Drift, "mean", property(lambda _: 1 / 0))
+    assert status(100) == 2
+
+
+def test_by_layer_names_the_modules_and_their_share(pair, drift_command, command):
+    names = ["transformer.wpe", "transformer.ln_f"]
+    model = moved(pair[0], only=[f"{name}.weight" for name in names])
+    model.save_pretrained("two")
+    found, same = drift_command("old", "two", "old", "--data", "a.txt", "--by-layer")
+    expected = drift_by_layer(pair[0], model, padded(ROWS))
+    assert list(expected) == names
+    assert found["by_layer"] == pytest.approx(expected, rel=1e-4)
+    share = sum(expected.values()) / kl_per_token(pair[0], model, ROWS).item()
+    assert found["explained"] == pytest.approx(share, rel=1e-4)
+    assert (same["by_layer"], same["explained"]) == ({}, None)
+    printed = command("drift", "old", "two", "--data", "a.txt", "--by-layer").out
+    assert all(words in printed for words in [*names, f"{share:.0%} of the whole"])
 
 
 def test_timm_folders_with_a_new_head_by_layer(drift_command, tmp_path, monkeypatch):
