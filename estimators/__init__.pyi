@@ -6,6 +6,7 @@ from .basics.plugins import load_plugin as load_plugin
 from .core.drift import Drift as Drift
 from .core.drift import drift as drift
 from .core.drift import true_fsd as true_fsd
+from .core.drift_by_layer import drift_by_layer as drift_by_layer
 from .core.fitting import fit as fit
 from .core.interface import Context as Context
 from .core.interface import Estimator as Estimator
