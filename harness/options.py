@@ -1,4 +1,4 @@
-"""The options of `run`, `tune`, `measure` and `drift`. Each is declared here, and nowhere else.
+"""The options of `run`, `tune`, `measure`, `drift` and `merge`. Each is declared only here.
 
 The field `data_dir` is the flag `--data-dir`, and the keyword `data_dir` of `run_experiments`.
 This module imports no torch, so that `--help` and a wrong call are answered at once.
@@ -85,6 +85,11 @@ def _estimators(given: Any) -> Any:
 
 def _name_or_position(given: Any) -> Any:
     return int(given) if str(given).removeprefix("-").isdecimal() else given
+
+
+def _output_key() -> Any:
+    words = "Picks from a dict or tuple output: a name or position."
+    return flag(words, metavar="KEY", parse=_name_or_position)
 
 
 def _device(given: Any) -> Any:
@@ -348,11 +353,7 @@ class ComparisonOptions(ModelOptions):
     per: str | None = flag("example or position. Default: position for a language model.")
     layer: str | None = flag("Compare this submodule's output.")
     class_axis: int | None = flag("Default: the one that the labels or the last layer show.")
-    output_key: str | int | None = flag(
-        "Picks from a dict or tuple output: a name or position.",
-        metavar="KEY",
-        parse=_name_or_position,
-    )
+    output_key: str | int | None = _output_key()
     dtype: str | None = flag("Such as bfloat16, or saved for each as it is. Default: float32.")
 
     def __post_init__(self) -> None:
@@ -380,6 +381,44 @@ class DriftOptions(ComparisonOptions):
         super().__post_init__()
         if self.max_mean is not None and not 0 <= self.max_mean < math.inf:
             raise FsdError(f"--max-mean takes a number from 0 up, not {self.max_mean:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(ModelOptions):
+    models: tuple[str, ...] = flag(
+        "Fine-tuned from one base: folders, adapters, or hub or timm names.",
+        MISSING,
+        metavar="MODEL MODEL...",
+        positional=True,
+    )
+    out: Path = flag("A new folder for the merged model.", MISSING, metavar="FOLDER")
+    data: tuple[Path, ...] = flag(
+        "Once for each model, in their order. Causal language models need none.", (), metavar="FILE"
+    )
+    estimator: str | None = flag(
+        "What is minimized, such as ewc. Default: self-sample; with data, exact or coreset.",
+        metavar="NAME",
+    )
+    steps: int | None = flag("Default: 1000, and down to 200 for a large model.", least=1)
+    lr: float | None = flag("Adam's rate. Default: short trials find one.")
+    dtype: str = flag("What the result is saved in, such as bfloat16.", "float32")
+    output_key: str | int | None = _output_key()
+    plugin: tuple[Path, ...] = flag("Registers estimators. Repeatable.", (), metavar="FILE")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.models) < 2:
+            raise FsdError("Name at least two models to merge.")
+        if self.data and len(self.data) != len(self.models):
+            raise FsdError(
+                f"Give --data once for each of the {len(self.models)} models, in their order. One "
+                "file may be named several times."
+            )
+        if self.lr is not None and not 0 < self.lr < math.inf:
+            raise FsdError(f"--lr takes a positive number, not {self.lr:g}.")
+        if self.dtype not in _DTYPES[:3]:
+            raise FsdError.unknown("dtype", self.dtype, _DTYPES[:3])
+        self._require("data", "max_length", "mask_key", *(one.name for one in fields(FileOptions)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -198,7 +198,7 @@ _KEPT_BYTES = 2**30
 
 
 class _Kept:
-    """A network's results by their inputs, so a loader may shuffle. What does not fit runs again."""
+    """A network's results by their inputs, so a loader may shuffle. What has no room is rerun."""
 
     def __init__(self) -> None:
         self._results: dict[str, Tensor] = {}

@@ -66,7 +66,7 @@ def drift_by_layer(
 def drift_of_parts(meter: DriftMeter, model: nn.Module, progress: bool = True) -> dict[str, float]:
     """`drift_by_layer`, once the data is inspected."""
     _require_swappable(meter.anchor, model)
-    # These share the tensors, so swapping costs no memory, and the caller's networks see none of it.
+    # Copies that share the tensors: they cost no memory, and the caller's networks see no swap.
     hybrid, donor = (frozen_copy(one, tensors_of(one)) for one in (meter.anchor, model))
     whole = _Pair("", _without_wrapper(hybrid), _without_wrapper(donor), {})
     parts = list(_parts(whole, by_block=False))

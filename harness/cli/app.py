@@ -11,7 +11,7 @@ import typer
 
 from fsdbench.estimators import FsdError
 from fsdbench.harness.cli.commands import heavy_imports, with_flags
-from fsdbench.harness.cli.measure import drift, measure
+from fsdbench.harness.cli.measure import drift, measure, merge
 from fsdbench.harness.cli.regressions import baseline, compare
 from fsdbench.harness.cli.reporting import figure, report, table
 from fsdbench.harness.options import RunOptions
@@ -73,6 +73,7 @@ def _carry_out(work: Callable[[RunOptions], list[str]], options: RunOptions) -> 
 
 app.command()(measure)
 app.command()(drift)
+app.command()(merge)
 app.command()(compare)
 app.command()(baseline)
 app.command()(report)

@@ -1,11 +1,15 @@
-"""What `drift` prints for people."""
+"""What `drift` and `merge` print for people."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fsdbench.reports.render.tables import Line, Printed, TextTable
 from fsdbench.reports.render.terminal import print_all
-from fsdbench.reports.render.text import BLANK
+from fsdbench.reports.render.text import BLANK, plural
+
+if TYPE_CHECKING:
+    from fsdbench.harness.measure.merging import Merged
 
 Figures: TypeAlias = dict[str, Any]
 """One model's, as `--json` prints them."""
@@ -28,8 +32,32 @@ def print_drifts(found: Sequence[Figures]) -> None:
     print_all(items)
 
 
+def print_merge(found: "Merged") -> None:
+    """Each parent's drift to the plain average and to the result, and what was written."""
+    lines, first = [], found.parents[0].before
+    for one in found.parents:
+        cells = [_with_error(end.mean, end.standard_error) for end in (one.before, one.after)]
+        lines.append(Line(one.name, cells, False))
+    items: list[Printed] = [
+        f"Drift from each model, as {first.distance} per {first.per}, on rows that the merge did "
+        "not train on",
+        TextTable(["Plain average", "Merged"], lines, "Model"),
+        "",
+        *(f"{one.name}: {one.rows}" for one in found.parents),
+    ]
+    steps, lr = found.minimum.steps, found.minimum.lr
+    if not steps:
+        items.append("No step lowered the estimate, so the result is the plain average.")
+    else:
+        how = "by conjugate gradients" if lr is None else f"at a rate of {lr:.2g}"
+        items.append(f"It took {steps:,} {plural('step', steps)} {how}.")
+        if sum(one.after.mean - one.before.mean for one in found.parents) > 0:
+            items.append("On these rows, the result is further off than the plain average.")
+    print_all([*items, f"Wrote {found.folder} in {found.dtype}, with {found.origin}."])
+
+
 def _with_error(mean: float, error: float | None) -> str:
-    return f"{mean:.4g}" if error is None else f"{mean:.4g} ± {error:.2g}"
+    return f"{mean:.4g}" if error is None or math.isnan(error) else f"{mean:.4g} ± {error:.2g}"
 
 
 def _further(found: Figures) -> dict[str, str]:

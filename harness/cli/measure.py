@@ -1,4 +1,4 @@
-"""The commands on the user's own models: `drift` and `measure`."""
+"""The commands on the user's own models: `drift`, `measure` and `merge`."""
 
 import json
 import re
@@ -11,7 +11,8 @@ import typer
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.files import require_writable
 from fsdbench.harness.cli.commands import heavy_imports, with_flags
-from fsdbench.harness.options import DriftOptions, MeasureOptions
+from fsdbench.harness.models.new_folder import NewFolder
+from fsdbench.harness.options import DriftOptions, MeasureOptions, MergeOptions
 from fsdbench.harness.terminal import printing_to_stderr, warn
 
 _ARGUMENTS = re.compile(r"(?<![\w'/])(output|mask|class)_(key|axis)\b(?!['.]\w)(=?)")
@@ -67,6 +68,26 @@ def measure(options: MeasureOptions) -> None:
         warn("Pass --out DIR for Figure 3a and the tables as CSV.")
     if plugins.failures or any(row.status == "failed" for row in result.rows):
         raise typer.Exit(1)
+
+
+@with_flags(MergeOptions, without=("model", "key", "unpickle", "labels"))
+def merge(options: MergeOptions) -> None:
+    """Merge fine-tuned models into one that stays close to each of them."""
+    folder = NewFolder(options.out)
+    with heavy_imports():
+        from fsdbench.harness.cli.drift_tables import print_merge
+        from fsdbench.harness.measure.merging import merge_models
+        from fsdbench.harness.planning.selection import load_plugins
+
+    with printing_to_stderr(), _naming_flags():
+        plugins = load_plugins(options.plugin)
+        warn(*plugins.messages)
+        if plugins.failures:
+            raise typer.Exit(2)
+        found = merge_models(options, folder, warn)
+    print_merge(found)
+    if found.folder != folder.path:
+        raise FsdError(f"Something appeared at {options.out}, so the model is in {found.folder}.")
 
 
 @contextmanager

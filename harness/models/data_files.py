@@ -17,6 +17,7 @@ from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fsdbench.datasets.readers.arrays import read_named_array
 from fsdbench.datasets.readers.interface import ReadOptions, dims, listed
@@ -66,6 +67,16 @@ class LoadedData:
     """For sequences: from a place in `data` to the example's text."""
     padding: float = 1
     """The longest example's tokens over the mean: what padding to one length multiplies."""
+    batched: Callable[[list[str]], Any] | None = None
+    """If `data` is a list of batches: what makes them of texts."""
+
+    def subset(self, places: Sequence[int]) -> Any:
+        """`data` with just these examples."""
+        if self.batched is not None and self.text is not None:
+            return self.batched([self.text(place) for place in places])
+        if isinstance(self.data, list):
+            return [self.data[place] for place in places]
+        return tree_map_only(Tensor, lambda rows: rows[list(places)], self.data)
 
 
 @dataclass(frozen=True)
@@ -208,10 +219,10 @@ class DataFile:
             rows += [(number, text) for text in ([one] if isinstance(one, str) else one[:2])]
         rows.sort(key=lambda row: -len(row[1]))
         numbers, texts = map(list, zip(*rows, strict=True))
-        data = sentence_batches(encoder, texts)
+        batched, text = partial(sentence_batches, encoder), texts.__getitem__
         description = f"{len(texts):,} texts, cut at {encoder.max_seq_length} tokens"
         return LoadedData(
-            data, numbers, description, _hash(texts), stored.notes, {}, texts.__getitem__
+            batched(texts), numbers, description, _hash(texts), stored.notes, {}, text, 1, batched
         )
 
     def _named_tensors(self) -> _Named:

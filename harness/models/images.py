@@ -16,9 +16,7 @@ from fsdbench.datasets.tasks import fingerprint
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.errors import describe
 from fsdbench.estimators.basics.extras import library
-from fsdbench.harness.models.pretrained import base_of, find_file, loading
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+from fsdbench.harness.models.pretrained import loading, processor_source
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,11 @@ def image_preparation(name: str, network: nn.Module) -> ImagePreparation | None:
     """None if the model comes without one. An adapter has its base model's."""
     if getattr(network, "pretrained_cfg", None):
         return ImagePreparation(settings=library("timm").data.resolve_data_config(model=network))
-    source: tuple[str, str | None] | None = name, None
     with loading(name):
-        while source is not None and getattr(network, "main_input_name", None) == "pixel_values":
-            if any(find_file(source[0], file, source[1]) for file in _PROCESSOR_FILES):
-                load = library("transformers").AutoImageProcessor.from_pretrained
-                return ImagePreparation(load(source[0], revision=source[1]))
-            source = base_of(source[0])
+        takes_images = getattr(network, "main_input_name", None) == "pixel_values"
+        if takes_images and (source := processor_source(name)):
+            load = library("transformers").AutoImageProcessor.from_pretrained
+            return ImagePreparation(load(source[0], revision=source[1]))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Loading the user's networks and checking them, for `run`, `measure` and `drift` alike."""
+"""Loading the user's networks and checking them, for all commands alike."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -50,6 +50,13 @@ def load_weights(
     notes = load_checkpoint(network, name, key=options.key, unpickle=options.unpickle, widen=widen)
     _require_finite(network, name)
     return notes
+
+
+def load_checked(name: str, dtype: torch.dtype | None, options: ModelOptions) -> Any:
+    """`load_pretrained` as the options say. The weights must be finite."""
+    network = load_pretrained(name, dtype, options.trust_remote_code)
+    _require_finite(network, name)
+    return network.to(options.device)
 
 
 class ComparedModels(ABC):
@@ -225,14 +232,12 @@ class PretrainedModels(ComparedModels):
     def _load(self, name: str) -> nn.Module:
         options = self._options
         dtype = None if options.dtype == SAVED else getattr(torch, options.dtype or "float32")
-        network: Any = load_pretrained(name, dtype, options.trust_remote_code)
-        _require_finite(network, name)
+        network = load_checked(name, dtype, options)
         # Sums show a checkpoint that training has rewritten, in a fraction of a hash's time.
         sums = [float(weight.detach().sum(dtype=torch.float64)) for weight in network.parameters()]
         self._require_unchanged(name, sums)
         if is_sentence_encoder(network) and options.max_length is not None:
             network.max_seq_length = options.max_length
-        network = network.to(options.device)
         loaded: nn.Module = merged(network) if name in self._merged else network
         if self._vocabulary is not None:
             self._cut(name, loaded)

@@ -22,6 +22,7 @@ from fsdbench.estimators.basics.extras import library
 from fsdbench.estimators.networks.checks import differ
 
 _STEP_COUNTER = "num_batches_tracked"  # BatchNorm's. No output depends on it.
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,24 @@ def merged(network: Any) -> nn.Module:
         except (NotImplementedError, ValueError):  # peft cannot merge this kind.
             return network  # type: ignore[no-any-return]
     return whole
+
+
+def merged_encoder(encoder: Any, name: str, trust_remote_code: bool) -> nn.Module:
+    """`merged` for a sentence encoder, which holds its adapter without peft's model around it."""
+    inner, options = encoder.transformers_model, {"trust_remote_code": trust_remote_code}
+    with loading(name):
+        whole = merged(_with_adapter(name, inner.dtype, options | {"dtype": inner.dtype}))
+    path = next(path for path, module in encoder.named_modules() if module is inner)
+    encoder.set_submodule(path, whole.to(inner.device).eval())
+    return encoder  # type: ignore[no-any-return]
+
+
+def processor_source(name: str) -> tuple[str, str | None] | None:
+    """The model and revision that have its processor's files: an adapter's may be its base."""
+    source: tuple[str, str | None] | None = name, None
+    while source and not any(find_file(source[0], file, source[1]) for file in _PROCESSOR_FILES):
+        source = base_of(source[0])
+    return source
 
 
 def survives_merging(before: Tensor, after: Tensor) -> bool:

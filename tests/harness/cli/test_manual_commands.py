@@ -11,6 +11,7 @@ import pytest
 import torch
 from digits import ROOT
 from peft import LoraConfig, get_peft_model
+from problems import moved
 from sklearn.datasets import load_wine
 from transformers import AutoModelForCausalLM
 from transformers_zoo import gpt2, save_tokenizer
@@ -72,8 +73,9 @@ def files(tmp_path, monkeypatch):
 
 
 def save_pretrained_models():
+    start = gpt2(n_positions=64)
     for name in ("base-model", "fine-tuned-model", "checkpoint-1", "checkpoint-2"):
-        gpt2(n_positions=64).save_pretrained(name)
+        moved(start, 0.1).save_pretrained(name)
         save_tokenizer(name)
     base = AutoModelForCausalLM.from_pretrained("base-model")
     lora = LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
@@ -87,8 +89,9 @@ def save_pretrained_models():
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch):
     monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
+    monkeypatch.setattr("fsdbench.estimators.core.minimizing._JUDGING_DRAWS", 2)
     monkeypatch.setattr("fsdbench.harness.runs.dry_run.best_seconds", lambda *_: [1e-3])
-    if "base-model" in page.read_text("utf-8"):
+    if re.search("(base|fine-tuned)-model", page.read_text("utf-8")):
         save_pretrained_models()
     for words in commands(page):
         if words[0] == "make":
@@ -99,6 +102,8 @@ def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch
                 words += ["--estimators", "ntk,bgln-s,bgln-d"]
             if words[1] in ("run", "tune"):
                 words += ["--dry-run"] if is_long(words) else ["--jobs", "1"]
+            if words[1] == "merge":
+                words += ["--steps", "2", "--lr", "0.001"]
             if words[1] == "compare":  # No test depends on a time.
                 words += ["--slowdown", "1000"]
             done = command(*words[1:])
