@@ -21,7 +21,7 @@ from fsdbench.datasets.builtin.mnist import (
     full_digits,
     full_fashion,
 )
-from fsdbench.datasets.builtin.prose import gpt2_text, text_small, text_tiny
+from fsdbench.datasets.builtin.prose import gpt2_text, gpt2_three_texts, text_small, text_tiny
 from fsdbench.datasets.builtin.toys import toy_curve, toy_plane
 from fsdbench.datasets.builtin.uci import TABLES, embedded_housing, uci_table
 from fsdbench.datasets.given import Task, given_tasks
@@ -198,6 +198,9 @@ DATASETS |= {
     ),
     "gpt2-text": RegisteredDataset(
         "The same texts, for a pretrained distilgpt2.", "distilgpt2", gpt2_text
+    ),
+    "gpt2-three-texts": RegisteredDataset(
+        "Those two, and sentences from film reviews.", "distilgpt2", gpt2_three_texts
     ),
     "toy-curve": RegisteredDataset(
         "Two stretches of one curve, for regression.", "mlp-2x100", toy_curve, embedded=True

@@ -1,7 +1,8 @@
-"""Two texts in turn, for a model that predicts the next token."""
+"""Texts in turn, for a model that predicts the next token."""
 
 import argparse
 import inspect
+import re
 from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,9 +22,11 @@ _FILES = {
     "wikitext-2-test.txt": "the test split of wikitext-2-raw-v1 without its blank lines, from "
     "https://huggingface.co/datasets/Salesforce/wikitext",
     "tiny-shakespeare.txt": "data/tinyshakespeare/input.txt of https://github.com/karpathy/char-rnn",
+    "sst2-train.tsv": "the training sentences of SST-2, lower-cased, each on a line with a "
+    "tab and its label, from the Stanford Sentiment Treebank",
 }
-_USUAL = "1d929aaf"
-"""The start of their fingerprint."""
+_USUAL = {2: "1d929aaf", 3: "9bdabf37"}
+"""The start of the fingerprint of so many of them."""
 
 
 def text_tiny(name: str, network: str, data_dir: Path) -> TaskSequence:
@@ -39,31 +42,39 @@ def text_small(name: str, network: str, data_dir: Path) -> TaskSequence:
 
 
 def gpt2_text(name: str, network: str, data_dir: Path) -> TaskSequence:
-    name, texts = _read(name, data_dir)
+    data = _for_gpt2(*_read(name, data_dir), network, 512, 64)
+    return replace(data, notes=("distilgpt2 was trained on neither of these texts.",))
+
+
+def gpt2_three_texts(name: str, network: str, data_dir: Path) -> TaskSequence:
+    return _for_gpt2(*_read(name, data_dir, 3), network, 560, 128)
+
+
+def _for_gpt2(name: str, texts: list[str], network: str, train: int, test: int) -> TaskSequence:
     try:
         tokenizer = library("transformers").AutoTokenizer.from_pretrained(GPT2)
     except OSError as error:
         raise FsdError(f"Cannot get the tokenizer of {GPT2}: {error}") from error
     tokens = [np.array(tokenizer(text, verbose=False)["input_ids"]) for text in texts]
-    data = _tasks(name, network, tokens, len(tokenizer), 512, 64)
-    return replace(data, notes=("distilgpt2 was trained on neither of these texts.",))
+    return _tasks(name, network, tokens, len(tokenizer), train, test)
 
 
 def _bytes(text: str) -> Array:
     return np.frombuffer(text.encode(), np.uint8).astype(np.int64)
 
 
-def _read(name: str, data_dir: Path) -> tuple[str, list[str]]:
+def _read(name: str, data_dir: Path, count: int = 2) -> tuple[str, list[str]]:
     """Results on other texts than the usual ones get another name."""
     texts = []
-    for file, source in _FILES.items():
+    for file, source in list(_FILES.items())[:count]:
         if not (path := data_dir / "text" / file).is_file():
             raise FsdError(
                 f"{name} needs {path}: {source}. Or name another folder with --data-dir."
             )
-        texts.append(read_text(path, "utf-8-sig")[0].replace("\r\n", "\n"))
+        text = read_text(path, "utf-8-sig")[0].replace("\r\n", "\n")
+        texts.append(re.sub(r"\t.*", "", text) if path.suffix == ".tsv" else text)
     content = fingerprint(*map(_bytes, texts))[:8]
-    return name if content == _USUAL else f"{name}-unofficial-{content}", texts
+    return name if content == _USUAL[count] else f"{name}-unofficial-{content}", texts
 
 
 def _tasks(

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from fsdbench.estimators import FsdError, Summary, Unsupported
@@ -185,12 +184,8 @@ class _SecondTask:
     def __init__(self, job: Unpenalized, trained: Result) -> None:
         self._anchor, self._settings, self._trained = job.anchor, job.settings, trained
         self._truth = Truth(job.anchor.network(trained), job.anchor.examples(1), job.distance)
-        examples = job.anchor.examples(2)
-        generator = torch.Generator().manual_seed(derive_seed(job.anchor.seed, "validation"))
-        order = torch.randperm(len(examples.inputs), generator=generator)
-        held_out = max(1, round(job.settings.validation_share * len(order)))
-        self._validation = examples.select(order[:held_out])
-        self._training = examples.select(order[held_out:])
+        examples, share = job.anchor.examples(2), job.settings.validation_share
+        self._training, self._validation = job.anchor.set_aside(examples, share)
         self._test = job.anchor.examples(2, "test")
 
     def anchors_accuracy(self) -> float:

@@ -46,6 +46,9 @@ class Profile:
 
 def profiles() -> dict[str, Profile]:
     overrides, continual, found = _read("overrides.toml"), _read("continual.toml"), {}
+    overrides = {
+        name: {key: _inherited(own, key) for key in own} for name, own in overrides.items()
+    }
     tables = _read("profiles.toml")
     shared = tables.pop("every")
     for name, own in tables.items():

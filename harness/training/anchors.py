@@ -85,7 +85,21 @@ class Anchor(Job):
 
     def examples(self, task: int, split: Split = "train") -> Examples:
         """On the network's device, with real inputs in its dtype."""
-        inputs, labels = self.data.examples(task, split).to(self.device)
+        return self._placed(self.data.examples(task, split))
+
+    def divided(self, task: int, split: Split = "train") -> Examples:
+        """The same, where task 1 must have a test split too."""
+        return self._placed(self.data.divided(task, split))
+
+    def set_aside(self, examples: Examples, share: float) -> tuple[Examples, Examples]:
+        """The rest, and a random share of them for validation."""
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "validation"))
+        order = torch.randperm(len(examples.inputs), generator=generator)
+        held_out = max(1, round(share * len(order)))
+        return examples.select(order[held_out:]), examples.select(order[:held_out])
+
+    def _placed(self, examples: Examples) -> Examples:
+        inputs, labels = examples.to(self.device)
         return Examples(inputs.to(self._dtype) if inputs.is_floating_point() else inputs, labels)
 
     def summarized(self, examples: Examples) -> Examples | Tensor:

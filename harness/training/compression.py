@@ -3,10 +3,15 @@
 import copy
 import math
 from collections import Counter
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from fsdbench.estimators.curvature.layers import find_layers
+from fsdbench.estimators.networks.copies import frozen_copy
+from fsdbench.estimators.tracing.calls import trace
 
 _GROUP = 64
 """Weights that share a scale when they are rounded."""
@@ -23,6 +28,72 @@ def matrices(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def hidden_layers(model: nn.Module, inputs: Tensor) -> dict[str, bool]:
+    """The layers of `matrices` but for the head, and whether each is stored as (in, out).
+
+    A pass shows both. The head is the last matrix that it uses.
+    """
+    watched = frozen_copy(model)
+    calls = find_layers(watched, trace(watched, inputs))
+    used = [call for call in calls if call.kind in ("linear", "convolution")]
+    transposed = {call.weight for call in used if call.transposed}
+    return {
+        name: f"{name}.weight" in transposed
+        for name in matrices(model)
+        if used and f"{name}.weight".removeprefix(".") != used[-1].weight
+    }
+
+
+@torch.no_grad()
+def to_codes(model: nn.Module, bits: int, layers: Mapping[str, bool]) -> None:
+    """Store each weight of these `hidden_layers` as an integer code, as quantized models do.
+
+    Just the scales and offsets are then trained, so the model keeps its number of bits.
+    """
+    model.requires_grad_(False)
+    for name, is_transposed in layers.items():
+        layer = model.get_submodule(name)
+        weight = layer.get_parameter("weight")
+        groups = _Groups(weight, bits, is_transposed)
+        weight.copy_(groups.codes(weight))
+        parametrize.register_parametrization(layer, "weight", groups)
+
+
+class _Groups(nn.Module):
+    """From codes to weights. A group is neighbouring inputs of one output.
+
+    At first its levels lie evenly from its least weight to its greatest. The offset is their middle.
+    """
+
+    def __init__(self, weight: Tensor, bits: int, is_transposed: bool) -> None:
+        super().__init__()
+        self.is_transposed, self.middle = is_transposed, (2**bits - 1) / 2
+        least, greatest = self._grouped(weight).aminmax(dim=-1, keepdim=True)
+        self.scale = nn.Parameter((greatest - least) / (2**bits - 1))
+        self.offset = nn.Parameter((greatest + least) / 2)
+
+    def codes(self, weight: Tensor) -> Tensor:
+        steps = (self._grouped(weight) - self.offset) / self.scale
+        codes = (steps.nan_to_num(0, 0, 0) + self.middle).round().clamp(0, 2 * self.middle)
+        return self._shaped(codes, weight)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        steps = self._grouped(codes) - self.middle
+        return self._shaped(self.offset.addcmul(self.scale, steps), codes)
+
+    def _grouped(self, values: Tensor) -> Tensor:
+        """(outputs, groups, inputs in a group). A short last group repeats its last value."""
+        rows = values.T if self.is_transposed else values.flatten(1)
+        if lacking := -rows.shape[1] % _GROUP:
+            rows = torch.cat([rows, rows[:, -1:].expand(-1, lacking)], 1)
+        return rows.view(len(rows), -1, _GROUP)
+
+    def _shaped(self, groups: Tensor, like: Tensor) -> Tensor:
+        if self.is_transposed:
+            return groups.flatten(1)[:, : len(like)].T
+        return groups.flatten(1)[:, : like[0].numel()].reshape(like.shape)
+
+
 @torch.no_grad()
 def quantize(model: nn.Module, bits: float) -> None:
     """Round to levels that lie evenly around 0 and reach each group's largest weight."""
@@ -34,10 +105,10 @@ def quantize(model: nn.Module, bits: float) -> None:
 
 
 @torch.no_grad()
-def prune(model: nn.Module, share: float) -> None:
-    """Zero this share of each matrix: its smallest weights."""
-    for weight in matrices(model).values():
-        if count := round(share * weight.numel()):
+def prune(model: nn.Module, share: float, layers: Collection[str] | None = None) -> None:
+    """Zero this share of each matrix, or of those of these layers: its smallest weights."""
+    for name, weight in matrices(model).items():
+        if (layers is None or name in layers) and (count := round(share * weight.numel())):
             weight.masked_fill_(weight.abs() <= weight.abs().flatten().kthvalue(count).values, 0)
 
 
