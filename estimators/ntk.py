@@ -41,6 +41,7 @@ class Ntk(Estimator):
     keeps_examples = True
     inputs_only = True
     blind_to_activations = True
+    is_local = True
     samples_are_rows = True
     paper_memory = "2P + Nd"
 

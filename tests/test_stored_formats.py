@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from architectures import build
 from digits import ROOT
 from disks import files_in
@@ -141,6 +142,19 @@ def test_a_saved_penalty_gives_its_value(version, value):
         parameter.data += 0.1
     assert penalty(model).item() == pytest.approx(value, rel=1e-9)
     assert penalty.samples == {1: None, 2: 12}[version]
+
+
+def test_a_saved_penalty_goes_on_adapting_to_its_target():
+    penalty = Penalty()
+    penalty.load_state_dict(load_file(SUMMARIES.with_name("penalty-v3.safetensors")))
+    with torch.no_grad():
+        penalty(mlp(4, 5, 3))
+    model = copy.deepcopy(penalty.summaries[0].anchor).requires_grad_()
+    for parameter in model.parameters():
+        parameter.data += 0.1
+    assert [penalty(model).item() for _ in range(2)] == pytest.approx(
+        [0.06624027148656433, 0.0776199866660859], rel=1e-9
+    )
 
 
 @pytest.mark.parametrize("name", ["convbert", "bert answers", "wav2vec2"])

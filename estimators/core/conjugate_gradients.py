@@ -1,11 +1,10 @@
 """The minimum of a convex quadratic that is known only by its gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count
 
 import torch
 from torch import Tensor
-
-from fsdbench.estimators.basics.progress import track
 
 _PROBES = 8
 _NONLINEARITY = 1e-3
@@ -30,8 +29,8 @@ class Quadratic:
         near, far = self._product(signs), self._product(signs, -2)
         return bool((near - far).norm() <= _NONLINEARITY * near.norm() < torch.inf)
 
-    def solve(self, steps: int) -> tuple[Tensor, int]:
-        """The minimum by conjugate gradients, and the steps that it took, at most `steps`.
+    def toward_minimum(self) -> Iterator[Tensor]:
+        """The points of conjugate gradients, in one tensor, until only rounding is left.
 
         Each coordinate is scaled by the norm of its row of H, since curvatures span many orders of
         magnitude. A diagonal H then takes one step. What H does not see stays as it was.
@@ -44,21 +43,21 @@ class Quadratic:
         point, residual = self._start.clone(), -self._slope
         direction = torch.zeros_like(point)
         first = last = torch.inf
-        for step in track(range(steps), "solving"):
+        for step in count():
             scaled = (residual / scale).where(scale > 0, 0)
             size = float((residual * scaled).sum())
             first = first if step else size
             if size <= (8 * rounding) ** 2 * first:
-                return point, step
+                return
             direction, last = scaled.add_(direction, alpha=size / last), size
             product = self._product(direction)
             curvature = float((direction * product).sum())
             # Rounding gives a flat direction a little curvature, of either sign.
             if not curvature > rounding * float((direction.square() * scale).sum()):
-                return point, step
+                return
             point.add_(direction, alpha=size / curvature)
             residual.sub_(product, alpha=size / curvature)
-        return point, steps
+            yield point
 
     def _product(self, vector: Tensor, length: float = 1) -> Tensor:
         """Hv. The step is about as long as the point, so that rounding matters little."""

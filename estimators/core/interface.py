@@ -113,6 +113,9 @@ class Estimator(ABC):
     blind_to_activations: ClassVar[bool] = False
     """Whether it takes the anchor's activations for granted. A model with others is refused."""
 
+    is_local: ClassVar[bool] = False
+    """Whether it is an expansion at the anchor, so that `minimize` distrusts a distant minimum."""
+
     default_examples: ClassVar[float | None] = None
     """For an estimator with a `budget` in bytes: its default, in float32 examples."""
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import fmean
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported
 from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.basics.progress import showing, track
+from fsdbench.estimators.basics.progress import report, showing, track
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.conjugate_gradients import Quadratic
 from fsdbench.estimators.core.passes import PASS_LIMIT, row_size
@@ -22,7 +23,7 @@ from fsdbench.estimators.core.sampled import SampledEstimator, shares_passes
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.networks.checks import require_finite, require_module
-from fsdbench.estimators.networks.running import evaluating
+from fsdbench.estimators.networks.running import evaluating, tensors_of
 
 _FEWEST_STEPS, _MOST_STEPS = 200, 1000
 _FEWEST_ROWS, _MOST_ROWS = 4, 256
@@ -80,9 +81,7 @@ def minimize(
         torch.inference_mode(False),
         warnings.catch_warnings(),
     ):
-        warnings.simplefilter(
-            "ignore", NotFiniteWarning
-        )  # A trial may well diverge.
+        warnings.simplefilter("ignore", NotFiniteWarning)  # A trial may well diverge.
         training = _Training(model, terms, keep_zeros)
         found = None
         try:
@@ -152,7 +151,10 @@ class _Training:
     def __init__(
         self, model: nn.Module, terms: list[tuple[Summary, float]], keep_zeros: bool
     ) -> None:
-        self._model, self._parameters = model, _trainable(model, [term[0] for term in terms])
+        summaries = [summary for summary, _ in terms]
+        trainable = _trainable(summaries[0].guard.unwrap(model), summaries)
+        self._model, self._names, self._parameters = model, [*trainable], [*trainable.values()]
+        self._expanded_at = [tensors_of(one.anchor) for one in summaries if one.estimator.is_local]
         self._terms: list[tuple[float, _Draws, _Draws]] = []
         for summary, strength in terms:
             rows = _rows_of(summary)
@@ -192,19 +194,41 @@ class _Training:
             parameter.grad = gradient
 
     def _solve(self, steps: int) -> int | None:
-        """The steps to the minimum, where the model then is. None if the sum is no quadratic."""
+        """The steps to the minimum, where the model then is. None if Adam must serve.
+
+        An expansion such as K-FAC's is nearly flat along the weights of rarely active units, so its
+        minimum can be a ruined network, far from where it holds. Adam's steps are bounded.
+        """
+        sizes = [start.numel() for start in self._start]
 
         def gradient_at(point: Tensor) -> Tensor:
-            self._set(point.split([start.numel() for start in self._start]))
+            self._set(point.split(sizes))
             return _flat(self._gradients())
 
         # An estimator refuses a change in what it cannot see. Adam leaves that alone.
         with suppress(Unsupported):
-            if (quadratic := Quadratic(gradient_at, _flat(self._start))).is_one():
-                point, taken = quadratic.solve(steps)
-                gradient_at(point)
-                return taken
+            point, taken = _flat(self._start), 0
+            if not (quadratic := Quadratic(gradient_at, point)).is_one():
+                return None
+            reaches = self._reaches()
+            for taken, point in enumerate(islice(quadratic.toward_minimum(), steps), 1):
+                report("solving", taken, steps)
+                for new, start, reach in zip(point.split(sizes), self._start, reaches, strict=True):
+                    if reach < math.inf and (new - start.flatten()).norm() > reach:
+                        return None
+            self._set(point.split(sizes))
+            return taken
         return None
+
+    def _reaches(self) -> list[float]:
+        """How far each parameter may move: by its own size, and twice its way to the anchors."""
+        if not self._expanded_at:
+            return [math.inf] * len(self._start)
+        return [
+            float(widened(start).norm())
+            + 2 * math.hypot(*(widened(start - one[name]).norm() for one in self._expanded_at))
+            for name, start in zip(self._names, self._start, strict=True)
+        ]
 
     def _best_rate(self, steps: int) -> float:
         """From the rate of a step of length 1, half a decade at a time, until both sides lose."""
@@ -281,7 +305,7 @@ class _Training:
                 parameter.copy_(value.reshape(parameter.shape))
 
 
-def _trainable(model: nn.Module, summaries: Sequence[Summary]) -> list[nn.Parameter]:
+def _trainable(model: nn.Module, summaries: Sequence[Summary]) -> dict[str, nn.Parameter]:
     found = {name: one for name, one in model.named_parameters() if one.requires_grad}
     if not found:
         raise FsdError("No parameter of the model needs a gradient. Call requires_grad_() on some.")
@@ -292,7 +316,7 @@ def _trainable(model: nn.Module, summaries: Sequence[Summary]) -> list[nn.Parame
                 f"The model shares {name!r} with an anchor, which would move with it. Freeze it, "
                 "or train a copy of the model."
             )
-    return list(found.values())
+    return found
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, distributed, nn
 
 from fsdbench.estimators.basics.archive import archive_bytes, parse_archive
@@ -17,7 +18,14 @@ from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.networks.copies import is_freezing
 from fsdbench.estimators.networks.running import placement
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
+
+# A target is held by a proportional-integral controller, on the logarithms of the strengths and of
+# the smoothed estimate. The integral part alone overshoots where the weights follow slowly, and a
+# larger proportional part oscillates where they follow at once.
+_INTEGRAL, _PROPORTIONAL, _SMOOTHING = 0.05, 1, 0.1
+_MOST_GAIN = 1e6
+"""Either way, so that strengths come back soon after a stretch with the target out of reach."""
 
 
 class Penalty(nn.Module):
@@ -29,14 +37,26 @@ class Penalty(nn.Module):
             anchors' code. None: the first model that the penalty is called on.
         samples: Rows a call for all sampled summaries together, from one pool, so that a call takes
             no longer as tasks are added. None: each has its own `samples` and its own pool.
+        target: The strengths adapt, all by one factor, until the summed estimate stays near this.
+            In that sum the strongest summary counts once, and the others in proportion. Each call
+            with gradients enabled counts as a training step. None: the strengths stay.
     """
 
     def __init__(
-        self, *summaries: Summary, architecture: nn.Module | None = None, samples: int | None = None
+        self,
+        *summaries: Summary,
+        architecture: nn.Module | None = None,
+        samples: int | None = None,
+        target: float | None = None,
     ) -> None:
         super().__init__()
         checked("samples", Count | None, samples)
         self.samples = samples
+        self.target: float | None = checked("target", PositiveFloat | None, target)
+        self._gain = 1.0
+        """What the target has multiplied the strengths by."""
+        self._smoothed: float | None = None
+        """Of recent estimates, as a multiple of the target."""
         self._sum: tuple[list[object], WeightedSum] | None = None
         """The summaries' contexts and `samples` at the last call, and the sum made for those."""
         self._summaries: list[Summary] = []
@@ -52,14 +72,15 @@ class Penalty(nn.Module):
 
         Args:
             summary: From `fit` or `load`. It is not copied.
-            strength: Its weight in the sum.
+            strength: Its weight in the sum. Under a `target`, that is on the scale of the others
+                as they were given.
         """
         if not isinstance(summary, Summary):
             raise FsdError(f"A Penalty takes what fit returned, not a {type(summary).__name__}.")
         if not isinstance(strength, int | float) or not 0 <= strength < math.inf:
             raise FsdError(f"A strength must be a number from 0 up, not {strength!r}.")
         self._summaries.append(summary)
-        self.strengths.append(float(strength))
+        self.strengths.append(float(strength) * self._gain)
         return self
 
     @property
@@ -81,7 +102,19 @@ class Penalty(nn.Module):
         rank = distributed.get_rank() if in_group else 0
         for summary in self._summaries:
             summary.draw_as_rank(rank)
-        return self._current_sum()(model, self.strengths)
+        if self.target is None or not (strongest := max(self.strengths)):
+            return self._current_sum()(model, self.strengths)
+        # Rounded, so that the sum sees the same weights in every call, and can combine its terms.
+        estimate = self._current_sum()(
+            model, [float(f"{s / strongest:.12g}") for s in self.strengths]
+        )
+        if torch.is_grad_enabled():
+            mean = estimate.detach().clone()
+            if in_group:
+                distributed.all_reduce(mean)
+                mean /= distributed.get_world_size()
+            self._adapt(float(mean) / self.target)
+        return strongest * estimate
 
     def get_extra_state(self) -> Tensor:
         """One tensor of bytes, which every checkpoint format can hold."""
@@ -92,6 +125,9 @@ class Penalty(nn.Module):
             "format_version": _FORMAT_VERSION,
             "strengths": self.strengths,
             "samples": self.samples,
+            "target": self.target,
+            "gain": self._gain,
+            "smoothed": self._smoothed,
         }
         return _as_tensor(archive_bytes(tensors, header))
 
@@ -105,13 +141,15 @@ class Penalty(nn.Module):
         self._saved = [tensors[str(n)].numpy().tobytes() for n in range(len(tensors))]
         self._summaries, self.strengths = [], header["strengths"]
         self.samples = header.get("samples")
+        self.target, self._gain = header.get("target") or self.target, header.get("gain", 1.0)
+        self._smoothed = header.get("smoothed")
         if self._architecture[0] is None and len(anchors) == len(self._saved):
             # They may differ from the model, as a teacher does from its student.
             with suppress(FsdError):
                 self._revive(anchors)
 
     def extra_repr(self) -> str:
-        return f"strengths={self.strengths}"
+        return f"strengths={self.strengths}" + (f", target={self.target}" if self.target else "")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Penalty":
         """The anchor of a model that holds a penalty gets an empty one."""
@@ -122,6 +160,18 @@ class Penalty(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sum": None}
+
+    def _adapt(self, ratio: float) -> None:
+        """After a step whose estimate was `ratio` times the target."""
+        if not math.isfinite(ratio):
+            return
+        earlier = ratio if self._smoothed is None else self._smoothed
+        self._smoothed = earlier + _SMOOTHING * (ratio - earlier)
+        old, new = (math.log(min(max(r, 1 / math.e), math.e)) for r in (earlier, self._smoothed))
+        gain = self._gain * math.exp(_INTEGRAL * new + _PROPORTIONAL * (new - old))
+        gain = min(max(gain, 1 / _MOST_GAIN), _MOST_GAIN)
+        self.strengths = [strength * (gain / self._gain) for strength in self.strengths]
+        self._gain = gain
 
     def _current_sum(self) -> WeightedSum:
         made_from: list[object] = [*(summary.context for summary in self._summaries), self.samples]

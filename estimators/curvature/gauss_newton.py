@@ -37,6 +37,7 @@ class CurvatureEstimator(Estimator):
 
     wide_state = True
     blind_to_activations = True
+    is_local = True
     paper_datapoints = 0
 
     probes: Count | None = None

@@ -115,7 +115,7 @@ def task(request):
 
 
 def penalty_for(anchor):
-    return Penalty().add(fit("coreset", anchor, OLD, distance="kl", samples=3), 2)
+    return Penalty(target=0.01).add(fit("coreset", anchor, OLD, distance="kl", samples=3), 2)
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -195,14 +195,15 @@ distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=2,
 torch.manual_seed(0)
 network = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
 model, x = nn.parallel.DistributedDataParallel(network), torch.randn(50, 4)
-penalty = Penalty(fit("coreset", model, x, samples=5), fit("ewc", model, x))
+penalty = Penalty(fit("coreset", model, x, samples=5), fit("ewc", model, x), target=0.002)
 optimizer, values = torch.optim.SGD(model.parameters(), 0.1), []
 for step in range(3):
     optimizer.zero_grad()
     values.append(penalty(model))
     (model(x[rank::2]).square().mean() + values[-1]).backward()
     optimizer.step()
-torch.save((values[-1].item(), network.state_dict()), f"{folder}/{rank}.pt")
+state = network.state_dict() | {"strengths": torch.tensor(penalty.strengths)}
+torch.save((values[-1].item(), state), f"{folder}/{rank}.pt")
 distributed.destroy_process_group()
 """
 
@@ -219,4 +220,5 @@ def test_two_ranks_draw_apart_and_stay_in_step(tmp_path):
             rank.kill()
     (first, weights), (second, others) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert first != second
+    assert weights["strengths"][0] != 1
     torch.testing.assert_close(weights, others, rtol=0, atol=0)
