@@ -106,7 +106,7 @@ def config_difference(first: nn.Module, second: nn.Module) -> str:
         return ""
     old, new = (config.to_dict() for config in configs)
     names = [name for name in old if name[0] != "_" and new.get(name, old[name]) != old[name]]
-    names.sort(key=lambda name: name.endswith(("_token_id", "_version")))
+    names.sort(key=lambda name: name.endswith("_token_id"))
     return "; ".join(f"{name} is {old[name]!r:.80} and {new[name]!r:.80}" for name in names[:4])
 
 
@@ -217,7 +217,8 @@ def _with_ties(parts: list[_Pair]) -> dict[str, list[_Edit]]:
     owners: dict[tuple[int, int], str] = {}
     for part in parts:
         if (first := owners.get((id(part.old), id(part.new)))) is not None:
-            edits[first].append(part.swap)
+            if first in edits:
+                edits[first].append(part.swap)
             continue
         own, is_left = [part.swap], isinstance(part.old, Tensor)
         owners[id(part.old), id(part.new)] = part.name

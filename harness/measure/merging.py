@@ -145,8 +145,8 @@ def _on_data(
     usual = "exact" if len(kept) <= size else f"coreset[size={size}]"
     summary = fit(estimator or usual, parent.network, data, seed=seed, **parent.keys)
     rows = (
-        f"minimized {summary.name if estimator else usual} of {len(kept):,} examples of its file, "
-        f"and measured on the other {len(held):,}."
+        f"minimized {summary.name if estimator else usual}, fitted on {len(kept):,} of its file's "
+        f"{len(kept) + len(held):,} examples, and measured on the other {len(held):,}."
     )
     return _Term(parent, summary, parent.data.subset(held), rows)
 
@@ -157,7 +157,7 @@ def _on_own_samples(parent: Parent, seed: int, estimator: Estimator) -> _Term:
     data, source = None, ""
     if estimator.needs_data:
         data = _own_samples(parent, replace(writer, samples=_FITTED_ROWS), seed)
-        source = f" of {_FITTED_ROWS} samples of its own"
+        source = f", fitted on {_FITTED_ROWS} samples of its own"
     summary = fit(estimator, parent.network, data, seed=seed, **parent.keys)
     rows = (
         f"minimized {summary.name}{source}, and measured on {_FRESH_ROWS} fresh samples of its "

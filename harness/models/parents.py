@@ -72,7 +72,7 @@ class Parent:
         return bool(getattr(self.tokenizer, "chat_template", None))
 
     @torch.no_grad()
-    def read(self, path: Path | None, first: "Parent", note: Callable[[str], None]) -> None:
+    def read(self, path: Path | None, first: "Parent") -> None:
         """Its data, as the merged model will take it. Its adapter then goes into the weights."""
         network, options = self.network, self._options
         if path is not None:
@@ -81,8 +81,6 @@ class Parent:
             tokenizers = [] if first.tokenizer is None else [first.tokenizer]
             self.data = DataFile.of(path, options).load(network, tokenizers, first.images)
             self.keys |= self.data.keys
-            for remark in self.data.notes:
-                note(f"{path}: {remark}")
         elif main_input(network) != "input_ids" or text_model_kind(network) != "causal":
             raise FsdError(
                 f"{self.name} is no causal language model, so it cannot write its own data. Give "
@@ -163,7 +161,10 @@ def load_parents(options: MergeOptions, note: Callable[[str], None]) -> tuple[li
         if extra := sorted(one.tokens.keys() - first.tokens.keys()):
             _require(first, one, f"only the second has the token {extra[0]!r}")
     for one, path in zip_longest(parents, options.data):
-        one.read(path, first, note)
+        one.read(path, first)
+    read = zip(options.data, (one.data for one in parents if one.data), strict=True)
+    for remark in dict.fromkeys(f"{path}: {text}" for path, data in read for text in data.notes):
+        note(remark)
     are_prepared = options.mean or options.std or isinstance(first.data and first.data.data, dict)
     if first.images is not None and not are_prepared:
         require_same_values([one.images for one in parents if one.images is not None])

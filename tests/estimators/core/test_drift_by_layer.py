@@ -95,10 +95,12 @@ class Tied(nn.Module):
         super().__init__()
         self.shift = nn.Parameter(torch.zeros(4))
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
-        self.second.weight, self.again = self.first.weight, self.first
+        self.third = nn.Linear(4, 4, bias=False)
+        self.second.weight = self.third.weight = self.first.weight
+        self.again, self.last = self.first, self.third
 
     def forward(self, x):
-        return self.again(self.second(self.first(x + self.shift).tanh()))
+        return self.last(self.again(self.third(self.second(self.first(x + self.shift).tanh()))))
 
 
 def test_every_tensor_is_in_just_one_part():
