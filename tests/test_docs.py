@@ -27,6 +27,13 @@ def test_the_readmes_penalty_holds_the_fsd_down(tmp_path, monkeypatch):
     assert 0 < reached[0] < reached[1] / 3
 
 
+def test_the_repair_keeps_the_zeros_and_removes_most_of_the_drift(capsys):
+    exec(example("docs/repair.md"), names := {})
+    pruned, repaired = map(float, re.findall(r"FSD ([\d.]+)", capsys.readouterr().out))
+    assert repaired < pruned / 10
+    assert names["model"][0].weight.eq(0).float().mean() == pytest.approx(0.8)
+
+
 def test_running_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example("docs/running.md"), names := {})

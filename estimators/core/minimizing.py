@@ -82,10 +82,10 @@ def minimize(
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", NotFiniteWarning)  # A trial may well diverge.
-        training = _Training(model, terms, keep_zeros)
+        training = _Training(model, terms, steps, keep_zeros)
         found = None
         try:
-            found = training.run(steps, lr)
+            found = training.run(lr)
         finally:
             training.finish(keep=bool(found and found.steps))
     return found
@@ -115,12 +115,12 @@ def weighted_terms(
 class _Draws:
     """A summary's estimates by their number, with random numbers of their own for each `use`."""
 
-    def __init__(self, summary: Summary, use: str, rows: int | None) -> None:
+    def __init__(self, summary: Summary, use: str, rows: int | None, count: int) -> None:
         estimator = summary.estimator
         if isinstance(estimator, SampledEstimator):
             estimator = replace(estimator, reuse=1)  # An optimizer memorizes rows that come again.
         self._twin = summary.restarted(estimator, derive_seed(summary.seed, use))
-        self._sum = WeightedSum([self._twin], rows)
+        self._sum = WeightedSum([self._twin], rows, calls=count)
 
     def __call__(self, model: nn.Module, number: int) -> Tensor:
         self._twin.calls = number
@@ -149,20 +149,21 @@ class _Training:
     """One model under one sum. It holds the activations of one summary at a time."""
 
     def __init__(
-        self, model: nn.Module, terms: list[tuple[Summary, float]], keep_zeros: bool
+        self, model: nn.Module, terms: list[tuple[Summary, float]], steps: int, keep_zeros: bool
     ) -> None:
         summaries = [summary for summary, _ in terms]
         trainable = _trainable(summaries[0].guard.unwrap(model), summaries)
         self._model, self._names, self._parameters = model, [*trainable], [*trainable.values()]
         self._expanded_at = [tensors_of(one.anchor) for one in summaries if one.estimator.is_local]
+        self._steps, self._judging = steps, min(max(steps // 8, 4), _JUDGING_DRAWS)
         self._terms: list[tuple[float, _Draws, _Draws]] = []
         for summary, strength in terms:
             rows = _rows_of(summary)
             uses_all = getattr(summary.estimator, "samples", None) is None
-            judge = _Draws(summary, "judging", None if uses_all else rows)
-            self._terms.append((strength, _Draws(summary, "minimizing", rows), judge))
+            judge = _Draws(summary, "judging", None if uses_all else rows, self._judging)
+            self._terms.append((strength, _Draws(summary, "minimizing", rows, steps), judge))
         self._is_random = False
-        self._before = self._judged(_JUDGING_DRAWS)
+        self._before = self._judged(self._judging)
         if not math.isfinite(self._before):
             raise FsdError("The estimate is not finite at the start, so it cannot be minimized.")
         self._start = [parameter.detach().clone() for parameter in self._parameters]
@@ -170,12 +171,13 @@ class _Training:
         self._callers_gradients = [parameter.grad for parameter in self._parameters]
         self._calls = 0
 
-    def run(self, steps: int, lr: float | None) -> Minimum:
+    def run(self, lr: float | None) -> Minimum:
+        steps = self._steps
         before, unchanged = self._before, Minimum(self._before, self._before, 0)
         if before <= 0:
             return unchanged
         if lr is None and not self._is_random and (taken := self._solve(steps)) is not None:
-            after = self._judged(_JUDGING_DRAWS)
+            after = self._judged(self._judging)
             return Minimum(before, after, taken) if after < before else unchanged
         rates = [lr]
         if lr is None:  # A rate that was stable in a trial may not be so for long.
@@ -183,7 +185,7 @@ class _Training:
             rates = [best / _RATE_SPACING**retry for retry in range(1 + _RETRIES)]
         for rate in rates:
             assert rate is not None
-            if (after := self._adam(rate, steps, "training", _JUDGING_DRAWS)) < before:
+            if (after := self._adam(rate, steps, "training", self._judging)) < before:
                 return Minimum(before, after, steps, rate)
         return unchanged
 
@@ -234,10 +236,11 @@ class _Training:
         """From the rate of a step of length 1, half a decade at a time, until both sides lose."""
         guess = sum(start.numel() for start in self._start) ** -0.5
         self._set(self._start)
-        to_beat, values, power = self._judged(_TRIAL_DRAWS), {}, 0
+        draws = min(self._judging, _TRIAL_DRAWS)
+        to_beat, values, power = self._judged(draws), {}, 0
         for _ in range(_MOST_TRIALS):
             rate = guess * _RATE_SPACING**power
-            values[power] = self._adam(rate, steps, f"trying a rate of {rate:.1e}", _TRIAL_DRAWS)
+            values[power] = self._adam(rate, steps, f"trying a rate of {rate:.1e}", draws)
             best = min(values, key=lambda power: (min(values[power], to_beat), power))
             if not (untried := {best - 1, best + 1} - values.keys()):
                 break

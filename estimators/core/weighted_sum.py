@@ -81,6 +81,7 @@ class WeightedSum:
         seed: For that order.
         resumable: Whether each call must give what the summaries' own calls of that number would.
             If not, `combine` may draw its rows from one running stream.
+        calls: How many will be made, if that is known. The shared pool draws no further ahead.
     """
 
     def __init__(
@@ -92,12 +93,15 @@ class WeightedSum:
         visits: int | None = None,
         seed: int = 0,
         resumable: bool = True,
+        calls: int | None = None,
     ) -> None:
         self._summaries, self._heads, self._visits = list(summaries), heads, visits
         self._views: list[nn.Module] = []
         self._resumable = resumable
         pooled = [i for i, one in enumerate(summaries) if samples and shares_passes(one.estimator)]
-        self._pool = _SharedPool(self._summaries, pooled, samples or 0, heads) if pooled else None
+        self._pool = None
+        if samples and pooled:
+            self._pool = _SharedPool(self._summaries, pooled, samples, heads, calls)
         self._others = [index for index in range(len(summaries)) if index not in pooled]
         self._turns = _turns(self._others, seed)
 
@@ -301,13 +305,14 @@ class _SharedPool:
         members: list[int],
         samples: int,
         heads: Sequence[slice] | None,
+        calls: int | None,
     ) -> None:
         self._summaries, self.members, self._heads = summaries, members, heads
         self._rows = -(-samples // len(members))
         """From each member, in each call."""
         trial = self._draw(members[0], 0, self._rows)
         nbytes = len(members) * sum(tensor.nbytes for tensor in tensors_in(trial))
-        self._slots = max(1, min(_MAX_SLOTS, POOL_LIMIT // (2 * nbytes)))
+        self._slots = max(1, min(_MAX_SLOTS, calls or _MAX_SLOTS, POOL_LIMIT // (2 * nbytes)))
         reuse = min(_sampler(summaries[index]).reuse for index in members)
         self._pool: Pool[list[_Group]] = Pool(1, self._slots * reuse)
 
