@@ -123,7 +123,7 @@ def _show_chapter(
 ) -> tuple[str, list[Subsection], TerminalChapter]:
     """Add its files. Returns its HTML, the subsections of that, and what the terminal shows."""
     above, below = list[Subsection](), list[Subsection]()
-    printed, all_tables = list[list[Printed]](), list[Printed]()
+    printed, all_tables = dict[str, list[Printed]](), list[Printed]()
     for section in chapter.sections:
         for index, subject in enumerate(section.subjects(chapter)):
             tables = _make_tables(chapter, section, subject, files)
@@ -135,11 +135,11 @@ def _show_chapter(
                 split_at_headings(html, name, section.unfolded)
             )
             if lines := list(section.for_terminal(subject)):
-                printed.append(lines)
+                printed.setdefault(section.name, []).extend(lines)
             all_tables += tables.values()
     below = with_first_figure_open(below)
     html = render_beside(type(chapter), "chapter", chapter=chapter, above=above, below=below)
-    return html, above + below, TerminalChapter(chapter, printed or [all_tables])
+    return html, above + below, TerminalChapter(chapter, printed or {"": all_tables})
 
 
 def _make_tables(

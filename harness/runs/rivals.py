@@ -41,8 +41,8 @@ def describe_verdicts(
                 is_paired, has_one_seed = True, has_one_seed or (found["seeds"] == 1).any()
         if not is_paired:
             yield (
-                f"No verdict on {a} against {b}: it needs both to finish fidelity, minimization "
-                "or continual."
+                f"No verdict on {a} against {b}: it needs both to finish fidelity, minimization, "
+                "merging, repair or continual."
             )
     if has_one_seed:
         yield f"{ONE_ANCHOR} For a claim about the method, add --seeds, such as 20,21,22,23,24."

@@ -62,7 +62,7 @@ def to_codes(model: nn.Module, bits: int, layers: Mapping[str, bool]) -> None:
 class _Groups(nn.Module):
     """From codes to weights. A group is neighbouring inputs of one output.
 
-    At first its levels lie evenly from its least weight to its greatest. The offset is their middle.
+    At first its levels lie evenly from its least weight to its greatest. The offset is midway.
     """
 
     def __init__(self, weight: Tensor, bits: int, is_transposed: bool) -> None:

@@ -30,7 +30,7 @@ LEVEL = 0.05
 BETTER, WORSE, NOT_SETTLED = "better", "worse", "not settled"
 ONE_ANCHOR = "With one seed, a verdict holds for that anchor alone."
 
-_ERRORS = ("factor", "penalty_fsd")
+_ERRORS = ("factor", "penalty_fsd", "merged_loss", "merged_fsd", "repaired_loss", "repaired_fsd")
 """For these, lower is better, and they vary by ratios: so their logarithms are tested."""
 _ROUNDING = 1e-6
 _WORST = 1e30
@@ -212,7 +212,8 @@ def _why_unpaired(studies: Sequence[Study], a: str, b: str) -> str:
 
 def describe_versus(study: Study, a: str, b: str, found: pd.DataFrame) -> Iterator[Printed]:
     """For the terminal: the rows of `paired_scores`, and what they cover."""
-    sizes = study.tables.get("fidelity", pd.DataFrame(columns=["name", "nbytes"]))
+    tables = (study.tables[one.source] for one in _sections(study))
+    sizes = next((t for t in tables if "nbytes" in t), pd.DataFrame(columns=["name", "nbytes"]))
     extra = [sizes["nbytes"][sizes["name"] == name].mean() for name in (a, b)]
     first, second = (
         name if pd.isna(size) else f"{name} ({text.nbytes(size)})"

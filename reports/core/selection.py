@@ -9,18 +9,10 @@ from pathlib import Path
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.reports.core.chapter import StudyChapter
 from fsdbench.reports.core.section import Section, Subject, studies_of
-from fsdbench.reports.folder.studies import Study
+from fsdbench.reports.folder.studies import EXPERIMENT_OF, Study
 from fsdbench.reports.render.methods import REFERENCES, plugin_colors
 from fsdbench.reports.render.theme import FigureStyle
 
-# By section, what to run where that is not named as its raw table is.
-_EXPERIMENTS = {
-    "ablation": "frontier",
-    "continual_matrix": "continual",
-    "figure-4": "linearization",
-    "leaderboard": "fidelity",
-    "uncertainty": "toy",
-}
 _SETBACKS = {"failed": "failed:", "skipped": "was skipped:"}
 
 
@@ -103,7 +95,7 @@ def _remedy(
     folder: Path, section: Section, study: Study | None, methods: Sequence[str]
 ) -> Iterator[str]:
     """Sentences on why the methods have no rows, if they were tried, and on what to run."""
-    experiment = _EXPERIMENTS.get(section.name, section.source)
+    experiment = EXPERIMENT_OF.get(section.name, section.source)
     if study is not None:
         setbacks = [(piece, _SETBACKS.get(piece["status"])) for piece in study.pieces]
         setbacks += [(piece, "was measured with its earlier code.") for piece in study.outdated]

@@ -17,21 +17,23 @@ _MAX_NOTES = 4
 @dataclass(frozen=True)
 class TerminalChapter:
     chapter: Chapter
-    sections: list[list[Printed]]
-    """What each section has for the terminal, in the page's order."""
+    sections: dict[str, list[Printed]]
+    """By name, what each section has for the terminal, in the page's order."""
 
-    def has_any(self, tables: Collection[TableKey]) -> bool:
-        return any(
-            (piece["experiment"], study.profile, study.dataset, study.distance) in tables
+    def among(self, tables: Collection[TableKey]) -> set[str]:
+        """The names of those of these tables that it has."""
+        return {
+            piece["experiment"]
             for study in self.chapter.studies
             for piece in study.pieces
-        )
+            if (piece["experiment"], study.profile, study.dataset, study.distance) in tables
+        }
 
-    def lines(self, sections: int | None = None) -> Iterator[Printed]:
-        """The title and the first sections, with the very first last, where it stays in view."""
+    def lines(self, names: Sequence[str]) -> Iterator[Printed]:
+        """The title and these sections, with the very first last, where it stays in view."""
         yield Styled(self.chapter.terminal_title, "bold")
-        for section in reversed(self.sections[:sections]):
-            yield from section
+        for name in reversed(names):
+            yield from self.sections[name]
 
 
 def one_screen(
@@ -40,8 +42,11 @@ def one_screen(
     """The first chapter that has one of the latest tables, or else the first of all."""
     if not chapters:
         return
-    lead = next((shown for shown in chapters if shown.has_any(latest)), chapters[0])
-    yield from lead.lines(lead.chapter.sections_per_screen)
+    lead = next((shown for shown in chapters if shown.among(latest)), chapters[0])
+    names, tables = list(lead.sections), lead.among(latest)
+    if tables and tables.issubset(names):  # The run was of experiments that speak for themselves.
+        names = [name for name in names if name in tables]
+    yield from lead.lines(names[: lead.chapter.sections_per_screen])
     others = [shown.chapter for shown in chapters if shown is not lead]
     failures = [note for chapter in others for note in chapter.notes if note.kind == "failed"]
     notes = sorted([*lead.chapter.notes, *failures], key=lambda note: note.kind != "failed")
@@ -54,7 +59,7 @@ def one_screen(
 def every_chapter(chapters: Sequence[TerminalChapter]) -> Iterator[Printed]:
     """The first chapter comes last, where the terminal leaves it in view."""
     for shown in reversed(chapters):
-        yield from shown.lines()
+        yield from shown.lines(list(shown.sections))
         yield from map(_line, shown.chapter.notes)
         yield ""
 

@@ -19,6 +19,7 @@ _COUNT_GROWTH = 1.05
 _LOST_POINTS = 1.0
 # Fewer pairs than this cannot reach the level, so a far larger loss counts without a test.
 _MIN_PAIRS, _LOST_POINTS_WITHOUT_TEST = 7, 5.0
+_FSD_GROWTH, _FSD_GROWTH_WITHOUT_TEST = math.log(1.1), math.log(1.5)
 # A typical error grows by a quarter of itself, but no less than 1% and no more than 10% is asked.
 _ERROR_GROWTH, _MIN_ERROR, _MAX_ERROR = 0.25, math.log(1.01), math.log(1.1)
 # Stands for the infinite error of an estimate that diverged or is not positive.
@@ -91,6 +92,16 @@ def of_accuracies(what: str, old: Values, new: Values) -> Verdict:
     if np.count_nonzero(old - new) < _MIN_PAIRS and lost >= _LOST_POINTS_WITHOUT_TEST:
         return Verdict("regressed", f"{words}.")
     return _judged(words, lost, _LOST_POINTS, _paired(old - new, lost > 0))
+
+
+def of_distances(what: str, old: Values, new: Values) -> Verdict:
+    """Each value is a true FSD that training has lowered."""
+    words = f"{what} went from {text.significant(old.mean())} to {text.significant(new.mean())}"
+    with np.errstate(divide="ignore"):
+        growth = float(np.log(new.mean() / old.mean()))
+    if np.count_nonzero(old - new) < _MIN_PAIRS and growth >= _FSD_GROWTH_WITHOUT_TEST:
+        return Verdict("regressed", f"{words}.")
+    return _judged(words, growth, _FSD_GROWTH, _paired(new - old, growth > 0))
 
 
 def of_counts(what: str, old: float, new: float) -> Verdict:

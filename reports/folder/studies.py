@@ -18,14 +18,16 @@ from fsdbench.reports.folder.reading import piece_key, read_rows, table_path
 from fsdbench.reports.folder.schema import STUDY, RawTable, code_of, is_outdated, is_version
 
 _PROFILES = ["paper", "standard", "quick"]
-# What fills each table that is not named after its experiment.
-_EXPERIMENTS = {
+EXPERIMENT_OF = {
     "ablation": "frontier",
     "continual_matrix": "continual",
+    "figure-4": "linearization",
+    "leaderboard": "fidelity",
     "mislabel_checks": "mislabels",
     "tuning": "continual",
     "uncertainty": "toy",
 }
+"""What to run for each raw table or section that is not named after its experiment."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Study:
 
     def command(self, table: str, labels: Sequence[str], *flags: str) -> str:
         """The command that gives these methods their rows of a raw table, between backticks."""
-        words = ["fsdbench", "run", _EXPERIMENTS.get(table, table)]
+        words = ["fsdbench", "run", EXPERIMENT_OF.get(table, table)]
         if table != "ablation":
             words += ["--estimators", ",".join(dict.fromkeys(labels))]
         pieces = (*self.pieces, *self.outdated)

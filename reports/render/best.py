@@ -27,6 +27,8 @@ _BY_HEADING = {
     r"Estimate|Gradient(, .*)?|Fit|Value( and gradient)?|Task \d, after task \d": _lowest,
     r"÷ the network's pass": _lowest,
     r"(Band )?Spearman|Band|Kendall|Gradient cosine|Area|Found in \d+%|Task 1, test": _highest,
+    r"Test loss|FSD a token|FSD ÷ exact|Summary": _lowest,
+    r"Test (accuracy|R²)|Gap closed|FSD removed": _highest,
     r"Estimate ÷ truth": _nearest_one,
 }
 # These tables have one score throughout, and a column for each data set, family or size.

@@ -6,6 +6,7 @@ from problems import mlp
 from torch.nn.utils import prune
 from transformers_zoo import gpt2
 
+from fsdbench.harness.models.plain import Logits
 from fsdbench.harness.training import compression
 
 
@@ -47,3 +48,44 @@ def test_lora_changes_each_matrix_by_its_rank_and_nothing_else():
 def test_embeddings_and_a_tied_head_are_left_alone():
     names = {name.split(".", 3)[-1] for name in compression.matrices(gpt2())}
     assert names == {"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"}
+
+
+class HeadFirst(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.hidden = torch.nn.Linear(6, 3), torch.nn.Linear(7, 6)
+
+    def forward(self, inputs):
+        return self.head(self.hidden(inputs).relu())
+
+
+def test_the_head_is_the_layer_that_runs_last_and_is_not_pruned():
+    model = HeadFirst()
+    compression.prune(model, 0.5, compression.hidden_layers(model, torch.randn(2, 7)))
+    assert [int((layer.weight == 0).sum()) for layer in (model.hidden, model.head)] == [21, 0]
+
+
+def rounded(group, bits):
+    levels = torch.linspace(group.min().item(), group.max().item(), 2**bits)
+    return levels[(group[:, None] - levels).abs().argmin(1)]
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution", "gpt2"])
+def test_codes_span_each_group_of_an_outputs_inputs(kind):
+    nn = torch.nn
+    model, inputs = {
+        "linear": (mlp(70, 5, 2).float(), torch.randn(2, 70)),
+        "convolution": (
+            nn.Sequential(nn.Conv2d(8, 4, 3), nn.Conv2d(4, 2, 1)),
+            torch.randn(2, 8, 4, 4),
+        ),
+        "gpt2": (Logits(gpt2().float()), torch.tensor([[1, 2, 3], [4, 5, 6]])),
+    }[kind]
+    before, layers = copy.deepcopy(model), compression.hidden_layers(model, inputs)
+    assert set(layers.values()) == {kind == "gpt2"}
+    compression.to_codes(model, 3, layers)
+    for name in layers:
+        old, new = (network.get_submodule(name).weight.detach() for network in (before, model))
+        old, new = (w.T if kind == "gpt2" else w.flatten(1) for w in (old, new))
+        expected = [torch.cat([rounded(group, 3) for group in row.split(64)]) for row in old]
+        torch.testing.assert_close(new, torch.stack(expected))
