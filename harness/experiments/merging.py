@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +83,7 @@ class Merging(SummaryTraining):
 
     tasks: list[int]
     """An expert for each. Data that has fewer than two of them gets experts on tasks 1 and 2."""
-    experts: dict[str, float]
+    experts: dict[str, Any]
     """The fields of their `Training`."""
     validation_share: float
     """Of each task's training data. It is kept from experts and summaries, and tunes λ."""
@@ -91,7 +92,7 @@ class Merging(SummaryTraining):
     refinements: int
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
-        anchor, training = request.anchor(seed), Training(**self.experts)  # type: ignore[arg-type]
+        anchor, training = request.anchor(seed), Training(**self.experts)
         experts = [
             Expert(anchor, task, training, self.validation_share) for task in self._tasks(request)
         ]
@@ -258,7 +259,7 @@ class Merge(_OnExperts):
             watch, head = Stopwatch(), None
             if isinstance(network, Head):
                 network, head = _AllHeads(network), expert.task - 1
-            options = {"distance": self.distance, "output_key": head}
+            options: dict[str, Any] = {"distance": self.distance, "output_key": head}
             seed = derive_seed(anchor.seed, "summary", expert.task)
             summaries.append(fit(self.method.estimator(), network, examples, seed=seed, **options))
             fits.append(fitted(summaries[-1], watch.lap()))

@@ -202,8 +202,8 @@ def scores_figure(name: str, study: Study) -> Figure:
     left.set(xticks=ticks, xlim=(low, high + 0.17 * (high - low)))
     for place, value in scores[column].items():
         words = _loss(value) if column == "test_loss" else _accuracy(value)
-        beside = {"ha": "right", "va": "center", "transform": left.get_yaxis_transform()}
-        left.text(1, place, words, fontsize="small", **beside)
+        along = left.get_yaxis_transform()
+        left.text(1, place, words, fontsize="small", ha="right", va="center", transform=along)
     mean = "Mean test" if name == "merging" else "Test"
     unit = "loss, in nats a token" if column == "test_loss" else f"{study.score}, in percent"
     left.set_xlabel(f"{mean} {unit}")
