@@ -197,18 +197,13 @@ def scores_figure(name: str, study: Study) -> Figure:
         left.axvline(ceiling, color="0.6", lw=0.6, ls=":")
     left.set_yticks(scores.index, map(_tick_label, scores.to_dict("records")))
     left.set_ylim(-0.6, len(scores) - 0.4)
-    low, high = left.get_xlim()
-    ticks = [tick for tick in left.get_xticks() if low <= tick <= high]
-    left.set(xticks=ticks, xlim=(low, high + 0.17 * (high - low)))
     for place, value in scores[column].items():
         words = _loss(value) if column == "test_loss" else _accuracy(value)
         along = left.get_yaxis_transform()
-        left.text(1, place, words, fontsize="small", ha="right", va="center", transform=along)
-    mean = "Mean test" if name == "merging" else "Test"
-    unit = "loss, in nats a token" if column == "test_loss" else f"{study.score}, in percent"
-    left.set_xlabel(f"{mean} {unit}")
+        left.text(1.01, place, words, fontsize="small", va="center", transform=along)
+    left.set_xlabel("Test loss (nats)" if column == "test_loss" else f"Test {study.score} (%)")
     ends = scores[["true_fsd_min", "true_fsd_max"]]
-    log_scale(right.xaxis, "True FSD on test inputs", ends, "{:g}".format)
+    log_scale(right.xaxis, "True FSD", ends, "{:g}".format)
     legend = {
         words: Line2D([], [], color="0.3", marker="o", ls="", ms=4, **face)
         for answer, (words, face) in _FACES.items()
@@ -263,7 +258,7 @@ class _OnSummaries(Section):
 
 
 _DETAILS = (
-    "The estimate is that of the training, on fresh draws. Time is on one core, with the fits"
+    "The estimate is that of the training, on fresh draws. Processor time includes the fits"
 )
 
 
@@ -287,7 +282,7 @@ class Merging(_OnSummaries):
         Output(
             name,
             partial(scores_figure, name),
-            "Each way to merge, with the bytes of one expert's summary. The best is at the top",
+            "Means over the tasks, and the bytes of one expert's summary. The best is at the top",
         ),
     )
 

@@ -32,6 +32,7 @@ def trained(anchor):
 def test_every_profile_plans_every_table_on_every_data_set(anchor, profile):
     for dataset in ["permuted-mnist", *profile.overrides]:
         names = ["fidelity", "minimization", "cost", "frontier", "linearization"]
+        names += ["merging", "repair"]
         entries = entries_of(names, profile.on(dataset), anchor.data, [Method.from_spec("ewc")])
         tables = {table for table, _, _ in entries} - {"timings"}
         assert tables == {*names, "ablation"}
