@@ -257,9 +257,7 @@ class _OnSummaries(Section):
             yield verdicts.of_counts(f"{what} a summary's bytes", *sizes.mean(1))
 
 
-_DETAILS = (
-    "The estimate is that of the training, on fresh draws. Processor time includes the fits"
-)
+_DETAILS = "The estimate is that of the training, on fresh draws. Processor time includes the fits"
 
 
 class Merging(_OnSummaries):
