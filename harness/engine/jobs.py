@@ -29,6 +29,9 @@ FORWARD = 0.25
 STEP_ROWS = 128
 """The rows of the training step in which estimators state their `call_cost`."""
 
+OVERHEAD = 1.5
+"""What gathering batches, checking and testing usually multiply a step's time by."""
+
 
 class Cost(NamedTuple):
     """As much work as plain training of this network on this many rows of the data."""
@@ -36,6 +39,7 @@ class Cost(NamedTuple):
     rows: float
     data: TaskSequence
     architecture: Architecture
+    overhead: float = OVERHEAD
 
 
 @lru_cache(maxsize=32)
@@ -70,6 +74,13 @@ class Checkpoint:
 
     def write(self, progress: Result) -> None:
         """May do nothing, if little work would be lost."""
+
+    def part(self, name: str) -> "Checkpoint":
+        """Another place, for a part of the work. It lasts no longer than this one."""
+        return Checkpoint()
+
+    def clear(self) -> None:
+        """Forget what was written, here and in the parts."""
 
 
 @dataclass(frozen=True, eq=False)

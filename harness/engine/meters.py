@@ -4,7 +4,8 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fsdbench.estimators.basics.footprint import tensors_in
+
+Clock: TypeAlias = Callable[[torch.device], float]
 
 
 class Meter(TorchDispatchMode):
@@ -69,32 +72,41 @@ def _storages(value: object) -> list[torch.UntypedStorage]:
 
 def work_clock(device: torch.device) -> float:
     """Seconds, for timing work while other jobs run: on a CPU, this process's CPU time."""
-    if device.type == "cpu":
-        return time.process_time()
-    torch.cuda.synchronize(device)
+    return time.process_time() if device.type == "cpu" else wall_clock(device)
+
+
+def wall_clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def best_seconds(
-    works: Sequence[Callable[[], object]], calls: int, repeats: int, device: str
+    works: Sequence[Callable[[], object]],
+    calls: int,
+    repeats: int,
+    device: str,
+    clock: Clock = wall_clock,
 ) -> list[float]:
     """Seconds per call of each work, in the fastest of `repeats` blocks of `calls`. Warm up first.
 
     Other programs can only slow a block down, hence the fastest. The works take turns, so that a
     busy spell does not cover all blocks of one.
     """
-    return [min(times) for times in zip(*block_seconds(works, calls, repeats, device), strict=True)]
+    rounds = block_seconds(works, calls, repeats, device, clock)
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def block_seconds(
-    works: Sequence[Callable[[], object]], calls: int, repeats: int, device: str
+    works: Sequence[Callable[[], object]],
+    calls: int,
+    repeats: int,
+    device: str,
+    clock: Clock = wall_clock,
 ) -> list[list[float]]:
     """For each of `repeats` rounds, the seconds per call of each work in turn."""
 
-    def now() -> float:
-        if torch.device(device).type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
+    now = partial(clock, torch.device(device))
 
     def timed(work: Callable[[], object]) -> float:
         start = now()

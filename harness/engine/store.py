@@ -39,7 +39,7 @@ class JobStore:
 
     def write(self, job: Job, result: Result) -> None:
         write_archive(self._path(job), result.tensors, {"kind": "job", "rows": result.rows})
-        self._path(job, "unfinished").unlink(missing_ok=True)
+        self.checkpoint(job).clear()
 
     def refusal(self, job: Job) -> str | None:
         """Why an earlier run skipped it. The same settings and code would be refused again."""
@@ -74,3 +74,10 @@ class _StoredCheckpoint(Checkpoint):
         if time.monotonic() - self._written >= nbytes * SECONDS_PER_BYTE:
             write_archive(self._path, progress.tensors, {"kind": "job", "rows": progress.rows})
             self._written = time.monotonic()
+
+    def part(self, name: str) -> Checkpoint:
+        return _StoredCheckpoint(self._path.with_suffix(f".{name}.unfinished"))
+
+    def clear(self) -> None:
+        for path in (self._path, *self._path.parent.glob(f"{self._path.stem}.*.unfinished")):
+            path.unlink(missing_ok=True)

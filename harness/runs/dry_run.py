@@ -16,7 +16,7 @@ from fsdbench.estimators.basics.randomness import private_randomness
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
 from fsdbench.harness.engine.jobs import STEP_ROWS, Job
-from fsdbench.harness.engine.meters import best_seconds
+from fsdbench.harness.engine.meters import best_seconds, work_clock
 from fsdbench.harness.engine.store import JobStore
 from fsdbench.harness.runs.plans import Plan
 from fsdbench.harness.training.loop import adam, rows_that_fit
@@ -69,10 +69,6 @@ def _total(times: Sequence[float | None]) -> str:
     return f"{float(f'{value:.2g}'):,g} {unit}"
 
 
-_OVERHEAD = 1.5
-"""What gathering batches, checking and testing multiply a step's time by."""
-
-
 class Forecast:
     def __init__(self, device: str) -> None:
         self._device = device
@@ -85,7 +81,7 @@ class Forecast:
         key = cost.data.name, cost.architecture.name
         if key not in self._steps:
             self._steps[key] = self._step_seconds(cost.data, cost.architecture)
-        return _OVERHEAD * self._steps[key] * cost.rows / STEP_ROWS
+        return cost.overhead * self._steps[key] * cost.rows / STEP_ROWS
 
     def _step_seconds(self, data: TaskSequence, architecture: Architecture) -> float:
         network, first = architecture.new(data, 0).to(self._device), data.examples(1, "train")
@@ -101,4 +97,5 @@ class Forecast:
             optimizer.step()
 
         with threadpool_limits(1), private_randomness(0, inputs.device):
-            return best_seconds([step], 1, 6, self._device)[0] * STEP_ROWS / len(inputs)
+            (seconds,) = best_seconds([step], 1, 6, self._device, work_clock)
+        return seconds * STEP_ROWS / len(inputs)
