@@ -17,6 +17,8 @@ from fsdbench.estimators import FsdError
 _CLASSES = 10
 _FEW = {"train": 2000, "test": 500}
 _OFFICIAL_IMAGES = 60_000 + 30_000
+# Of each class, in each task's training and test split.
+_OFFICIAL_COUNTS = [5000, 1000, *[500, 100] * 5]
 
 
 class Images(NamedTuple):
@@ -127,7 +129,10 @@ class SplitImages(TaskSequence):
 
 
 def split_cifar(name: str, network: str, data_dir: Path) -> SplitImages:
-    """Results on anything but the official files get another name."""
+    """Results on anything but the official files get another name.
+
+    It says `unofficial` only if each class of each split has the official number of images.
+    """
     ten, hundred = _read_cifar(10, data_dir), _read_cifar(100, data_dir)
     parts = [_task(ten, 0), *(_task(hundred, first) for first in range(0, 50, _CLASSES))]
     groups = [images for part in parts for images in part.values()]
@@ -135,7 +140,9 @@ def split_cifar(name: str, network: str, data_dir: Path) -> SplitImages:
     count = sum(len(images.labels) for images in groups)
     notes: tuple[str, ...] = ()
     if not (ten.official and hundred.official):
-        name += f"-{'subset' if count < _OFFICIAL_IMAGES else 'unofficial'}-{content[:8]}"
+        counts = zip(groups, _OFFICIAL_COUNTS, strict=True)
+        is_whole = all((np.bincount(images.labels) == each).all() for images, each in counts)
+        name += f"-{'unofficial' if is_whole else 'subset'}-{content[:8]}"
         notes = (
             f"Read {count:,} images from {ten.path.name} and {hundred.path.name}, "
             f"{len(groups[0].labels):,} of them for training on task 1. "

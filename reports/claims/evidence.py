@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fsdbench.reports.folder.studies import Study
-from fsdbench.reports.papers.published import AUTHORS, CIFAR, is_subset
+from fsdbench.reports.papers.published import AUTHORS, CIFAR, is_subset, official_name
 from fsdbench.reports.render import text
 from fsdbench.reports.sections.continual.toy import toy_scores
 from fsdbench.reports.sections.fidelity import scores_of_seed
@@ -78,7 +78,7 @@ def find_study(
 
     def rank(study: Study) -> tuple[int, bool, int, str]:
         lacking = sum(not len(_rows(study, metric, label)) for label in labels)
-        return lacking, study.dataset != benchmark, PROFILES.index(study.profile), study.dataset
+        return lacking, is_subset(study.dataset), PROFILES.index(study.profile), study.dataset
 
     fitting = [
         study
@@ -86,7 +86,7 @@ def find_study(
         if study.profile in PROFILES
         and metric.table in study.tables
         and metric.distance in (None, study.distance)
-        and benchmark == (CIFAR if is_subset(study.dataset) else study.dataset)
+        and benchmark == (CIFAR if is_subset(study.dataset) else official_name(study.dataset))
     ]
     return min(fitting, key=rank, default=None)
 

@@ -23,7 +23,12 @@ def benchmark_of(dataset: str) -> str:
     if is_subset(dataset):
         return CIFAR
     known = {name: name for name in _BENCHMARKS} | _STAND_INS | {WIDE: "permuted-mnist"}
-    return known.get(dataset, "")
+    return known.get(official_name(dataset), "")
+
+
+def official_name(dataset: str) -> str:
+    """All of Split CIFAR is that benchmark, whatever files it came from and in whatever order."""
+    return CIFAR if re.fullmatch(rf"{CIFAR}-unofficial-[0-9a-f]+", dataset) else dataset
 
 
 def dataset_rank(dataset: str) -> tuple[int, bool, str]:
@@ -67,7 +72,7 @@ def quote(
     score: str, sources: Sequence[str], label: str, dataset: str, tasks: float | None
 ) -> tuple[str, list[str]] | None:
     """The value as printed and its footnotes, if a source has this method, data and task count."""
-    label = label.removesuffix(AUTHORS)
+    label, dataset = label.removesuffix(AUTHORS), official_name(dataset)
     printed_as = (
         benchmark_of(WIDE) if dataset == WIDE and label in _DATA["authors_methods"] else dataset
     )

@@ -19,6 +19,7 @@ from fsdbench.reports.papers.published import (
     WIDE,
     benchmark_of,
     is_subset,
+    official_name,
     published_epochs,
 )
 from fsdbench.reports.render import text
@@ -117,7 +118,7 @@ def _divergence(row: ScoreRow) -> str:
 
 def _with_whole_cifar(columns: list[Column]) -> list[Column]:
     """Published values never share a cell with a subset's. They get a column of their own."""
-    names = [column.dataset for column in columns]
+    names = [official_name(column.dataset) for column in columns]
     if CIFAR in names or not any(map(is_subset, names)):
         return columns
     return [*columns, Column(CIFAR, [], [])]
@@ -281,7 +282,8 @@ class Matrix(Section):
         def merit(study: Study) -> tuple[bool, bool, int, float]:
             rows = whole_runs(study.tables[self.name])
             is_cifar = benchmark_of(study.dataset) == CIFAR
-            return study.dataset == CIFAR, is_cifar, rows["name"].nunique(), rows["task"].max()
+            is_whole = official_name(study.dataset) == CIFAR
+            return is_whole, is_cifar, rows["name"].nunique(), rows["task"].max()
 
         studies = [s for s in chapter.having(self.name) if len(whole_runs(s.tables[self.name]))]
         return [max(studies, key=merit)] if studies else []

@@ -98,6 +98,18 @@ def test_npz_files_are_a_subset_named_after_its_content(tmp_path):
     assert load_dataset("split-cifar", tmp_path).name != data.name
 
 
+def test_npz_files_are_whole_only_with_the_official_count_of_each_class(tmp_path, monkeypatch):
+    ten, _ = write_cifar(tmp_path)
+    data = load_dataset("split-cifar", tmp_path)
+    parts = [data.examples(task, split) for task in range(1, 7) for split in ("train", "test")]
+    counts = [len(part.labels) // 10 for part in parts]
+    monkeypatch.setattr("fsdbench.datasets.builtin.cifar._OFFICIAL_COUNTS", counts)
+    assert load_dataset("split-cifar", tmp_path).name.startswith("split-cifar-unofficial-")
+    ten["y_train"][0] = (ten["y_train"][0] + 1) % 10
+    np.savez(tmp_path / "cifar10-few.npz", **ten)
+    assert load_dataset("split-cifar", tmp_path).name.startswith("split-cifar-subset-")
+
+
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [

@@ -161,6 +161,7 @@ def test_methods_are_grouped_and_a_variant_names_its_network(tmp_path):
         ("bgln-s", "permuted-mnist-wide", 10, "paper 96.36 ± 0.12ᶜ", "512"),
         ("s-fsvi[variant=wider]", "permuted-mnist", 10, "poster 97.50 ± 0.01", ""),
         ("fromp", "split-cifar", 6, "paper 76.20 ± 0.20", ""),
+        ("fromp", "split-cifar-unofficial-0123abcd", 6, "paper 76.20 ± 0.20", ""),
         ("var-gp", "split-mnist", 5, "", ""),
         ("si", "split-mnist", 5, "", ""),
         ("s-fsvi", "permuted-mnist-wide", 10, "", ""),
