@@ -89,6 +89,15 @@ class ConvNet(nn.Sequential):
     """A CNN of ours. Unlike a `forward` that calls `view`, it takes images in any memory layout."""
 
 
+class ChannelsLast(ConvNet):
+    """Lays its images out with the channels innermost, which saves a quarter of a CPU's step."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        # `vmap` refuses to be given a memory format.
+        outputs: Tensor = super().forward(images.movedim(1, 3).contiguous().movedim(3, 1))  # type: ignore[no-untyped-call]
+        return outputs
+
+
 def new_network(data: TaskSequence, seed: int) -> nn.Module:
     """The network that goes with the data set."""
     return Architecture(data.network, Code(), NETWORKS.find(data.network).build).new(data, seed)
@@ -133,7 +142,7 @@ def cifar_cnn(data: TaskSequence) -> nn.Module:
     """FROMP's CNN: four convolutions, a dense layer of 512, and dropout."""
     channels, height, width = _image_shape(data, smallest=10)
     pooled = [((side - 2) // 2 - 2) // 2 for side in (height, width)]
-    return ConvNet(
+    return ChannelsLast(
         *_conv_block(nn.Conv2d(channels, 32, 3, padding=1), nn.Conv2d(32, 32, 3)),
         *_conv_block(nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 64, 3)),
         *_dense(64 * pooled[0] * pooled[1], 512, data.outputs),

@@ -28,10 +28,11 @@ class Finetune(Learner):
 
     version = 1
     penalized = False
+    starts_plainly = True
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.network(state)
-        finish(self.train(network, examples, task, scenario))
+        finish(self.train(network, examples, task, scenario, resumable=True))
         return weights(network)
 
 
@@ -61,9 +62,10 @@ class Joint(Learner):
 
         rows = Examples(torch.arange(len(inputs), device=scenario.device), labels)
         whole = dataclasses.replace(self, least_steps=task * self.least_steps)
-        finish(
-            whole.descend(network.parameters(), objective, rows, task, scenario, network=network)
+        steps = whole.descend(
+            network.parameters(), objective, rows, task, scenario, network=network, resumable=True
         )
+        finish(steps)
         return state | weights(network)
 
     def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor | None:

@@ -8,7 +8,7 @@ run can resume from the state alone.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.basics.registry import METHOD_NAME, Registry, is_built_in
 from fsdbench.estimators.core.interface import ESTIMATORS, State, under
 from fsdbench.estimators.networks.running import Head
+from fsdbench.harness.engine.jobs import Checkpoint
 from fsdbench.harness.training.loop import (
     Decay,
     adam,
@@ -30,8 +31,10 @@ from fsdbench.harness.training.loop import (
     hold_buffers,
     loss_of,
     outputs_of,
+    runs_users_code,
     shuffled_batches,
 )
+from fsdbench.harness.training.progress import SavedDescent
 
 Predictor: TypeAlias = Callable[[int, Tensor], Tensor]
 """From a task's number and inputs to the outputs of that task's head: logits, for classes."""
@@ -58,6 +61,10 @@ class Scenario:
     input_shape: tuple[int, ...]
     seed: int
     device: torch.device
+    trained: State = field(default_factory=dict)
+    """The weights that this task's plain training ends with, if another job has found them."""
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    """For this task's descent."""
 
     @property
     def fisher_distance(self) -> str:
@@ -100,6 +107,9 @@ class Scenario:
 class Schedule:
     """The options that all learners have."""
 
+    later_options: ClassVar[tuple[str, ...]] = ("first_epochs", "first_lr")
+    """Left out of the tables unless they are set, so that rows from before them still match."""
+
     strength: NonNegativeFloat = 1.0
     """The weight of whatever holds on to the old tasks."""
     epochs: Count = 10
@@ -109,6 +119,9 @@ class Schedule:
     """How the learning rate falls within each task."""
     least_steps: NonNegativeInt = 0
     """For tasks so small that the epochs would be over before anything is learned."""
+    first_epochs: Count | None = field(default=None, kw_only=True)
+    first_lr: PositiveFloat | None = field(default=None, kw_only=True)
+    """In place of `epochs` and `lr` at the first task."""
 
     def __post_init__(self) -> None:
         require_bounds(self)
@@ -136,6 +149,12 @@ class Learner(Schedule, ABC):
 
     bayesian: ClassVar[bool] = False
     """Whether its predictions come from a posterior, so that `toy` draws their uncertainty."""
+
+    starts_plainly: ClassVar[bool] = False
+    """Whether, with `first_epochs`, it trains on task 1 just as `finetune` does, in one `descend`.
+
+    It then takes the network that all such learners share. A subclass must say so itself.
+    """
 
     step_cost: ClassVar[float] = 1
     """For `--dry-run`: the time of a step, in plain training steps."""
@@ -173,6 +192,19 @@ class Learner(Schedule, ABC):
         """
         return 0
 
+    def step_costs(
+        self, tasks: int, build: Callable[[], nn.Module], shape: tuple[int, ...]
+    ) -> list[float]:
+        """For `--dry-run`: the time of a step at each task, in plain training steps.
+
+        Args:
+            tasks: How many there are.
+            build: Makes the network.
+            shape: Of one input.
+        """
+        draws = (1 + (getattr(self, "samples", None) or 1)) / 2
+        return [self.step_cost * draws + self.old_task_cost * old for old in range(tasks)]
+
     def descend(
         self,
         parameters: Iterable[Tensor] | torch.optim.Optimizer,
@@ -183,6 +215,7 @@ class Learner(Schedule, ABC):
         *,
         clip: float | None = None,
         network: nn.Module | None = None,
+        resumable: bool = False,
     ) -> Iterator[int]:
         """The schedule, by default with a new Adam. Yields after each step.
 
@@ -196,21 +229,45 @@ class Learner(Schedule, ABC):
             scenario: Gives the run's seed.
             clip: A bound on the gradient's norm.
             network: After task 1 it keeps its running statistics, which no penalty could hold.
+            resumable: Whether neither the objective nor the caller remembers anything between
+                steps. A stopped run then goes on from within the task.
         """
+        if network is not None and scenario.trained:
+            network.load_state_dict(under(NETWORK, scenario.trained))
+            return
         if network is not None and task > 1 and self.keeps_buffers:
             hold_buffers(network, examples.inputs)
         if isinstance(parameters, torch.optim.Optimizer):
             optimizer = parameters
         else:
-            optimizer = adam(parameters, self.lr)
+            optimizer = adam(parameters, self.lr_at(task))
         per_epoch = math.ceil(len(examples.inputs) / self.batch_size)
-        steps = max(self.epochs * per_epoch, self.least_steps)
+        epochs = (self.first_epochs if task == 1 else None) or self.epochs
+        steps = max(epochs * per_epoch, self.least_steps)
         seed = derive_seed(scenario.seed, "batches", task)
         batches = shuffled_batches(examples, self.batch_size, seed, network)
-        for step in descend(optimizer, objective, batches, steps, decay=self.decay, clip=clip):
+        saved = None
+        # A user's network may draw from other generators, or keep count of its calls.
+        resumable = resumable and scenario.device.type == "cpu"
+        if resumable and network is not None and not runs_users_code(network):
+            saved = SavedDescent(scenario.checkpoint, optimizer, list(network.buffers()))
+        done = saved.restore() if saved else 0
+        for step in descend(
+            optimizer, objective, batches, steps, decay=self.decay, clip=clip, done=done
+        ):
             if step % max(per_epoch, 100) == 0 or step == steps:  # Each look waits for a GPU.
                 require_finite(p for group in optimizer.param_groups for p in group["params"])
+            if saved and step < steps:
+                saved.save_if_due(step)
             yield step
+
+    def lr_at(self, task: int) -> float:
+        """The learning rate with which a task begins.
+
+        Args:
+            task: Counts from 1.
+        """
+        return (self.first_lr if task == 1 else None) or self.lr
 
     def train(
         self,
@@ -220,6 +277,8 @@ class Learner(Schedule, ABC):
         scenario: Scenario,
         penalty: Callable[[], Tensor] | None = None,
         optimizer: torch.optim.Optimizer | None = None,
+        *,
+        resumable: bool = False,
     ) -> Iterator[int]:
         """`descend` on the task's loss, plus `strength` times the penalty.
 
@@ -230,6 +289,7 @@ class Learner(Schedule, ABC):
             scenario: Gives the heads and the loss.
             penalty: Called at each step.
             optimizer: In place of a new Adam.
+            resumable: As in `descend`.
         """
         view = scenario.view(network.train(), task)
 
@@ -237,8 +297,9 @@ class Learner(Schedule, ABC):
             value = loss_of(scenario.loss, view(batch.inputs), batch.labels)
             return value if penalty is None else value.add(penalty(), alpha=self.strength)
 
+        trained = optimizer or network.parameters()
         return self.descend(
-            optimizer or network.parameters(), objective, examples, task, scenario, network=network
+            trained, objective, examples, task, scenario, network=network, resumable=resumable
         )
 
 

@@ -30,6 +30,7 @@ class Lwf(Learner):
     """Distills the previous network on the new task's inputs."""
 
     version = 1
+    starts_plainly = True
     step_cost = 1.6
 
     temperature: PositiveFloat = 2.0

@@ -31,6 +31,7 @@ class OnlineEwc(Learner):
     """EWC with one anchor, and one running sum of Fisher diagonals."""
 
     version = 1
+    starts_plainly = True
     step_cost = 1.4
 
     gamma: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -36,6 +36,7 @@ class Osla(Learner):
     """Kronecker-factored Laplace approximations of all old tasks, around the latest weights."""
 
     version = 1
+    starts_plainly = True
     old_task_cost = 2
 
     visits: Count | None = None

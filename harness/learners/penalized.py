@@ -42,6 +42,8 @@ from fsdbench.harness.training.loop import adam
 class PenaltyOptions(Schedule):
     """The options that every estimator has in continual learning, beside its own."""
 
+    later_options = (*Schedule.later_options, "reduction", "keep_adam")
+
     distance: str = "euclidean"
     temperature: float = 1.0
     anchors: Literal["each", "latest"] = "each"
@@ -62,6 +64,8 @@ class PenaltyOptions(Schedule):
 class Penalized(PenaltyOptions, Learner):
     """The estimator's `samples` are for all the old tasks of a step together."""
 
+    starts_plainly = True
+
     estimator: Estimator = field(kw_only=True)
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
@@ -73,7 +77,7 @@ class Penalized(PenaltyOptions, Learner):
             state = state | prefixed(f"task/{task - 1}/anchor/", under(NETWORK, state))
         network = scenario.network(state)
         penalty = self.penalty(state, task, network, scenario) if task > 1 else None
-        optimizer = adam(network.parameters(), self.lr)
+        optimizer = adam(network.parameters(), self.lr_at(task))
         for name, parameter in network.named_parameters():
             if averages := under(f"adam/{name}/", state):
                 optimizer.state[parameter] = {key: kept.clone() for key, kept in averages.items()}
@@ -140,6 +144,8 @@ class Penalized(PenaltyOptions, Learner):
                 prefix = f"task/{past}/anchor/" if self.anchors == "each" else NETWORK
                 anchor = freeze(scenario.view(scenario.network(state, prefix), past))
                 summaries[past] = Summary(estimator, kept, anchor, distance, seed)
+                if estimator.lasting_cache and self.anchors == "each":
+                    self._fitted[past] = summaries[past].restarted(estimator, seed)
         pooled = samples * len(old) if shares and isinstance(samples, int) else None
         return summed([*summaries.values()], [1] * len(old), network, scenario, self.visits, pooled)
 

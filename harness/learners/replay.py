@@ -40,6 +40,7 @@ class Replay(Learner):
     """The tasks' own loss, on stored examples of the old ones."""
 
     version = 1
+    starts_plainly = True
     step_cost = 2
 
     size: Count = 200
@@ -102,6 +103,7 @@ class DarkExperience(Replay):
     """DER++: replay, which also holds the outputs that the stored examples had."""
 
     version = 1
+    starts_plainly = True
 
     alpha: NonNegativeFloat = 1.0
     """The weight of the outputs' change, beside that of the labels' loss."""

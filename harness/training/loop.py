@@ -70,7 +70,7 @@ def train(
         hold_buffers(model, examples.inputs)
     numbers = itertools.count(1)
     # Seeding NumPy and Python too would add a tenth to a small network's step.
-    seeded = private_randomness if _runs_users_code(model) else private_torch_randomness
+    seeded = private_randomness if runs_users_code(model) else private_torch_randomness
 
     def objective(batch: Examples) -> Tensor:
         with seeded(derive_seed(seed, "dropout", next(numbers)), batch.inputs.device):
@@ -82,7 +82,7 @@ def train(
     return (step for step in descend(optimizer, objective, batches, max(stops)) if step in stops)
 
 
-def _runs_users_code(model: nn.Module) -> bool:
+def runs_users_code(model: nn.Module) -> bool:
     return any(
         not type(module).__module__.startswith(("torch.nn.modules.", "fsdbench."))
         or module._forward_hooks
@@ -115,11 +115,16 @@ def descend(
     *,
     decay: Decay = "none",
     clip: float | None = None,
+    done: int = 0,
 ) -> Iterator[int]:
-    """Yields after each step, whose gradients are still in place. `clip` bounds their norm."""
+    """Yields after each step, whose gradients are still in place. `clip` bounds their norm.
+
+    The first `done` of the steps were taken before, and their batches are passed over.
+    """
+    batches = itertools.islice(batches, done, None)
     groups = optimizer.param_groups
     rates, parameters = [g["lr"] for g in groups], [p for g in groups for p in g["params"]]
-    for step in range(steps):
+    for step in range(done, steps):
         if decay == "cosine":
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2

@@ -11,6 +11,7 @@ from typing import Any, Self
 from fsdbench.estimators import FsdError
 from fsdbench.estimators.basics.options import format_options
 from fsdbench.harness.engine.jobs import Checkpoint, Cost, Job, Result, Row
+from fsdbench.harness.experiments.continual.first_task import FirstTask
 from fsdbench.harness.experiments.continual.search import (
     SEED,
     Budget,
@@ -19,7 +20,12 @@ from fsdbench.harness.experiments.continual.search import (
     best_of,
     point_of,
 )
-from fsdbench.harness.experiments.continual.setup import AUTHORS, ConfiguredMethod, ContinualSetup
+from fsdbench.harness.experiments.continual.setup import (
+    AUTHORS,
+    ConfiguredMethod,
+    ContinualSetup,
+    Measured,
+)
 from fsdbench.harness.experiments.continual.tuned import (
     SHIPPED,
     TunedValues,
@@ -50,10 +56,15 @@ class ContinualJob(Job):
     def title(self) -> str:
         return f"{self.configured.method.label} on {self.setup.data.name}, seed {self.setup.seed}"
 
-    def cost(self) -> Cost:
+    @property
+    def planned(self) -> ConfiguredMethod:
+        """With its schedule, as far as that is known before any search."""
         if isinstance(self.tuned, Tuned):
-            return self.tuned.point.configure(self.configured).cost(self.setup)
-        return self.configured.cost(self.setup)
+            return self.tuned.point.configure(self.configured)
+        return self.configured
+
+    def cost(self) -> Cost:
+        return self.planned.cost(self.setup)
 
     def prepare(self, needed: tuple[Result, ...]) -> tuple[Learner, Tuned | None]:
         tuned = best_of(needed[0].rows) if isinstance(self.tuned, Search) else self.tuned
@@ -67,6 +78,18 @@ class ContinualJob(Job):
 class ContinualRun(ContinualJob):
     """One row of `continual`, and the accuracy matrix. It resumes at a task boundary."""
 
+    @property
+    def first_task(self) -> FirstTask | None:
+        if isinstance(self.tuned, Search) and not self.tuned.budget.only_strength:
+            return None
+        return FirstTask.plain(self.setup, self.planned)
+
+    def needs(self) -> list[Job]:
+        return [*super().needs(), *filter(None, [self.first_task])]
+
+    def cost(self) -> Cost:
+        return self.planned.cost(self.setup, trained=self.first_task is not None)
+
     def run(self, *needed: Result) -> Result:
         return self.resume(Checkpoint(), *needed)
 
@@ -74,9 +97,14 @@ class ContinualRun(ContinualJob):
         learner, tuned = self.prepare(needed)
         setup, saved = self.setup, checkpoint.read()
         matrix, tasks = list(saved.rows), setup.scenario.tasks
-        state = {name: tensor.to(setup.device) for name, tensor in saved.tensors.items()}
-        stages = setup.stages(learner, state, matrix[-1]["learned"] if matrix else 0)
-        del state, saved
+        stages = setup.stages(
+            learner,
+            setup.placed(saved.tensors),
+            matrix[-1]["learned"] if matrix else 0,
+            trained=needed[-1].tensors if self.first_task else None,
+            checkpoint=checkpoint,
+        )
+        del saved
         try:
             for state, rows in stages:
                 matrix += rows
@@ -146,8 +174,8 @@ class Continual(Experiment):
     other_seeds: int | None = None
     """How many seeds each of the other built-in methods gets. None: all."""
     tasks: int | None = None
-    one_schedule: bool = False
-    """Whether a search leaves the rate and the epochs, so that all share their first network."""
+    measured: dict[str, Any] = field(default_factory=dict)
+    """The fields of `Measured`."""
 
     @classmethod
     def from_profile(cls, profile: Profile) -> Self:
@@ -235,7 +263,7 @@ class Continual(Experiment):
     ) -> ConfiguredMethod:
         options = self._options_of(method, request)
         configured = ConfiguredMethod.of(method, shared, options)
-        if self.one_schedule:
+        if self.tuning.get("only_strength"):
             return dataclasses.replace(configured, fixed=("epochs", "lr"))
         theirs = self.methods.get(f"{method.name}/{AUTHORS}", {}) if method.is_built_in else {}
         # What the user has asked for stays. A variant keeps what makes it one, such as its size.
@@ -265,6 +293,8 @@ class Continual(Experiment):
         setup = ContinualSetup(
             request.data, request.architecture, seed, request.device, request.weights, self.tasks
         )
+        if configured.network is None and request.architecture.name == request.data.network:
+            setup = dataclasses.replace(setup, measured=Measured(**self.measured))
         return setup.with_network(configured.network)
 
 

@@ -2,20 +2,22 @@
 
 It sees validation data, and never a test set. Very short runs are ruled by how fast a task is
 learned, and so favour too weak a penalty. They only screen the coarse grid. Any other trial can
-win, and the method is then run exactly as in that trial.
+win, and the method is then run exactly as in that trial. A search of the strength alone leaves the
+method its schedule.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self
 
 from fsdbench.estimators import FsdError, Unsupported
 from fsdbench.estimators.distances import DISTANCES
-from fsdbench.harness.engine.jobs import Checkpoint, Cost, Job, Result, Row
+from fsdbench.harness.engine.jobs import Checkpoint, Cost, Job, Result, Row, digest
+from fsdbench.harness.experiments.continual.first_task import FirstTask
 from fsdbench.harness.experiments.continual.setup import TUNED, ConfiguredMethod, ContinualSetup
 from fsdbench.harness.learners.interface import Diverged, Learner
 from fsdbench.harness.learners.penalized import Penalized
@@ -37,14 +39,18 @@ class Budget:
     """The short schedule has this share of each method's epochs, rounded up."""
     tasks: int | None = None
     screening_examples: int | None = None
-    """If set, the first trials train on this many examples a task, and cannot win."""
+    """Unless 0 or None, the first trials train on this many examples a task, and cannot win."""
     long_trials: int = 0
     """The last trials, which try the authors' settings and the full schedule."""
+    distances: Sequence[str] = ("euclidean", "kl")
+    """For an estimator that has not been given one."""
+    only_strength: bool = False
+    """Whether all trials have one schedule, the short one, and no temperature is tried."""
 
     @property
     def screenings(self) -> int:
         """As many as the grid has points, with two distances."""
-        return 0 if self.screening_examples is None else 2 * len(self.strengths)
+        return 2 * len(self.strengths) if self.screening_examples else 0
 
 
 class Point(NamedTuple):
@@ -120,6 +126,10 @@ class Search(Job):
     setup: ContinualSetup
     configured: ConfiguredMethod
     budget: Budget
+    start: Result = field(default_factory=Result, compare=False)
+    """During a trial: the state after task 1, if all trials share it."""
+    progress: Checkpoint = field(default_factory=Checkpoint, compare=False)
+    """During a trial: where it leaves its state after each task."""
 
     @classmethod
     def of(cls, setup: ContinualSetup, configured: ConfiguredMethod, budget: Budget) -> Self:
@@ -129,24 +139,38 @@ class Search(Job):
             tasks=min(setup.scenario.tasks, budget.tasks or setup.data.tasks),
             validation_share=budget.validation_share,
         )
+        if budget.only_strength:
+            configured = configured.shortened(budget.epoch_share)
+            budget = dataclasses.replace(budget, epoch_share=1.0)
         return cls(shortened, configured, budget)
 
     @property
     def title(self) -> str:
         return f"tuning of {self.configured.method.label} on {self.setup.data.name}"
 
+    def needs(self) -> list[Job]:
+        """Task 1, if the trials differ in nothing but their strength."""
+        kinds = {(point.distance, point.temperature) for point in self._grid()}
+        if not self.budget.only_strength or self.budget.screenings or len(kinds) > 1:
+            return []
+        chosen = dict(zip(TUNED[1:], kinds.pop(), strict=True))
+        options = self.configured.options | {k: v for k, v in chosen.items() if v is not None}
+        configured = dataclasses.replace(self.configured, options=options)
+        return [first] if (first := FirstTask.for_any_strength(self.setup, configured)) else []
+
     def cost(self) -> Cost:
         budget, authors = self.budget, self.configured.authors
         screened = dataclasses.replace(self.setup, max_examples=budget.screening_examples)
         costs = [self.configured.cost(screened, budget.epoch_share)] * budget.screenings
-        costs += [self.configured.cost(self.setup, budget.epoch_share)] * budget.trials
+        short = self.configured.cost(self.setup, budget.epoch_share, learned=len(self.needs()))
+        costs += [short] * budget.trials
         long = [authors or self.configured] + [self.configured] * budget.trials
         long = long[: budget.long_trials]
         costs[budget.trials - len(long) :] = [method.cost(self.setup) for method in long]
         return costs[0]._replace(rows=sum(cost.rows for cost in costs))
 
     def run(self, *needed: Result) -> Result:
-        return self.resume(Checkpoint())
+        return self.resume(Checkpoint(), *needed)
 
     def resume(self, checkpoint: Checkpoint, *needed: Result) -> Result:
         trials = list(checkpoint.read().rows)
@@ -159,8 +183,10 @@ class Search(Job):
                 for candidate in self._candidates(trials, refusals)
                 if candidate.distance not in refusals and not any(map(candidate.is_near, tried))
             )
+            progress = checkpoint.part(digest([point, screening])[:16])
+            trial = dataclasses.replace(self, start=(*needed, self.start)[0], progress=progress)
             try:
-                accuracy = self._accuracy(point, screening)
+                accuracy = trial._accuracy(point, screening)
             except Unsupported as refusal:  # Of this distance, perhaps. It costs no trial.
                 refusals[point.distance] = refusal
                 continue
@@ -168,6 +194,7 @@ class Search(Job):
             where = {"trial": len(trials) + 1, "tasks": self.setup.scenario.tasks}
             trials.append(where | point.columns | outcome)
             checkpoint.write(Result(trials))
+            progress.clear()
         best_of(trials)
         return Result(trials)
 
@@ -187,7 +214,8 @@ class Search(Job):
         best = best_of(trials).point
         if best.distance in refusals:
             raise refusals[best.distance]
-        yield from self._neighbours(best, rates=not screening and "lr" not in self.configured.fixed)
+        keeps_rate = screening or budget.only_strength or "lr" in self.configured.fixed
+        yield from self._neighbours(best, rates=not keeps_rate)
 
     def _grid(self) -> Iterator[Point]:
         options: dict[str, Any] = self.configured.options
@@ -196,12 +224,13 @@ class Search(Job):
         elif "distance" in options:
             kinds = [(options["distance"], options.get("temperature", 1.0))]
         else:
-            kinds = [("euclidean", 1.0), ("kl", 1.0)]
+            kinds = [(distance, 1.0) for distance in self.budget.distances]
         epochs = options["epochs"]
         if "epochs" not in self.configured.fixed:
             epochs = math.ceil(self.budget.epoch_share * epochs)
+        schedule = (None, None) if self.budget.only_strength else (options["lr"], epochs)
         for (distance, temperature), strength in product(kinds, self.budget.strengths):
-            yield Point(strength, distance, temperature, options["lr"], epochs)
+            yield Point(strength, distance, temperature, *schedule)
 
     def _long(self, trials: list[Row]) -> Iterator[Point]:
         """The authors' settings; the best short trial at full length, also with a lower rate."""
@@ -220,6 +249,7 @@ class Search(Job):
     def _neighbours(self, best: Point, rates: bool) -> Iterator[Point]:
         """A decade of strength or half a decade of rate away, then half as far, and so on."""
         takes_logits = best.distance is not None and DISTANCES.find(best.distance).activation
+        is_settled = self.budget.only_strength or "temperature" in self.configured.options
         for halvings in range(10):
             step = 0.5**halvings
             yield best.shifted("strength", step)
@@ -228,7 +258,7 @@ class Search(Job):
             yield best.shifted("strength", -step)
             if rates:
                 yield best.shifted("lr", step / 2)
-            if not halvings and takes_logits and "temperature" not in self.configured.options:
+            if not halvings and takes_logits and not is_settled:
                 # A higher temperature weakens the penalty, which the strength makes up for.
                 yield best.shifted("strength", 0.5)._replace(
                     temperature=2 * (best.temperature or 1)
@@ -239,9 +269,15 @@ class Search(Job):
         examples = self.budget.screening_examples if screening else None
         setup = dataclasses.replace(self.setup, max_examples=examples)
         last, learner = setup.scenario.tasks, point.learner(self.configured)
+        saved = self.progress.read()
+        learned = saved.rows[0]["learned"] if saved.rows else int(bool(self.start.tensors))
+        state = setup.placed(saved.tensors if saved.rows else self.start.tensors)
+        stages = setup.stages(learner, state, learned, lambda learned: learned == last)
+        del state, saved
         try:
-            for _, rows in setup.stages(learner, tested=lambda learned: learned == last):
-                final = rows
+            for state, final in stages:
+                if final[0]["learned"] < last:
+                    self.progress.write(Result(final, state))
         except Diverged:
             return None
         return fmean(row["accuracy"] for row in final)

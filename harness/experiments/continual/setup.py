@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from fsdbench.estimators.basics.randomness import derive_seed, private_randomnes
 from fsdbench.estimators.core.interface import State
 from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import Architecture
-from fsdbench.harness.engine.jobs import Cost, Row, task_size
+from fsdbench.harness.engine.jobs import OVERHEAD, Checkpoint, Cost, Row, task_size
 from fsdbench.harness.engine.worker import load_sources, plugin_sources
 from fsdbench.harness.learners import LEARNERS
 from fsdbench.harness.learners.interface import Learner, Predictor, Scenario, require_finite
@@ -27,6 +27,15 @@ from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.selection import EXTRAS, option_names
 from fsdbench.harness.training.anchors import Weights
 from fsdbench.harness.training.loop import score_of
+
+
+@dataclass(frozen=True)
+class Measured:
+    """For `--dry-run`: costs that were measured on one benchmark, in place of the usual ones."""
+
+    overhead: float = OVERHEAD
+    fits: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """By method: its work between tasks in rows of plain training, an example and a task."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class ContinualSetup:
     """If set, this share of each training set is held out and tested on. No test set is read."""
     max_examples: int | None = None
     """To train on in each task, where some are held out."""
+    measured: Measured = field(default_factory=Measured, compare=False)
 
     @cached_property
     def scenario(self) -> Scenario:
@@ -80,15 +90,24 @@ class ContinualSetup:
         state: State | None = None,
         learned: int = 0,
         tested: Callable[[int], bool] = lambda learned: True,
+        *,
+        trained: State | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> Iterator[tuple[State, list[Row]]]:
         """After each task past `learned`: the state, and that row of the accuracy matrix.
 
-        Raises `Diverged`. `tested` says after which tasks the row is wanted.
+        Raises `Diverged`. `tested` says after which tasks the row is wanted. `trained` is the
+        network of a learner that starts plainly, after task 1. `checkpoint` is for within a task.
         """
         state, tests = state or {}, {}
         for task in range(learned + 1, self.scenario.tasks + 1):
+            scenario = dataclasses.replace(
+                self.scenario,
+                trained=trained if trained and task == 1 else {},
+                checkpoint=(checkpoint or Checkpoint()).part(f"task-{task}"),
+            )
             with self._randomness("learn", task):
-                state = _compact(learner.learn(state, task, self.training_set(task), self.scenario))
+                state = _compact(learner.learn(state, task, self.training_set(task), scenario))
             kept = {
                 "nbytes": sum(tensor.nbytes for tensor in state.values()),
                 "datapoints": learner.datapoints(state),
@@ -106,6 +125,10 @@ class ContinualSetup:
                     accuracy = score_of(self.data.loss, outputs, tests[old].labels, self.data.score)
                 rows.append({"learned": task, "task": old, "accuracy": accuracy, **kept})
             yield state, rows
+
+    def placed(self, state: State) -> State:
+        """A state that was read from a file, on the device."""
+        return {name: state[name].to(self.device) for name in sorted(state)}
 
     def with_network(self, name: str | None) -> "ContinualSetup":
         if name is None:
@@ -159,9 +182,6 @@ TUNED = ("strength", "distance", "temperature")
 AUTHORS = "authors"
 """The variant that has a method's published settings."""
 
-# Left out of the tables unless they are set, so that rows from before they existed still match.
-_UNLISTED = ("reduction", "keep_adam")
-
 # The options that mean the same in every estimator that has them, plugins included.
 _COMMON = ("size", "budget", "samples", "reuse")
 
@@ -199,7 +219,7 @@ class ConfiguredMethod:
             given.pop("least_steps", None)
         network, _ = (given.pop(key, None) for key in EXTRAS)
         options = options_of(build(method.name, kind, given))
-        unset = {*TUNED, *_UNLISTED} - given.keys()
+        unset = {*TUNED, *kind.later_options} - given.keys()
         kept = {key: value for key, value in options.items() if key not in unset}
         return cls(method, kept, network, tuple(sorted({"lr", "epochs"} & method.learning.keys())))
 
@@ -213,9 +233,21 @@ class ConfiguredMethod:
             options |= {"epochs": epochs, "least_steps": least}
         return dataclasses.replace(self, options=options)
 
+    def shortened(self, share: float) -> Self:
+        """With this share of its epochs, rounded up, at the first task too."""
+        options: dict[str, Any] = dict(self.options)
+        if options.get("first_epochs"):
+            options["first_epochs"] = math.ceil(share * options["first_epochs"])
+        shorter = dataclasses.replace(self, options=options)
+        return shorter.with_schedule(None, math.ceil(share * options["epochs"]))
+
+    @property
+    def kind(self) -> type[Learner]:
+        return LEARNERS.find(self.method.name) if self.method.is_learner else Penalized
+
     @property
     def is_penalized(self) -> bool:
-        return not self.method.is_learner or LEARNERS.find(self.method.name).penalized
+        return self.kind.penalized
 
     @property
     def shown(self) -> Method:
@@ -242,19 +274,32 @@ class ConfiguredMethod:
             raise Unsupported(f"{method.name} is also a learner's name. Give the plugin another.")
         return Penalized(estimator=method.estimator(), **options)
 
-    def cost(self, setup: ContinualSetup, epoch_share: float = 1) -> Cost:
-        """The cost of learning all the tasks, with this share of its epochs."""
+    def cost(
+        self, setup: ContinualSetup, epoch_share: float = 1, learned: int = 0, trained: bool = False
+    ) -> Cost:
+        """The cost of the tasks past `learned`, with this share of its epochs.
+
+        `trained`: another job has done the training on task 1.
+        """
         method, options, total = self.method, dict[str, Any](self.options), 0.0
         epochs, batch = math.ceil(epoch_share * options["epochs"]), options["batch_size"]
-        for old_tasks in range(setup.scenario.tasks):
-            size = min(task_size(setup.data, old_tasks + 1), setup.max_examples or math.inf)
-            rows = max(epochs * size, options["least_steps"] * batch)
-            if method.is_learner:
-                kind, draws = LEARNERS.find(method.name), (1 + (options.get("samples") or 1)) / 2
-                total += rows * (kind.step_cost * draws + kind.old_task_cost * old_tasks)
-            else:
-                # The old tasks' samples share one pass.
-                visits = 1 if "samples" in method.options else options["visits"] or old_tasks
-                penalty = min(old_tasks, visits) * method.call_cost() / batch
-                total += rows * (1 + penalty) + method.fit_cost(int(size))
-        return Cost(total, setup.data, setup.architecture)
+        usual = (0 if method.is_learner else method.fit_cost(1), 0)
+        per_example, per_fit = setup.measured.fits.get(method.name, usual)
+        for old_tasks, step in list(enumerate(self._step_costs(setup)))[learned:]:
+            size = task_size(setup.data, old_tasks + 1) * (1 - (setup.validation_share or 0))
+            size = min(size, setup.max_examples or math.inf)
+            passes = (None if old_tasks else options.get("first_epochs")) or epochs
+            if old_tasks or not trained:
+                total += step * max(passes * size, options["least_steps"] * batch)
+            total += per_example * size + per_fit
+        return Cost(total, setup.data, setup.architecture, setup.measured.overhead)
+
+    def _step_costs(self, setup: ContinualSetup) -> list[float]:
+        method, options, tasks = self.method, dict[str, Any](self.options), setup.scenario.tasks
+        if method.is_learner:
+            network = partial(setup.architecture.new, setup.data, setup.seed)
+            return self.learner().step_costs(tasks, network, setup.data.input_shape)
+        # The old tasks' samples share one pass.
+        visits = 1 if "samples" in method.options else options["visits"] or tasks
+        call = method.call_cost() / options["batch_size"]
+        return [1 + min(old_tasks, visits) * call for old_tasks in range(tasks)]

@@ -65,6 +65,7 @@ class Fromp(Learner):
 
     version = 1
     bayesian = True
+    starts_plainly = True
     step_cost = 1.3
     old_task_cost = 0.6
 
@@ -82,16 +83,20 @@ class Fromp(Learner):
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         require_one_label("fromp", examples, scenario)
         network = scenario.network(state).train()
-        objective = self.objective(network, state, task, scenario)
-        steps = self.descend(
-            network.parameters(),
-            objective,
-            examples,
-            task,
-            scenario,
-            clip=self.clip,
-            network=network,
-        )
+        if task == 1 and self.first_epochs is not None:
+            # Without τ, which Adam all but ignores here, and without the clip.
+            steps = self.train(network, examples, task, scenario)
+        else:
+            loss = self.objective(network, state, task, scenario)
+            steps = self.descend(
+                network.parameters(),
+                loss,
+                examples,
+                task,
+                scenario,
+                clip=self.clip,
+                network=network,
+            )
         finish(steps)
         view = scenario.view(network, task)
         logits = outputs_of(view, examples.inputs)

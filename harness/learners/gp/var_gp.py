@@ -156,7 +156,8 @@ class VarGp(Learner):
             {"params": [variables.hyper_mean, variables.hyper_log_variance], "lr": self.kernel_lr},
         ]
         new_optimizer = Yogi if self.optimizer == "yogi" else adam
-        finish(self.descend(new_optimizer(groups, self.lr), objective, examples, task, scenario))
+        optimizer = new_optimizer(groups, self.lr_at(task))
+        finish(self.descend(optimizer, objective, examples, task, scenario))
         inputs, means, factors = variables.inducing()
         learned = {
             f"inputs/{task}": inputs,

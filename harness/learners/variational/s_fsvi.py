@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from fsdbench.datasets import Examples
@@ -166,6 +166,7 @@ class SFsvi(Learner):
     """Sequential function-space variational inference, with context points from a coreset."""
 
     version = 1
+    later_options = ("first_strength",)
     bayesian = True
     step_cost = 5
     old_task_cost = 0.5
@@ -192,9 +193,8 @@ class SFsvi(Learner):
     """The points in each step of the first task."""
     first_points: Literal["uniform", "mixed"] = "uniform"
     """Uniform over the range of the data, or half examples and half images of one colour."""
-    first_epochs: Count | None = None
-    first_lr: PositiveFloat | None = None
-    """In place of `epochs` and `lr` at the first task."""
+    first_strength: NonNegativeFloat | None = None
+    """In place of `strength` at the first task, which a search's trials can then share."""
     box: PositiveFloat | None = None
     """If set, every value of a uniform point lies within ±box, and at later tasks each old task has
     `first_contexts` such points beside its coreset's. This keeps the uncertainty far from data."""
@@ -203,19 +203,24 @@ class SFsvi(Learner):
         scenario.require_classes("S-FSVI")
         if not examples.inputs.is_floating_point():
             raise Unsupported("S-FSVI draws its first context points as real numbers, not tokens.")
-        posterior, schedule = Posterior(state, scenario, self.log_variance), self
+        posterior, learner = Posterior(state, scenario, self.log_variance), self
         if task == 1:
             contexts = self.made_up_contexts(examples.inputs)
-            schedule = dataclasses.replace(
-                self, epochs=self.first_epochs or self.epochs, lr=self.first_lr or self.lr
-            )
+            if self.first_strength is not None:
+                learner = dataclasses.replace(self, strength=self.first_strength)
         else:
             contexts = self.old_contexts(state, task, scenario)
         kept = prefixed(f"coreset/{task}/", pack(examples.inputs[self._coreset(examples.labels)]))
-        loss = self.objective(posterior, contexts, scenario.head(task))
+        loss = learner.objective(posterior, contexts, scenario.head(task))
         # Where the trunk normalizes batches, it gets no batch of one.
-        steps = schedule.descend(
-            posterior.parameters(), loss, examples, task, scenario, network=posterior.trunk
+        steps = self.descend(
+            posterior.parameters(),
+            loss,
+            examples,
+            task,
+            scenario,
+            network=posterior.trunk,
+            resumable=task == 1,
         )
         finish(steps)
         return state | posterior.state() | kept
@@ -230,6 +235,15 @@ class SFsvi(Learner):
     def datapoints(self, state: State) -> int:
         stored = under("coreset/", state).items()
         return sum(len(rows) for name, rows in stored if not name.endswith("/levels"))
+
+    def step_costs(
+        self, tasks: int, build: Callable[[], nn.Module], shape: tuple[int, ...]
+    ) -> list[float]:
+        """A trunk runs once on the batch and once on the context points, whatever the `samples`."""
+        if mlp_layers(build(), shape) is not None:
+            return super().step_costs(tasks, build, shape)
+        later = [self._contexts_at(task) * (task - 1) for task in range(2, tasks + 1)]
+        return [1 + points / self.batch_size for points in (self.first_contexts, *later)]
 
     def objective(
         self, posterior: Posterior, contexts: Contexts, head: slice
@@ -280,7 +294,7 @@ class SFsvi(Learner):
         # A task with fewer examples than the others repeats them, so that all weigh the same.
         places = torch.arange(max(map(len, coresets)), device=scenario.device)
         stored = torch.stack([coreset[places % len(coreset)] for coreset in coresets])
-        count = (self.second_contexts if task == 2 else None) or self.contexts
+        count = self._contexts_at(task)
         if self.box is None and not self.context_dropout:
             priors = [prior_at(chunk) for chunk in stored.split(count, 1)]
             known = [torch.cat(parts, 1) for parts in zip(*priors, strict=True)]
@@ -292,6 +306,9 @@ class SFsvi(Learner):
                 points = torch.cat([points, far.uniform_(-self.box, self.box)], 1)
             seed = draw_seed() if self.context_dropout else None
             yield points, prior_at(points, seed), seed
+
+    def _contexts_at(self, task: int) -> int:
+        return min(self.size, (self.second_contexts if task == 2 else None) or self.contexts)
 
     def _coreset(self, labels: Tensor) -> Tensor:
         rows = torch.randperm(len(labels), device=labels.device)

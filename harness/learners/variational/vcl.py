@@ -62,13 +62,13 @@ class Vcl(Learner):
     log_variance: float = -6.0
     """What the weights' log σ² starts from."""
     start_epochs: Count | None = None
-    """The first task's means start from a maximum-likelihood fit this long. None: `epochs`."""
+    """The first means come from a maximum-likelihood fit this long. None: task 1's epochs."""
 
     def learn(self, state: State, task: int, examples: Examples, scenario: Scenario) -> State:
         network = scenario.build()
         if task == 1:
             self._require_suitable(network, examples, scenario)
-            start = dataclasses.replace(self, epochs=self.start_epochs or self.epochs)
+            start = dataclasses.replace(self, first_epochs=self.start_epochs or self.first_epochs)
             finish(start.train(network, examples, task, scenario))
         posterior = self._posterior(network, state, scenario)
         new = torch.full_like(posterior.mean, task == 1, dtype=torch.bool)
@@ -176,7 +176,9 @@ class VclCoreset(Vcl):
         return state | super().learn(state, task, rest, scenario) | kept
 
     def predictor(self, state: State, learned: int, scenario: Scenario) -> Predictor:
-        schedule = dataclasses.replace(self, epochs=self.coreset_epochs, least_steps=0)
+        schedule = dataclasses.replace(
+            self, epochs=self.coreset_epochs, least_steps=0, first_epochs=None, first_lr=None
+        )
 
         def fitted(*tasks: int) -> Sampler:
             inputs = torch.cat([unpack(under(f"coreset/{task}/", state)) for task in tasks])

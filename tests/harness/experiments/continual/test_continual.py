@@ -303,14 +303,15 @@ def test_every_cell_can_be_planned_and_the_quick_ones_need_no_search(profile, ex
 def test_the_shipped_values_are_the_best_of_the_published_searches():
     searches = defaultdict(list)
     for trial in read_rows(ROOT / "docs" / "results", "tuning"):
-        searches[trial["profile"], trial["dataset"], trial["label"]].append(trial)
+        if "strength=" not in trial["label"]:
+            searches[trial["profile"], trial["dataset"], trial["label"]].append(trial)
     expected = {
         key: TunedValue.of(read_method(key[2]), best_of(trials)) for key, trials in searches.items()
     }
     shipped = TunedValues.read(SHIPPED).entries
     assert expected == {key: shipped[key] for key in expected}
     budgets = {(trials[0].get("lr") is not None, len(trials)) for trials in searches.values()}
-    assert budgets <= {(True, 24), (False, 15)}
+    assert budgets <= {(True, 24), (False, 15), (False, 5)}
 
 
 def test_the_standard_profile_fills_the_cells_of_the_design():
