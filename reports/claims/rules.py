@@ -16,6 +16,7 @@ from fsdbench.reports.render import text
 from fsdbench.reports.render.tables import SHORTENED, Line, TextTable
 
 REPRODUCED, NOT_REPRODUCED, NOT_TESTED = "reproduced", "not reproduced", "not tested at this scale"
+LEVEL = "level"
 
 ENOUGH_SEEDS = 3
 
@@ -26,7 +27,8 @@ HOW_JUDGED = (
     f"{by.RANKING.noise} in fidelity's Spearman, or a ratio of {by.FACTOR.noise} in the factor, "
     f"{by.TOY_ERROR.noise} in the toy's error and {by.PENALTY_FSD.noise} in the true FSD. A run "
     "that diverged loses. A claim is not reproduced if any comparison is settled against it, and "
-    "reproduced if all are settled for it. Otherwise it is not tested at this scale. Values are "
+    "reproduced if all are settled for it. If the seeds leave one unsettled, it is level, and if "
+    "a run is lacking, it is not tested at this scale. Values are "
     "means, with the count of seeds in brackets. A claim about accuracy or forgetting can fail "
     "only with the authors' protocol. That counts wherever it was run, though a rival whose search "
     "included it counts at its best. Controls are "
@@ -82,7 +84,7 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     if lacking := [name for name, study in best.items() if study is None]:
         reason = f"No standard or paper run on {_listed(lacking)}."
         return Finding(", ".join(rule.benchmarks), "", rule.text, "", NOT_TESTED, reason)
-    measured, missing, failed, close, untried = (list[str]() for _ in range(5))
+    measured, missing, failed, close, untried, unscored = (list[str]() for _ in range(6))
     named = len(rule.metrics) > 1
     allowed = f" less {rule.allowance:g}" if rule.allowance else ""
     for metric in rule.metrics:
@@ -106,7 +108,8 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
                     counts = values[ours].authors_settings or not metric.needs_authors
                     (failed if counts else untried).append(pair)
                 elif holds is None:
-                    close.append(pair)
+                    scores = [*mine.values(), *(theirs or {}).values()]
+                    (unscored if any(map(math.isnan, scores)) else close).append(pair)
     if not rule.subset_counts and any(is_subset(study.dataset) for study in used):
         verdict, reason = NOT_TESTED, "Only a subset of the data was run."
     elif failed:
@@ -117,8 +120,10 @@ def judge(rule: Rule, studies: Sequence[Study]) -> Finding:
     elif missing:
         verdict = NOT_TESTED
         reason = f"No single result with the default options: {_listed(missing)}."
+    elif unscored:
+        verdict, reason = NOT_TESTED, f"Some runs have no score: {_listed(unscored)}."
     elif close:
-        verdict, reason = NOT_TESTED, f"Too close to tell with these seeds: {_listed(close)}."
+        verdict, reason = LEVEL, f"These seeds cannot separate {_listed(close)}."
     else:
         verdict, reason = REPRODUCED, ""
     datasets = ", ".join(study.dataset for study in used)

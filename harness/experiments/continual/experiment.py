@@ -287,7 +287,8 @@ class Continual(Experiment):
         if (variant := str(method.learning["variant"])) not in variants:
             kind = f"variant of {method.name} on {request.data.name}"
             raise FsdError.unknown(kind, variant, variants)
-        return options | variants[variant]
+        theirs = variants[AUTHORS] if variant.startswith(f"{AUTHORS}-") else {}
+        return options | theirs | variants[variant]
 
     def _setup(self, request: Request, configured: ConfiguredMethod, seed: int) -> ContinualSetup:
         setup = ContinualSetup(
@@ -318,7 +319,10 @@ def _distance(request: Request) -> str:
 
 @register_experiment("tuning")
 class Tuning(Continual):
-    """What `fsdbench tune` runs: a search for each method of `continual`, even a tuned one."""
+    """What `fsdbench tune` runs: a search for each method of `continual`, even a tuned one.
+
+    A method whose strength the user has set gets one trial, just as it would be run.
+    """
 
     listed = False
 
@@ -328,10 +332,17 @@ class Tuning(Continual):
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
         for configured in self.configured_methods(request, seed):
-            if "strength" in (method := configured.method).learning:
-                raise FsdError(f"{method.label} has its strength, so there is nothing to tune.")
-            if configured.is_penalized and "strength" not in configured.options:
-                yield self.search(request, configured)
+            if "strength" not in configured.method.learning:
+                if configured.is_penalized and "strength" not in configured.options:
+                    yield self.search(request, configured)
+            elif "estimators" in request.named:
+                yield self._trial(request, configured)
+
+    def _trial(self, request: Request, configured: ConfiguredMethod) -> Entry:
+        strengths, share = [configured.learner().strength], self.tuning["validation_share"]
+        budget = Budget(1, strengths, share, 1.0, distances=["euclidean"], only_strength=True)
+        job = Search.of(self._setup(request, configured, SEED), configured, budget)
+        return Entry(configured.shown, job, "tuning", SEED, _distance(request))
 
     def remarks(self, request: Request, entries: Sequence[Entry]) -> Iterator[str]:
         if (path := request.options.tuned_file).exists():

@@ -123,6 +123,8 @@ def save_searches(
     """Add each method's best trial to the file. Gives a warning for each at the edge."""
     entries, warnings = {}, []
     for method, trials in searches:
+        if "strength" in method.learning:  # It was only tried.
+            continue
         tuned = best_of(trials)
         entries[key_of(request, method)] = TunedValue.of(method, tuned)
         if tuned.at_edge:

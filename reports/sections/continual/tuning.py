@@ -39,7 +39,7 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
             if not finished["screening"].all():  # Those trials are too short to compare.
                 finished = finished[~finished["screening"]]
             best = finished.loc[finished["accuracy"].idxmax()]
-            row |= best[shown].to_dict() | {"at_edge": _at_edge(best, trials)}
+            row |= best[shown].to_dict() | {"at_edge": len(trials) > 1 and _at_edge(best, trials)}
         rows.append(row)
     return pd.DataFrame(rows).rename(columns={"tasks": "trial_tasks"})
 

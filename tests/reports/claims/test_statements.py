@@ -7,7 +7,7 @@ from folders import Page, continual, fidelity
 
 from fsdbench.reports.build import build_report
 from fsdbench.reports.claims.evidence import AUTHORS_SETTINGS
-from fsdbench.reports.claims.rules import NOT_REPRODUCED, NOT_TESTED, REPRODUCED
+from fsdbench.reports.claims.rules import LEVEL, NOT_REPRODUCED, NOT_TESTED, REPRODUCED
 from fsdbench.reports.claims.statements import CLAIMS, check_claims
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.papers.published import TABLE_4
@@ -54,12 +54,12 @@ def finding(tmp_path):
     [
         ([99.1, 98.1, 97.1], [99, 98, 97], REPRODUCED),
         ([99, 98, 97], [99.1, 98.1, 97.1], NOT_REPRODUCED),
-        ([99, 99, 96.9], [90, 90, 97], NOT_TESTED),
-        ([99, 98, 97], [99, 98, 97], NOT_TESTED),
-        ([99.4], [99], NOT_TESTED),
+        ([99, 99, 96.9], [90, 90, 97], LEVEL),
+        ([99, 98, 97], [99, 98, 97], LEVEL),
+        ([99.4], [99], LEVEL),
         ([99.6], [99], REPRODUCED),
         ([99], [99.6], NOT_REPRODUCED),
-        ([99.6, 99.7, 99.4], [99], NOT_TESTED),
+        ([99.6, 99.7, 99.4], [99], LEVEL),
         ([None], [50], NOT_REPRODUCED),
         ([50], [None], REPRODUCED),
         ([None], [None], NOT_TESTED),
@@ -180,3 +180,11 @@ def test_a_rival_whose_search_tried_its_authors_settings_counts_at_its_best(
     rival = runs("fromp", [99], run={"rate_searched": searched})
     pieces = [*runs(THEIRS, [95]), *runs("fromp[variant=authors]", [90]), *rival]
     assert finding("s-fsvi-leads", "fromp", *pieces)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("distance", "verdict"), [("euclidean", NOT_REPRODUCED), ("probability", NOT_TESTED)]
+)
+def test_a_stored_run_of_the_softmax_form_does_not_speak_for_the_paper(finding, distance, verdict):
+    pieces = runs("bgln-s[variant=authors]", [50], options=f"distance={distance}")
+    assert finding("bgln-accuracy", "bgln-s .* 99.64", *pieces)["verdict"] == verdict

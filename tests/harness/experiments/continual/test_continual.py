@@ -15,6 +15,7 @@ from plugins import write_plugin
 from fsdbench.datasets import load_dataset
 from fsdbench.datasets.builtin.mnist import PairedDigits
 from fsdbench.estimators import Unsupported, available
+from fsdbench.estimators.basics.options import format_options
 from fsdbench.harness.engine import store
 from fsdbench.harness.experiments.continual.experiment import summarize
 from fsdbench.harness.experiments.continual.search import Search, best_of
@@ -24,7 +25,7 @@ from fsdbench.harness.learners.bounds import Finetune
 from fsdbench.harness.learners.penalized import Penalized
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.planning.selection import read_method
-from fsdbench.reports.folder.reading import read_rows
+from fsdbench.reports.folder.reading import read_manifest, read_rows, unlisted_rows
 
 DATA = ("--dataset", "split-mnist-5k")
 
@@ -187,7 +188,6 @@ def test_a_chosen_distance_is_kept_and_tuned_for(fsdbench, table):
         ("run continual --estimators ewc[distance=euclidean] --distance kl", "contradicts"),
         ("tune --estimators finetune", "none of these methods has a strength"),
         ("run tuning", "Unknown experiment"),
-        ("tune --estimators si[strength=1]", "nothing to tune"),
         ("tune --seeds 20", "--seeds"),
     ],
 )
@@ -411,8 +411,8 @@ def test_a_run_has_the_schedule_of_its_best_trial(fsdbench, table, short, monkey
     ("name", "settings"),
     [
         ("bgln-d", (1e-4, 15, 128, 0.005, "euclidean")),
-        ("bgln-s", (1e-3, 15, 128, 1, "probability")),
-        ("ntk", (1e-3, 5, 256, 1, "probability")),
+        ("bgln-s", (1e-3, 15, 128, 1, "euclidean")),
+        ("ntk", (1e-3, 5, 256, 1, "euclidean")),
     ],
 )
 def test_the_paper_profile_has_the_authors_protocol(name, settings):
@@ -451,3 +451,58 @@ def test_both_versions_of_tuned_values_are_read():
     assert (old.lr, old.epochs, old.authors) == (None, None, False)
     new = second.entries["quick", "permuted-mnist-5k", "ntk"]
     assert (new.strength, new.lr, new.epochs, new.authors) == (10, 0.001, 5, True)
+
+
+@pytest.mark.parametrize("dataset", ["split-mnist", "permuted-mnist-wide"])
+@pytest.mark.parametrize("name", ["bgln-s", "bgln-s-cw", "ntk"])
+def test_the_softmax_form_differs_from_the_papers_in_its_distance_alone(dataset, name):
+    specs = [f"{name}[variant=authors]", f"{name}[variant=authors-softmax]"]
+    cells = planned("standard", "continual", dataset, named=["estimators"], specs=specs)
+    paper, code = (cells["continual", 20, spec].method.options for spec in specs)
+    assert (paper["distance"], code) == ("euclidean", paper | {"distance": "probability"})
+
+
+def test_a_stored_run_of_the_softmax_form_gets_the_label_that_would_repeat_it(tmp_path):
+    folder, dataset = ROOT / "tests/fixtures/results-softmax", "permuted-mnist-wide"
+    rows = {row["label"]: row for row in read_rows(folder, "continual")}
+    assert {label: row["penalty_distance"] for label, row in rows.items()} == {
+        "bgln-d[variant=authors]": "euclidean",
+        "ntk[distance=euclidean,variant=authors]": "euclidean",
+        "ntk[variant=authors-softmax]": "probability",
+    }
+    assert not unlisted_rows("continual", rows.values(), read_manifest(folder)["pieces"])
+    cells = planned("standard", "continual", dataset, named=["estimators"], specs=list(rows))
+    for label, row in rows.items():
+        assert format_options(cells["continual", 20, label].method.options) == row["options"]
+
+
+def test_a_tuned_value_that_chose_the_softmax_form_keeps_it(fsdbench, short, table, tmp_path):
+    short["methods"]["ntk/authors"] = {"strength": 7.0, "distance": "euclidean", "batch_size": 999}
+    (path := tmp_path / "values.toml").write_text(
+        '[quick.split-mnist-5k]\nntk = { strength = 1, distance = "probability", authors = true }'
+    )
+    assert fsdbench("run", "continual", *DATA, "--estimators", "ntk", "--tuned", path).status == 0
+    (row,) = table().to_dict("records")
+    assert (row["label"], row["penalty_distance"], row["authors"]) == ("ntk", "probability", True)
+
+
+def test_given_strengths_are_tried_on_validation_data_and_not_filed(
+    fsdbench, short, table, tmp_path, monkeypatch
+):
+    short["methods"]["weights/authors"] = {"strength": 7.0, "epochs": 2, "batch_size": 999}
+    short["tuning"] |= {"tasks": 2, "epoch_share": 0.5}
+    examples, splits = PairedDigits.examples, set()
+    monkeypatch.setattr(PairedDigits, "examples", lambda *a: splits.add(a[2]) or examples(*a))
+    trained, learn = [], Penalized.learn
+    monkeypatch.setattr(Penalized, "learn", lambda s, *a: trained.append(s) or learn(s, *a))
+    done = fsdbench("tune", *DATA, "--estimators", "weights[variant=authors,strength=5|50]")
+    assert (done.status, splits, "edge" in done.err) == (0, {"train"}, False)
+    assert [(s.strength, s.epochs, s.batch_size) for s in trained[::3]] == [
+        (5, 2, 999),
+        (50, 2, 999),
+    ]
+    assert table("tuning")[["strength", "seed", "tasks"]].values.tolist() == [
+        [5, 42, 3],
+        [50, 42, 3],
+    ]
+    assert not TunedValues.read(tmp_path / "out/tuned.toml").entries
