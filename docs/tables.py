@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from fsdbench.reports import open_results
+from fsdbench.reports.folder.labels import relabelled
 
 DOCS = Path(__file__).resolve().parent
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -117,6 +118,9 @@ FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
 def select(read: Read, table: str, **wanted: object) -> pd.DataFrame:
     """The rows of the `standard` profile that have these values."""
     rows = read(table)
+    if table.startswith("continual"):  # `read` may give the file as an earlier release wrote it.
+        records = rows[["label", "options"]].to_dict("records")
+        rows = rows.assign(label=[relabelled(record)["label"] for record in records])
     for column, value in {"profile": "standard", **wanted}.items():
         rows = rows[rows[column] == value]
     if rows.empty:
@@ -230,7 +234,7 @@ def given_settings(read: Read) -> pd.DataFrame:
 
 
 def claims(read: Read) -> pd.DataFrame:
-    verdicts = ["Reproduced", "Not reproduced", "Not tested"]
+    verdicts = ["Reproduced", "Not reproduced", "Level", "Not tested"]
     rows = []
     for claim, checks in read("claims").groupby("claim", sort=False):
         statement = checks["statement"].iloc[0].split(". ")[0].removesuffix(".")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fsdbench.estimators.basics.errors import FsdError
+from fsdbench.reports.folder.labels import relabelled
 from fsdbench.reports.folder.ownership import REPORT_RECORD
 from fsdbench.reports.folder.schema import (
     COMMON,
@@ -55,7 +56,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             manifest = read_json(path, Manifest, damaged)
             if lacking := {piece.run for piece in manifest.pieces} - manifest.runs.keys():
                 raise FsdError(f"{damaged}: it lacks the run {min(lacking)!r}.")
-            return dict(json.loads(path.read_bytes()))
+            content = dict(json.loads(path.read_bytes()))
+            return content | {"pieces": list(map(relabelled, content["pieces"]))}
     except FsdError as error:
         advice = f"To rebuild it, rename or delete it, and {_REBUILD}"
         raise FsdError(f"{str(error).removesuffix('.')}. {advice}") from error
@@ -120,7 +122,7 @@ def read_rows(folder: Path, experiment: str) -> list[dict[str, Any]]:
         row = dict(zip(header, cells, strict=True))
         present = kinds | {name: kind for name, kind in table.added.items() if name in row}
         typed = {name: _cell(table, row, name, kind, where) for name, kind in present.items()}
-        rows.append(row | typed)
+        rows.append(relabelled(row | typed))
     return rows
 
 
