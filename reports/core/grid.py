@@ -15,7 +15,7 @@ from fsdbench.reports.render.methods import BOUNDS, GROUPS, group_of, method_ran
 from fsdbench.reports.render.tables import SHORTENED, Line, ScoreRow, TextTable
 
 CellLines = Callable[[ScoreRow], list[str]]
-_FIXED_RATE = "‡ From a smaller search, which kept the profile's rate and epochs."
+_FIXED_RATE = "‡ From an earlier or smaller search, which kept the profile's rate and epochs."
 _SUBSET = "A subset of Split CIFAR cannot be compared with the values published for the whole."
 
 
