@@ -1,6 +1,7 @@
 """The searches for each method's strength and schedule."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -39,7 +40,8 @@ def tuning_scores(table: pd.DataFrame) -> pd.DataFrame:
             if not finished["screening"].all():  # Those trials are too short to compare.
                 finished = finished[~finished["screening"]]
             best = finished.loc[finished["accuracy"].idxmax()]
-            row |= best[shown].to_dict() | {"at_edge": len(trials) > 1 and _at_edge(best, trials)}
+            was_given = re.search(r"[\[,]strength=", row["label"])
+            row |= best[shown].to_dict() | {"at_edge": not was_given and _at_edge(best, trials)}
         rows.append(row)
     return pd.DataFrame(rows).rename(columns={"tasks": "trial_tasks"})
 

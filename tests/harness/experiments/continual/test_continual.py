@@ -25,6 +25,7 @@ from fsdbench.harness.learners.bounds import Finetune
 from fsdbench.harness.learners.penalized import Penalized
 from fsdbench.harness.planning.profiles import profiles
 from fsdbench.harness.planning.selection import read_method
+from fsdbench.reports import open_results
 from fsdbench.reports.folder.reading import read_manifest, read_rows, unlisted_rows
 
 DATA = ("--dataset", "split-mnist-5k")
@@ -506,3 +507,4 @@ def test_given_strengths_are_tried_on_validation_data_and_not_filed(
         [50, 42, 3],
     ]
     assert not TunedValues.read(tmp_path / "out/tuned.toml").entries
+    assert not open_results(tmp_path / "out").table("tuning_scores")["at_edge"].any()
