@@ -27,6 +27,7 @@ MNIST = {"dataset": "permuted-mnist", "distance": "euclidean"}
 CIFAR = {"dataset": "split-cifar-subset-11f4de4b", "distance": "euclidean"}
 TEXT = {"dataset": "text-small", "distance": "kl"}
 GPT2 = {"dataset": "gpt2-text", "distance": "kl"}
+THREE_TEXTS = {"dataset": "gpt2-three-texts", "distance": "kl"}
 RESNET = {"dataset": "resnet-cifar-subset-11f4de4b", "distance": "euclidean"}
 BENCHMARKS = {
     "split-mnist": "Split MNIST",
@@ -108,6 +109,14 @@ FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
     "lora": ("LoRA", significant),
     "quantized": ("Quantized", significant),
     "pruned": ("Pruned", significant),
+    "nbytes": ("Extra bytes", size),
+    "accuracy": ("Accuracy", decimals(2)),
+    "test_loss": ("Loss", decimals(3)),
+    "gap_closed": ("Gap closed", lambda share: f"{share:.0f}%"),
+    "true_fsd": ("True FSD", significant),
+    "per_position": ("KL a token", decimals(3)),
+    "fsd_removed": ("Removed", lambda share: f"{share:.0f}%"),
+    "over_exact": ("÷ `exact`", decimals(2)),
     "real": ("Real activations", factor),
     "anchor": ("The anchor's gates", factor),
     "bernoulli": ("Bernoulli gates", factor),
@@ -189,6 +198,14 @@ def penalties(read: Read, study: Mapping[str, str]) -> pd.DataFrame:
     return formatted(scores, ["penalty_fsd", "old_accuracy", "test_accuracy"], "Penalty")
 
 
+def on_summaries(read: Read, table: str, study: Mapping[str, str], *columns: str) -> pd.DataFrame:
+    """Of `merging` or `repair`, with the best by the first column on top."""
+    scores = by_name(read, table, study).rename(columns={"test_accuracy": "accuracy"})
+    scores = scores.sort_values(columns[0], ascending=columns[0] != "accuracy", kind="stable")
+    scores["nbytes"] = scores["nbytes"].where(scores["estimate_before"].notna())
+    return formatted(scores, [*columns, "nbytes"], "Method")
+
+
 def influence(read: Read) -> pd.DataFrame:
     rows = select(read, "influence_scores", damping=0.001)
     table = rows.pivot(index="name", columns="dataset", values="factor").loc[INFLUENCE_METHODS]
@@ -258,6 +275,19 @@ TABLES: dict[str, Callable[[Read], pd.DataFrame]] = {
     "gpt2-penalties": partial(penalties, study=GPT2),
     "resnet-fidelity": partial(families, study=RESNET),
     "resnet-penalties": partial(penalties, study=RESNET),
+    "mnist-merging": lambda read: on_summaries(
+        read, "merging_scores", MNIST, "accuracy", "true_fsd"
+    ),
+    "gpt2-merging": lambda read: on_summaries(
+        read, "merging_scores", THREE_TEXTS, "test_loss", "gap_closed", "per_position"
+    ),
+    "mnist-repair": lambda read: on_summaries(read, "repair_scores", MNIST, "accuracy", "true_fsd"),
+    "gpt2-repair": lambda read: on_summaries(
+        read, "repair_scores", GPT2, "per_position", "fsd_removed", "test_loss"
+    ),
+    "resnet-repair": lambda read: on_summaries(
+        read, "repair_scores", RESNET, "true_fsd", "over_exact", "accuracy"
+    ),
     "continual": continual,
     "continual-headline": continual_headline,
     "given-settings": given_settings,
