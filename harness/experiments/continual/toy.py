@@ -30,10 +30,10 @@ class Toy(Continual):
     fixed_data = True
 
     def plan(self, request: Request, seed: int) -> Iterator[Entry]:
-        """A picture shows one seed. Bayesian learners draw the plane, and the others the curve."""
-        if seed != request.seeds[0]:
-            return
+        """Bayesian learners draw the plane, with one seed. The others draw the curve."""
         is_plane = request.data.loss != "squared"
+        if is_plane and seed != request.seeds[0]:
+            return
         methods = [
             method
             for method in request.methods
