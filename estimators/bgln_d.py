@@ -13,7 +13,7 @@ anchor's moments do not depend on the model, and are propagated once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import Unsupported
 from fsdbench.estimators.basics.precision import double, like, wide, widened
+from fsdbench.estimators.bgln_s import BglnS
 from fsdbench.estimators.core.interface import Cache, Context, State, Sum, Term, register
 from fsdbench.estimators.curvature.quadratic import are_alike, origins, quadratic_form, stacked
 from fsdbench.estimators.inputs.batches import Batches
@@ -87,6 +88,12 @@ class BglnD(CheckedEstimator):
         new = {name: widened(parameter) for name, parameter in model.named_parameters()}
         layers, reach = context.cache["layers"], _first_reach(state, old, context)
         return _propagate(layers, reach, new, lambda m, name: m @ _matrix(new[name] - old[name]))
+
+    def inputs_for_check(self, state: State, anchor: nn.Module, context: Context) -> Tensor:
+        """From the Gaussians that it stands for."""
+        sampler = BglnS()
+        prepared = replace(context, cache=sampler.prepare(state, anchor, context))
+        return sampler.draw(state, anchor, prepared).inputs
 
     def combine(self, terms: Sequence[Term]) -> Sum | None:
         """Every tensor gets a first axis for the terms."""

@@ -90,6 +90,9 @@ class Ntk(Estimator):
             outputs, change = both[:, 0].detach(), both[:, 1]
         return context.distance(outputs, outputs + change)
 
+    def inputs_for_check(self, state: State, anchor: nn.Module, context: Context) -> Tensor:
+        return unpack(state)
+
     def combine(self, terms: Sequence[Term]) -> Sum | None:
         """For chains of linear layers and ReLUs in float32 or float64, with equal weights."""
         inputs, context = [term.context.cache["inputs"] for term in terms], terms[0].context

@@ -33,7 +33,13 @@ from fsdbench.estimators.networks.checks import (
     require_module,
     require_whole,
 )
-from fsdbench.estimators.networks.copies import freeze, frozen_copy, require_independent, shareable
+from fsdbench.estimators.networks.copies import (
+    freeze,
+    frozen_copy,
+    frozen_part,
+    require_independent,
+    shareable,
+)
 from fsdbench.estimators.networks.running import evaluating, placement, unwrapped
 from fsdbench.estimators.tracing.calls import require_no_checkpoints
 
@@ -164,7 +170,7 @@ def fit_batches(
         spans = choose_spans(view, batches, selection.parts)
     shape = tuple(sample.shape[1:]) if sample.is_floating_point() else None
     known = distance, seed, count, shape, 0, selection, spans, scale, shared
-    return Summary(estimator, state, freeze(anchor), *known)
+    return Summary(estimator, state, freeze(anchor), *known, frozen_part(original))
 
 
 def _require_no_clash(text: str, estimator: Estimator, arguments: Mapping[str, object]) -> None:

@@ -196,6 +196,13 @@ class Estimator(ABC):
             context: The distance, the call's number and random numbers, and the caches.
         """
 
+    def inputs_for_check(self, state: State, anchor: nn.Module, context: Context) -> Tensor | None:
+        """Inputs that stand for the data, from an estimator that only approximates the networks.
+
+        An optimizer can exploit that, so `minimize` tries its result with the real ones on these.
+        """
+        return None
+
     def combine(self, terms: Sequence[Term]) -> Sum | None:
         """A quicker way to the weighted sum of several summaries. None: each is estimated alone.
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.precision import widened
-from fsdbench.estimators.core.minimizing import minimize, weighted_terms
+from fsdbench.estimators.core.minimizing import minimize
+from fsdbench.estimators.core.objective import weighted_terms
 from fsdbench.estimators.core.summary import Summary
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.displacement import unequal
@@ -28,7 +29,7 @@ def merge(
 ) -> nn.Module:
     """A new module, in eval mode, that acts like each summary's anchor on that anchor's data.
 
-    Parameters on which all anchors agree, such as the base under adapters, stay as they are.
+    Parameters that the models have in common and frozen, such as the base under adapters, stay so.
 
     Args:
         *summaries: One for each model. Their anchors must have one architecture.
@@ -40,9 +41,8 @@ def merge(
     model = mean_of_anchors(summaries, strengths)
     if any(parameter.requires_grad for parameter in model.parameters()):
         minimize(model, *summaries, steps=steps, lr=lr, strengths=strengths, progress=progress)
-    for name, parameter in model.named_parameters():
-        is_frozen = any(name in summary.shared for summary in summaries)
-        parameter.requires_grad_(parameter.is_floating_point() and not is_frozen)
+    for parameter in _never_frozen(model, summaries):
+        parameter.requires_grad_()
     return model
 
 
@@ -51,7 +51,10 @@ def merge(
 def mean_of_anchors(
     summaries: Sequence[Summary], strengths: Sequence[float] | None = None
 ) -> nn.Module:
-    """A new module. Just the parameters in which the anchors differ need gradients."""
+    """A new module, in which the parameters that `merge` trains need gradients.
+
+    Those are the ones in which the anchors differ, and all that were not frozen if buffers do.
+    """
     terms = weighted_terms(summaries, strengths)
     mean = frozen_copy(summaries[0].anchor)
     for number, summary in enumerate(summaries, 1):
@@ -60,11 +63,23 @@ def mean_of_anchors(
             raise FsdError(f"Models 1 and {number} cannot be merged: {cause}.")
     total = sum(strength for _, strength in terms)
     each = [(tensors_of(summary.anchor), strength / total) for summary, strength in terms]
+    buffers_differ = False
     for name, tensor in tensors_of(mean).items():
         if tensor.is_floating_point() and any(unequal(tensor, one[name]) for one, _ in each):
             tensor.copy_(torch.stack([share * widened(one[name]) for one, share in each]).sum(0))
             tensor.requires_grad_(isinstance(tensor, nn.Parameter))
+            buffers_differ |= not tensor.requires_grad
+    if buffers_differ:
+        for parameter in _never_frozen(mean, summaries):
+            parameter.requires_grad_()
     return mean
+
+
+def _never_frozen(model: nn.Module, summaries: Sequence[Summary]) -> list[nn.Parameter]:
+    frozen = {name for summary in summaries for name in summary.frozen}
+    return [
+        p for name, p in model.named_parameters() if p.is_floating_point() and name not in frozen
+    ]
 
 
 def _obstacle(first: nn.Module, summary: Summary) -> str | None:

@@ -4,30 +4,31 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
-from statistics import fmean
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from fsdbench.estimators.basics.errors import FsdError, NotFiniteWarning, Unsupported
+from fsdbench.estimators.basics.errors import (
+    FsdError,
+    NotFiniteWarning,
+    Unsupported,
+    describe,
+    is_interruption,
+)
 from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.basics.progress import report, showing, track
-from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.conjugate_gradients import Quadratic
-from fsdbench.estimators.core.passes import PASS_LIMIT, row_size
-from fsdbench.estimators.core.sampled import SampledEstimator, shares_passes
+from fsdbench.estimators.core.objective import Objective, weighted_terms
 from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.networks.checks import require_finite, require_module
-from fsdbench.estimators.networks.running import evaluating, tensors_of
+from fsdbench.estimators.networks.running import CALL_FAULTS, tensors_of
 
 _FEWEST_STEPS, _MOST_STEPS = 200, 1000
-_FEWEST_ROWS, _MOST_ROWS = 4, 256
-_JUDGING_DRAWS, _TRIAL_DRAWS = 32, 8
+_TRIAL_DRAWS = 8
 _MOST_TRIALS, _RETRIES = 12, 2
 _TRIAL_SHARE, _WARMING_SHARE = 1 / 15, 0.05
 _RATE_SPACING = 10**0.5
@@ -67,7 +68,8 @@ def minimize(
         steps: None: 1000 for a small network, and down to 200 for a large one.
         lr: Use Adam at this rate, which falls linearly to 0. None: short trials find one.
         strengths: Each summary's weight in the sum. None: 1 for all.
-        keep_zeros: Whether every weight that is 0 stays so, as a pruned model needs.
+        keep_zeros: Whether weights that are 0 stay so, as a pruned model needs. A matrix of nothing
+            but zeros, as in a new LoRA, is trained all the same.
         progress: Whether to show a bar on standard error, if it takes long.
     """
     require_module(model, "model")
@@ -91,60 +93,6 @@ def minimize(
     return found
 
 
-def weighted_terms(
-    summaries: Sequence[Summary], strengths: Sequence[float] | None
-) -> list[tuple[Summary, float]]:
-    """Checked, and without those of strength 0."""
-    if not summaries:
-        raise FsdError("There is nothing to minimize: pass at least one summary.")
-    for summary in summaries:
-        if not isinstance(summary, Summary):
-            raise FsdError(
-                f"Pass summaries from fit, each as an argument, not a {type(summary).__name__}."
-            )
-    if strengths is None:
-        strengths = [1.0] * len(summaries)
-    if not hasattr(strengths, "__len__") or len(strengths) != len(summaries):
-        raise FsdError(f"strengths must have a number for each of the {len(summaries)} summaries.")
-    numbers = [checked("A strength", NonNegativeFloat, one) for one in strengths]
-    if not any(numbers):
-        raise FsdError("There is nothing to minimize: all strengths are 0.")
-    return [term for term in zip(summaries, numbers, strict=True) if term[1]]
-
-
-class _Draws:
-    """A summary's estimates by their number, with random numbers of their own for each `use`."""
-
-    def __init__(self, summary: Summary, use: str, rows: int | None, count: int) -> None:
-        estimator = summary.estimator
-        if isinstance(estimator, SampledEstimator):
-            estimator = replace(estimator, reuse=1)  # An optimizer memorizes rows that come again.
-        self._twin = summary.restarted(estimator, derive_seed(summary.seed, use))
-        self._sum = WeightedSum([self._twin], rows, calls=count)
-
-    def __call__(self, model: nn.Module, number: int) -> Tensor:
-        self._twin.calls = number
-        return self._sum(model, [1.0])
-
-
-def _rows_of(summary: Summary) -> int | None:
-    """For one step. The default of `samples` may be far too many for a large network."""
-    estimator, context = summary.estimator, summary.context.at(0)
-    if not shares_passes(estimator):
-        return None
-    anchor, rows = summary.selection.view(summary.anchor), estimator.samples
-    with torch.no_grad(), evaluating(anchor, context.device), summary.running_anchor():
-        if rows == type(estimator).samples:
-            few = replace(estimator, samples=_FEWEST_ROWS).draw(summary.state, anchor, context)
-            room = max(PASS_LIMIT // row_size(anchor, few.inputs, context), _FEWEST_ROWS)
-            rows = min(rows or _MOST_ROWS, room)
-        assert rows is not None
-        if type(estimator).samples is None:  # It stores its rows, and may have fewer.
-            probe = replace(estimator, samples=rows).draw(summary.state, anchor, context)
-            rows = min(rows, len(probe.inputs))
-    return rows
-
-
 class _Training:
     """One model under one sum. It holds the activations of one summary at a time."""
 
@@ -155,19 +103,22 @@ class _Training:
         trainable = _trainable(summaries[0].guard.unwrap(model), summaries)
         self._model, self._names, self._parameters = model, [*trainable], [*trainable.values()]
         self._expanded_at = [tensors_of(one.anchor) for one in summaries if one.estimator.is_local]
-        self._steps, self._judging = steps, min(max(steps // 8, 4), _JUDGING_DRAWS)
-        self._terms: list[tuple[float, _Draws, _Draws]] = []
-        for summary, strength in terms:
-            rows = _rows_of(summary)
-            uses_all = getattr(summary.estimator, "samples", None) is None
-            judge = _Draws(summary, "judging", None if uses_all else rows, self._judging)
-            self._terms.append((strength, _Draws(summary, "minimizing", rows, steps), judge))
-        self._is_random = False
-        self._before = self._judged(self._judging)
+        self._steps, self._objective = steps, Objective(terms, steps)
+        try:
+            self._before = self._objective.judged(self._model)
+        except CALL_FAULTS as error:
+            if is_interruption(error):
+                raise
+            raise FsdError(f"The model fails on a summary's inputs: {describe(error)}") from error
+        self._checked_before = self._objective.checked(model)
         if not math.isfinite(self._before):
             raise FsdError("The estimate is not finite at the start, so it cannot be minimized.")
         self._start = [parameter.detach().clone() for parameter in self._parameters]
-        self._zeros = [start == 0 if keep_zeros else None for start in self._start]
+        # A matrix of nothing but zeros is a new adapter's, and not a pruned one.
+        self._zeros = [
+            start == 0 if keep_zeros and (start.ndim < 2 or start.any()) else None
+            for start in self._start
+        ]
         self._callers_gradients = [parameter.grad for parameter in self._parameters]
         self._calls = 0
 
@@ -176,16 +127,23 @@ class _Training:
         before, unchanged = self._before, Minimum(self._before, self._before, 0)
         if before <= 0:
             return unchanged
-        if lr is None and not self._is_random and (taken := self._solve(steps)) is not None:
-            after = self._judged(self._judging)
-            return Minimum(before, after, taken) if after < before else unchanged
+        if (
+            lr is None
+            and not self._objective.is_random
+            and (taken := self._solve(steps)) is not None
+        ):
+            if not (after := self._objective.judged(self._model)) < before:
+                return unchanged
+            if self._passes_check():
+                return Minimum(before, after, taken)
         rates = [lr]
         if lr is None:  # A rate that was stable in a trial may not be so for long.
             best = self._best_rate(max(min(steps, 5), round(_TRIAL_SHARE * steps)))
             rates = [best / _RATE_SPACING**retry for retry in range(1 + _RETRIES)]
         for rate in rates:
             assert rate is not None
-            if (after := self._adam(rate, steps, "training", self._judging)) < before:
+            after = self._adam(rate, steps, "training")
+            if after < before and self._passes_check():
                 return Minimum(before, after, steps, rate)
         return unchanged
 
@@ -194,6 +152,10 @@ class _Training:
             self._set(self._start)
         for parameter, gradient in zip(self._parameters, self._callers_gradients, strict=True):
             parameter.grad = gradient
+
+    def _passes_check(self) -> bool:
+        before, after = self._checked_before, self._objective.checked(self._model)
+        return before is None or after is None or after < before
 
     def _solve(self, steps: int) -> int | None:
         """The steps to the minimum, where the model then is. None if Adam must serve.
@@ -236,18 +198,17 @@ class _Training:
         """From the rate of a step of length 1, half a decade at a time, until both sides lose."""
         guess = sum(start.numel() for start in self._start) ** -0.5
         self._set(self._start)
-        draws = min(self._judging, _TRIAL_DRAWS)
-        to_beat, values, power = self._judged(draws), {}, 0
+        to_beat, values, power = self._objective.judged(self._model, _TRIAL_DRAWS), {}, 0
         for _ in range(_MOST_TRIALS):
             rate = guess * _RATE_SPACING**power
-            values[power] = self._adam(rate, steps, f"trying a rate of {rate:.1e}", draws)
+            values[power] = self._adam(rate, steps, f"trying a rate of {rate:.1e}", _TRIAL_DRAWS)
             best = min(values, key=lambda power: (min(values[power], to_beat), power))
             if not (untried := {best - 1, best + 1} - values.keys()):
                 break
             power = min(untried)
         return float(guess * _RATE_SPACING**best)
 
-    def _adam(self, rate: float, steps: int, title: str, draws: int) -> float:
+    def _adam(self, rate: float, steps: int, title: str, draws: int | None = None) -> float:
         """From the start, on the same draws each time. Gives the judged estimate at the end."""
         self._set(self._start)
         self._calls, warming = 0, math.ceil(_WARMING_SHARE * steps)
@@ -266,7 +227,7 @@ class _Training:
             self._set(wide)
         del optimizer
         is_finite = all(parameter.isfinite().all() for parameter in self._parameters)
-        value = self._judged(draws) if is_finite else math.inf
+        value = self._objective.judged(self._model, draws) if is_finite else math.inf
         return value if math.isfinite(value) else math.inf
 
     def _gradients(self) -> list[Tensor]:
@@ -274,8 +235,8 @@ class _Training:
         for parameter in self._parameters:
             parameter.grad = None
         with torch.enable_grad():
-            for strength, draws, _ in self._terms:
-                if (value := draws(self._model, self._calls)).requires_grad:
+            for strength, value in self._objective.terms(self._model, self._calls):
+                if value.requires_grad:
                     (value * (strength / self._before)).backward(inputs=self._parameters)
         if all(parameter.grad is None for parameter in self._parameters):
             raise FsdError("The estimates do not depend on any parameter that needs a gradient.")
@@ -286,20 +247,6 @@ class _Training:
             gradient, parameter.grad = widened(gradient.to_dense()), None
             gradients.append(gradient if zeros is None else gradient.masked_fill_(zeros, 0))
         return gradients
-
-    @torch.no_grad()
-    def _judged(self, count: int) -> float:
-        """The sum, as a mean over so many draws of each summary that varies between draws."""
-        total = 0.0
-        for strength, _, draws in self._terms:
-            values: list[float] = []
-            for number in track(range(count), "judging"):
-                values.append(float(draws(self._model, number)))
-                if number == 1 and math.isclose(*values, rel_tol=1e-6):
-                    break
-            self._is_random |= len(values) > 2
-            total += strength * fmean(values)
-        return total
 
     @torch.no_grad()
     def _set(self, values: Sequence[Tensor]) -> None:
@@ -314,6 +261,8 @@ def _trainable(model: nn.Module, summaries: Sequence[Summary]) -> dict[str, nn.P
         raise FsdError("No parameter of the model needs a gradient. Call requires_grad_() on some.")
     anchors = {one.data_ptr() for summary in summaries for one in summary.anchor.parameters()}
     for name, parameter in found.items():
+        if parameter.is_inference():
+            raise FsdError(f"{name!r} cannot be trained: it was made under torch.inference_mode.")
         if parameter.numel() and parameter.data_ptr() in anchors:
             raise FsdError(
                 f"The model shares {name!r} with an anchor, which would move with it. Freeze it, "

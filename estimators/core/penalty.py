@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -13,19 +14,13 @@ from torch import Tensor, distributed, nn
 from fsdbench.estimators.basics.archive import archive_bytes, parse_archive
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import Count, checked
+from fsdbench.estimators.core.controller import Controller
 from fsdbench.estimators.core.summary import Summary, restore
 from fsdbench.estimators.core.weighted_sum import WeightedSum
 from fsdbench.estimators.networks.copies import is_freezing
 from fsdbench.estimators.networks.running import placement
 
 _FORMAT_VERSION = 3
-
-# A target is held by a proportional-integral controller, on the logarithms of the strengths and of
-# the smoothed estimate. The integral part alone overshoots where the weights follow slowly, and a
-# larger proportional part oscillates where they follow at once.
-_INTEGRAL, _PROPORTIONAL, _SMOOTHING = 0.05, 1, 0.1
-_MOST_GAIN = 1e6
-"""Either way, so that strengths come back soon after a stretch with the target out of reach."""
 
 
 class Penalty(nn.Module):
@@ -38,8 +33,8 @@ class Penalty(nn.Module):
         samples: Rows a call for all sampled summaries together, from one pool, so that a call takes
             no longer as tasks are added. None: each has its own `samples` and its own pool.
         target: The strengths adapt, all by one factor, until the summed estimate stays near this.
-            In that sum the strongest summary counts once, and the others in proportion. Each call
-            with gradients enabled counts as a training step. None: the strengths stay.
+            That sum weights each summary by its strength ÷ the largest. Only calls with gradients
+            enabled count. None: the strengths stay.
     """
 
     def __init__(
@@ -52,11 +47,7 @@ class Penalty(nn.Module):
         super().__init__()
         checked("samples", Count | None, samples)
         self.samples = samples
-        self.target: float | None = checked("target", PositiveFloat | None, target)
-        self._gain = 1.0
-        """What the target has multiplied the strengths by."""
-        self._smoothed: float | None = None
-        """Of recent estimates, as a multiple of the target."""
+        self._controller = Controller(checked("target", PositiveFloat | None, target))
         self._sum: tuple[list[object], WeightedSum] | None = None
         """The summaries' contexts and `samples` at the last call, and the sum made for those."""
         self._summaries: list[Summary] = []
@@ -77,11 +68,15 @@ class Penalty(nn.Module):
         """
         if not isinstance(summary, Summary):
             raise FsdError(f"A Penalty takes what fit returned, not a {type(summary).__name__}.")
-        if not isinstance(strength, int | float) or not 0 <= strength < math.inf:
+        if not isinstance(strength, numbers.Real) or not 0 <= float(strength) < math.inf:
             raise FsdError(f"A strength must be a number from 0 up, not {strength!r}.")
         self._summaries.append(summary)
-        self.strengths.append(float(strength) * self._gain)
+        self.strengths.append(float(strength) * self._controller.gain)
         return self
+
+    @property
+    def target(self) -> float | None:
+        return self._controller.target
 
     @property
     def summaries(self) -> list[Summary]:
@@ -109,11 +104,8 @@ class Penalty(nn.Module):
             model, [float(f"{s / strongest:.12g}") for s in self.strengths]
         )
         if torch.is_grad_enabled():
-            mean = estimate.detach().clone()
-            if in_group:
-                distributed.all_reduce(mean)
-                mean /= distributed.get_world_size()
-            self._adapt(float(mean) / self.target)
+            factor = self._controller.factor_after(estimate, model, in_group)
+            self.strengths = [factor * strength for strength in self.strengths]
         return strongest * estimate
 
     def get_extra_state(self) -> Tensor:
@@ -125,9 +117,7 @@ class Penalty(nn.Module):
             "format_version": _FORMAT_VERSION,
             "strengths": self.strengths,
             "samples": self.samples,
-            "target": self.target,
-            "gain": self._gain,
-            "smoothed": self._smoothed,
+            **self._controller.state(),
         }
         return _as_tensor(archive_bytes(tensors, header))
 
@@ -141,8 +131,7 @@ class Penalty(nn.Module):
         self._saved = [tensors[str(n)].numpy().tobytes() for n in range(len(tensors))]
         self._summaries, self.strengths = [], header["strengths"]
         self.samples = header.get("samples")
-        self.target, self._gain = header.get("target") or self.target, header.get("gain", 1.0)
-        self._smoothed = header.get("smoothed")
+        self._controller = self._controller.resumed(header)
         if self._architecture[0] is None and len(anchors) == len(self._saved):
             # They may differ from the model, as a teacher does from its student.
             with suppress(FsdError):
@@ -160,18 +149,6 @@ class Penalty(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sum": None}
-
-    def _adapt(self, ratio: float) -> None:
-        """After a step whose estimate was `ratio` times the target."""
-        if not math.isfinite(ratio):
-            return
-        earlier = ratio if self._smoothed is None else self._smoothed
-        self._smoothed = earlier + _SMOOTHING * (ratio - earlier)
-        old, new = (math.log(min(max(r, 1 / math.e), math.e)) for r in (earlier, self._smoothed))
-        gain = self._gain * math.exp(_INTEGRAL * new + _PROPORTIONAL * (new - old))
-        gain = min(max(gain, 1 / _MOST_GAIN), _MOST_GAIN)
-        self.strengths = [strength * (gain / self._gain) for strength in self.strengths]
-        self._gain = gain
 
     def _current_sum(self) -> WeightedSum:
         made_from: list[object] = [*(summary.context for summary in self._summaries), self.samples]

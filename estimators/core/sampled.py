@@ -204,6 +204,9 @@ class SampledEstimator(Estimator):
             context: Its `generator` gives all random numbers.
         """
 
+    def inputs_for_check(self, state: State, anchor: nn.Module, context: Context) -> Tensor | None:
+        return self.draw(state, anchor, context).inputs if self.blind_to_activations else None
+
     def probe(self, state: State, anchor: nn.Module, context: Context) -> Probe:
         """The probe of the call that `context` is for, from the pool."""
         if "pool" not in context.cache:

@@ -47,6 +47,7 @@ from fsdbench.estimators.networks.checks import (
 from fsdbench.estimators.networks.copies import (
     LeftOutOfAnchors,
     frozen_copy,
+    frozen_part,
     require_independent,
     shareable,
 )
@@ -114,6 +115,7 @@ class Summary(LeftOutOfAnchors):
         spans: The ranges of the inputs. With them, calls and `load` can check the model.
         scale: Multiplies every estimate. Under `per="position"`, the examples to a position.
         shared: The names of the anchor's tensors that have the live model's memory.
+        frozen: Those of the parameters that the caller's network had frozen, for `merge`.
     """
 
     estimator: Estimator
@@ -128,6 +130,7 @@ class Summary(LeftOutOfAnchors):
     spans: Spans | None = None
     scale: float = 1
     shared: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.name = name_of(self.estimator)
@@ -233,7 +236,9 @@ class Summary(LeftOutOfAnchors):
         old, new = map(self.selection.view, (self.anchor, frozen))
         with torch.inference_mode(False), evaluating(old, context.device):
             state = self.estimator.for_anchor(self.state, old, new, context)
-        summary = replace(self, state=state, anchor=frozen, shared=shared)
+        summary = replace(
+            self, state=state, anchor=frozen, shared=shared, frozen=frozen_part(anchor)
+        )
         summary._require_independent(anchor)
         return summary
 
@@ -398,7 +403,8 @@ def restore(tensors: State, saved: dict[str, Any], model: nn.Module, path: str) 
     state = _moved_state(estimator, under("state/", tensors), dtype, anchor)
     kept = ("distance", "seed", "count", "input_shape", "calls", "selection", "spans", "scale")
     fields = {name: getattr(header, name) for name in kept}
-    summary = Summary(estimator, state, anchor, **fields, shared=tuple(header.shared))
+    fields |= {"shared": tuple(header.shared), "frozen": frozen_part(model)}
+    summary = Summary(estimator, state, anchor, **fields)
     summary._require_independent(model)
     return summary
 

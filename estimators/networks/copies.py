@@ -127,6 +127,12 @@ class _Reads(TorchFunctionMode):
         return result
 
 
+def frozen_part(network: nn.Module) -> tuple[str, ...]:
+    """The parameters that need no gradient. None if that is all, as in a model that only serves."""
+    needs = {name: parameter.requires_grad for name, parameter in network.named_parameters()}
+    return tuple(name for name in needs if not needs[name]) if any(needs.values()) else ()
+
+
 def shareable(network: nn.Module) -> list[str]:
     """Small buffers are left out: they may be statistics, which training updates."""
     return [

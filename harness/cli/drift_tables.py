@@ -41,7 +41,7 @@ def print_merge(found: "Merged") -> None:
     items: list[Printed] = [
         f"Drift from each model, as {first.distance} per {first.per}, on rows that the merge did "
         "not train on",
-        TextTable(["Plain average", "Merged"], lines, "Model"),
+        TextTable(["Plain average", "Trained" if found.is_average else "Merged"], lines, "Model"),
         "",
         *(f"{one.name}: {one.rows}" for one in found.parents),
     ]
@@ -51,8 +51,8 @@ def print_merge(found: "Merged") -> None:
     else:
         how = "by conjugate gradients" if lr is None else f"at a rate of {lr:.2g}"
         items.append(f"It took {steps:,} {plural('step', steps)} {how}.")
-        if sum(one.after.mean - one.before.mean for one in found.parents) > 0:
-            items.append("On these rows, the result is further off than the plain average.")
+        if found.is_average:
+            items.append("The trained model is further off, so the plain average was saved.")
     print_all([*items, f"Wrote {found.folder} in {found.dtype}, with {found.origin}."])
 
 

@@ -50,7 +50,7 @@ class ParentsDrift:
     before: Drift
     """To the plain average."""
     after: Drift
-    """To the model as it was saved."""
+    """To the trained model, saved and loaded again."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Merged:
     """In words, whose settings it has."""
     minimum: Minimum
     parents: list[ParentsDrift]
+    is_average: bool
+    """Whether the plain average was saved, since it is the closer."""
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,23 @@ def merge_models(options: MergeOptions, folder: NewFolder, note: Callable[[str],
         before = [term.drift(model) for term in terms]
         minimum = minimize(model, *summaries, steps=options.steps, lr=options.lr)
         with folder.scratch() as scratch:
-            first.save(model.to(getattr(torch, options.dtype)), scratch)
+            after = _drifts_as_saved(model, first, terms, scratch, options)
+            if is_average := sum(b.mean - a.mean for a, b in zip(before, after, strict=True)) > 0:
+                first.save(mean_of_anchors(summaries).to(getattr(torch, options.dtype)), scratch)
             place = folder.publish(scratch)
-        note(f"Saved to {place}. Measuring it.")
-        del model
-        saved = load_checked(str(place), torch.float32, options)
         drifts = [
-            ParentsDrift(term.parent.name, term.rows, start, term.drift(saved))
-            for term, start in zip(terms, before, strict=True)
+            ParentsDrift(term.parent.name, term.rows, *ends)
+            for term, *ends in zip(terms, before, after, strict=True)
         ]
-    return Merged(place, options.dtype, first.belongings, minimum, drifts)
+    return Merged(place, options.dtype, first.belongings, minimum, drifts, is_average)
+
+
+def _drifts_as_saved(
+    model: nn.Module, first: Parent, terms: list[_Term], scratch: Path, options: MergeOptions
+) -> list[Drift]:
+    first.save(model.to(getattr(torch, options.dtype)), scratch)
+    saved = load_checked(str(scratch), torch.float32, options)
+    return [term.drift(saved) for term in terms]
 
 
 def _require_saving_works(first: Parent, folder: NewFolder, options: MergeOptions) -> None:

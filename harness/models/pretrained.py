@@ -54,6 +54,8 @@ def load_pretrained(
     """In eval mode. A `dtype` of None is the one that it was saved in."""
     if Path(name).is_file():
         raise FsdError(f"{name} is a file. Name its folder, or give its code with --model.")
+    if not Path(name).exists() and name.startswith((".", "/", "~")):
+        raise FsdError(f"There is no folder {name}.")
     # Casting afterwards would also round what a model keeps in float32, such as frequencies.
     options = {"dtype": dtype or "auto", "trust_remote_code": trust_remote_code}
     network: nn.Module

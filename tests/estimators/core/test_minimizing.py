@@ -17,7 +17,7 @@ from torch.func import functional_call, jacrev
 from transformers_zoo import gpt2
 
 from fsdbench.estimators import Estimator, FsdError, fit, merge, minimize, register, true_fsd
-from fsdbench.estimators.core import minimizing
+from fsdbench.estimators.core import objective
 from fsdbench.estimators.core.merging import mean_of_anchors
 
 vector = nn.utils.parameters_to_vector
@@ -254,11 +254,57 @@ def test_steps_below_the_rounding_of_sixteen_bits_add_up():
 def test_a_merge_of_adapters_trains_just_them():
     base, settings = mlp(4, 6, 3), LoraConfig(target_modules=["0"], init_lora_weights=False)
     models = [get_peft_model(copy.deepcopy(base), settings) for _ in range(2)]
-    summaries = [fit("coreset", model, labelled(), share_frozen=True) for model in models]
+    summaries = [fit("coreset", model, labelled()) for model in models]
     average, found = mean_of_anchors(summaries), merge(*summaries, steps=15)
     for (name, new), old in zip(found.named_parameters(), average.parameters(), strict=True):
         assert new.requires_grad == ("lora" in name) == (not new.equal(old))
     assert found.base_model.model[2].weight.equal(base[2].weight)
+
+
+def test_a_new_adapter_is_trained_beside_zeros_that_stay():
+    anchor = mlp(4, 6, 3)
+    model = get_peft_model(pruned(anchor), LoraConfig(target_modules=["0"]))
+    found = minimize(model, fit("coreset", anchor, labelled()), steps=15, keep_zeros=True)
+    assert found.after < found.before
+
+
+def test_models_that_differ_only_in_their_statistics_are_trained_too():
+    base = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, momentum=1), nn.ReLU(), nn.Linear(8, 2))
+    base[0].requires_grad_(False)
+    models, data = (
+        [copy.deepcopy(base) for _ in range(2)],
+        [torch.randn(50, 4) + s for s in (-2, 2)],
+    )
+    for model, inputs in zip(models, data, strict=True):
+        model(inputs)
+    summaries = list(map(fit, ["exact"] * 2, models, data))
+    average, found = mean_of_anchors(summaries), merge(*summaries, steps=60)
+    assert sum(one(found) for one in summaries) < sum(one(average) for one in summaries) / 2
+    assert found[0].weight.equal(base[0].weight)
+
+
+@pytest.mark.parametrize("name", ["ntk", "bgln-d"])
+def test_a_gain_that_only_the_approximation_sees_is_not_taken(name, monkeypatch):
+    base = mlp(8, 32, 3).float()
+    models, data = (
+        [copy.deepcopy(base) for _ in range(2)],
+        [torch.randn(200, 8) + s for s in (-1, 1)],
+    )
+    for first, model, inputs in zip((0, 3), models, data, strict=True):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for _ in range(100):
+            optimizer.zero_grad()
+            (model(inputs) - inputs[:, first : first + 3].sin()).square().mean().backward()
+            optimizer.step()
+    summaries = list(map(fit, [name] * 2, models, data))
+
+    def truth(model):
+        return sum(map(true_fsd, models, [model] * 2, data))
+
+    start = truth(mean_of_anchors(summaries))
+    assert truth(merge(*summaries, steps=300, lr=0.15)) <= start
+    monkeypatch.setattr(type(summaries[0].estimator), "inputs_for_check", lambda *_: None)
+    assert truth(merge(*summaries, steps=300, lr=0.15)) > start
 
 
 def test_running_statistics_are_averaged():
@@ -266,7 +312,7 @@ def test_running_statistics_are_averaged():
     for passes, model in enumerate(models, 1):
         for _ in range(passes):
             model(torch.randn(9, 4))
-    found = merge(*(fit("ewc", model, torch.randn(20, 4)) for model in models))
+    found = merge(*(fit("ewc", model, torch.randn(20, 4)) for model in models), steps=3)
     expected = (models[0][1].running_var + models[1][1].running_var) / 2
     torch.testing.assert_close(found[1].running_var, expected)
 
@@ -297,7 +343,7 @@ def test_it_holds_the_activations_of_one_summary_at_a_time():
     ],
 )
 def test_a_step_has_the_rows_that_were_asked_for_or_that_suit(name, limit, rows, monkeypatch):
-    monkeypatch.setattr(minimizing, "PASS_LIMIT", limit)
+    monkeypatch.setattr(objective, "PASS_LIMIT", limit)
     anchor, seen = mlp(4, 6, 3), []
     summary, model = fit(name, anchor, torch.randn(300, 4)), moved(anchor)
     model.register_forward_hook(lambda *call: seen.append((call[2].requires_grad, len(call[2]))))
@@ -364,6 +410,7 @@ def test_models_that_cannot_be_merged(first, second, cause):
         ({"steps": 0}, "steps must be"),
         ({"lr": -1}, "lr must be"),
         ({"strengths": [1, 1]}, "a number for each"),
+        ({"strengths": {1: 1}}, "a number for each"),
         ({"strengths": 2}, "a number for each"),
         ({"strengths": [math.nan]}, "A strength must be"),
         ({"strengths": [0]}, "all strengths are 0"),
@@ -380,7 +427,7 @@ def test_wrong_settings(settings, cause):
 
 def doubled(settings):
     strengths = settings.get("strengths")
-    return {"strengths": 2 * strengths} if strengths else settings
+    return {"strengths": 2 * strengths} if isinstance(strengths, list) else settings
 
 
 def test_wrong_calls():
@@ -395,6 +442,10 @@ def test_wrong_calls():
         minimize(moved(anchor).requires_grad_(False), summary)
     with pytest.raises(FsdError, match=r"shares '0\.weight' with an anchor"):
         minimize(anchor.requires_grad_(), summary)
+    with pytest.raises(FsdError, match="fails on a summary's inputs"):
+        minimize(mlp(7, 3), summary)
+    with torch.inference_mode(), pytest.raises(FsdError, match="inference_mode"):
+        minimize(mlp(4, 3), summary)
     idle = moved(anchor).requires_grad_(False)
     idle.unused = nn.Parameter(torch.ones(2).double())
     with pytest.raises(FsdError, match="do not depend on any parameter"):

@@ -53,12 +53,28 @@ def test_neither_evaluation_nor_an_overflow_changes_it():
     assert penalty.strengths == [1]
 
 
-def test_a_target_out_of_reach_leaves_the_strength_bounded():
-    anchor = mlp(4, 3)
+@pytest.mark.parametrize(("scale", "strength"), [(1e-3, 1e-6), (0, 1)])
+def test_the_strength_is_bounded_and_waits_while_the_model_is_the_anchor(scale, strength):
+    model = moved(anchor := mlp(4, 3), scale)
     penalty = Penalty(fit("weights", anchor, labelled()), target=1)
     for _ in range(300):
-        penalty(anchor)
-    assert penalty.strengths == pytest.approx([1e-6])
+        penalty(model)
+    assert penalty.strengths == pytest.approx([strength])
+
+
+def test_accumulated_gradients_do_not_speed_it_up():
+    anchor, (inputs, _), ends = mlp(4, 6, 3), labelled(), []
+    for batches in (1, 8):
+        model, penalty = copy.deepcopy(anchor), Penalty(fit("ewc", anchor, inputs), target=1e-4)
+        optimizer = torch.optim.Adam(model.parameters(), 0.005, fused=True)
+        for _ in range(30):
+            optimizer.zero_grad()
+            for _ in range(batches):
+                (((model(inputs) - 3).square().mean() + penalty(model)) / batches).backward()
+            optimizer.step()
+        ends += penalty.strengths
+    assert ends[0] > 3
+    assert ends[1] == pytest.approx(ends[0], rel=0.1)
 
 
 def test_a_resumed_run_ends_with_the_same_weights():
@@ -73,8 +89,9 @@ def test_a_resumed_run_ends_with_the_same_weights():
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_a_state_without_a_target_leaves_the_given_one():
-    (penalty := Penalty(target=0.1)).load_state_dict(Penalty().state_dict())
+@pytest.mark.parametrize("saved", [None, 0.5])
+def test_a_given_target_outlasts_a_restore(saved):
+    (penalty := Penalty(target=0.1)).load_state_dict(Penalty(target=saved).state_dict())
     assert penalty.target == 0.1
 
 

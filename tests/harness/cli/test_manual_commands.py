@@ -89,7 +89,7 @@ def save_pretrained_models():
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_a_pages_commands_in_their_order(page, files, command, tiny, monkeypatch):
     monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
-    monkeypatch.setattr("fsdbench.estimators.core.minimizing._JUDGING_DRAWS", 2)
+    monkeypatch.setattr("fsdbench.estimators.core.objective._JUDGING_DRAWS", 2)
     monkeypatch.setattr("fsdbench.harness.runs.dry_run.best_seconds", lambda *_: [1e-3])
     if re.search("(base|fine-tuned)-model", page.read_text("utf-8")):
         save_pretrained_models()

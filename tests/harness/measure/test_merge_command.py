@@ -26,7 +26,7 @@ FILES = ["--data", "a.txt"] * 2
 
 @pytest.fixture(autouse=True)
 def few_draws(monkeypatch):
-    monkeypatch.setattr("fsdbench.estimators.core.minimizing._JUDGING_DRAWS", 2)
+    monkeypatch.setattr("fsdbench.estimators.core.objective._JUDGING_DRAWS", 2)
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,8 @@ def test_the_figures_are_the_saved_models_on_rows_that_were_not_fitted(command, 
         return fit(name, anchor, data, **keywords)
 
     monkeypatch.setattr(merging, "fit", noting)
-    found = table(command("merge", "a", "b", *FILES, *QUICK, "--dtype", "bfloat16"))
+    flags = ["--out", "out", "--steps", 20, "--lr", 3e-3, "--dtype", "bfloat16"]
+    found = table(command("merge", "a", "b", *FILES, *flags))
     rows = [row for n in range(20) if (row := (3 + n, 30 - n, 5)) not in fitted]
     assert len(rows) == 4
     result = T.AutoModelForSequenceClassification.from_pretrained("out")
@@ -268,3 +269,25 @@ def test_the_manuals_example_beats_the_average():
     names["base"].load_state_dict({key: (first[key] + second[key]) / 2 for key in first})
     for expert, x in zip(names["experts"], names["inputs"], strict=True):
         assert true_fsd(expert, names["model"], x) < true_fsd(expert, names["base"], x) / 2
+
+
+def test_the_average_is_saved_if_training_ends_further_off(command, monkeypatch):
+    parents, trained = relatives(gpt2()), merging.minimize
+
+    def misled(model, *summaries, **settings):
+        found = trained(model, *summaries, **settings)
+        model.load_state_dict(moved(model, 1).state_dict())
+        return found
+
+    monkeypatch.setattr(merging, "minimize", misled)
+    done = command("merge", "a", "b", *QUICK, *FILES)
+    assert all(before < after for before, after in table(done).values())
+    assert "the plain average was saved" in done.out
+    saved = T.AutoModelForCausalLM.from_pretrained("out")
+    for found, *each in zip(saved.parameters(), *(p.parameters() for p in parents), strict=True):
+        torch.testing.assert_close(found, sum(each) / 2)
+
+
+def test_a_mistyped_folder(command):
+    relatives(gpt2())
+    assert "There is no folder ./c" in command("merge", "a", "./c", *QUICK).err
