@@ -7,6 +7,7 @@ the mean of the experts. The rivals use the weights alone, and labelled data to 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -68,9 +69,6 @@ class Ties(Control):
 
     name = "ties"
     keeps_examples = True
-
-
-_RULES = {TaskArithmetic.name: task_vectors.summed, Ties.name: task_vectors.ties}
 
 
 @register_experiment("merging")
@@ -214,22 +212,30 @@ class Tuned(_OnExperts):
 
     def cost(self) -> Cost:
         rows = sum(e.validation_share * self.anchor.size(e.task) for e in self.experts)
-        trials = len(self.scales) + 1 + 2 * self.refinements
+        trials = (len(self.scales) + 1 + 2 * self.refinements) * (1 + (self.name == Ties.name))
         return self.anchor.cost_of(super().cost().rows + trials * FORWARD * rows)
 
     def run(self, *needed: Result) -> Result:
         (base, *weights), data, watch = needed, self.anchor.data, Stopwatch()
         model, start = self.anchor.network(base), self.vector(base)
-        direction = _RULES[self.name]([self.vector(one) - start for one in weights])
+        vectors = [self.vector(one) - start for one in weights]
+        directions = [task_vectors.summed(vectors)]
+        if self.name == Ties.name:
+            sizes = [parameter.numel() for parameter in _trainable(model)]
+            directions = [task_vectors.ties(vectors), task_vectors.ties_by_tensor(vectors, sizes)]
         validation = {expert.task: expert.split()[1] for expert in self.experts}
 
-        def score(scale: float) -> float:
+        def score(direction: Tensor, scale: float) -> float:
             vector_to_parameters(start + scale * direction, _trainable(model))
             each = [score_on(task_view(model, data, t), x, data) for t, x in validation.items()]
             mean = -fmean(map(loss_from, each)) if data.score == "likelihood" else fmean(each)
             return -math.inf if math.isnan(mean) else mean
 
-        tried = task_vectors.tried_scales(score, self.scales, self.refinements)
+        searches = [
+            (task_vectors.tried_scales(partial(score, one), self.scales, self.refinements), one)
+            for one in directions
+        ]
+        tried, direction = max(searches, key=lambda search: max(search[0].values()))
         best = max(tried, key=tried.__getitem__)
         vector_to_parameters(start + best * direction, _trainable(model))
         found = {"scale": best, "lowest_scale": min(tried), "highest_scale": max(tried)}

@@ -34,6 +34,12 @@ def ties(vectors: Sequence[Tensor], share: float = _TIES_SHARE) -> Tensor:
     return total / count.clamp_min(1)
 
 
+def ties_by_tensor(vectors: Sequence[Tensor], sizes: list[int]) -> Tensor:
+    """`ties` within each tensor. Otherwise one, such as a tied embedding, can take all places."""
+    parts = zip(*(vector.split(sizes) for vector in vectors), strict=True)
+    return torch.cat([ties(same) for same in parts if len(same[0])])
+
+
 def tried_scales(
     score: Callable[[float], float], grid: Iterable[float], refinements: int
 ) -> dict[float, float]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fsdbench.harness.training.task_vectors import summed, ties, tried_scales
+from fsdbench.harness.training.task_vectors import summed, ties, ties_by_tensor, tried_scales
 
 VECTORS = torch.tensor([[5.0, -4, 1, 0, 2], [3, 6, -1, 2, 0.5], [-9, 1, 0, 0.5, -7]]).unbind()
 
@@ -35,3 +35,9 @@ def test_the_search_reaches_past_its_best_and_closes_in(peak):
 def test_a_score_that_rises_forever_ends_the_search_at_its_edge():
     tried = tried_scales(lambda scale: scale, [1.0, 2.0], 2)
     assert max(tried, key=tried.get) == max(tried) > 20
+
+
+def test_by_tensor_a_large_change_in_one_does_not_crowd_out_the_others():
+    vector = torch.tensor([9.0, 8, 7, 6, 5, 0.1, 0.4, 0.2, 0.3, 0])
+    assert ties([vector]).nonzero().flatten().tolist() == [0, 1]
+    assert ties_by_tensor([vector], [5, 5]).nonzero().flatten().tolist() == [0, 6]
