@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables of results, and the README's figure, from `docs/results`.
+"""Rewrites the manual's tables of results, and the README's figure, from the published folders.
 
 A page marks a table with the lines `<!-- table: NAME -->` and `<!-- end -->`. `TABLES` has the
 function for each name.
@@ -50,6 +50,11 @@ README_LEARNERS = [
     "finetune",
 ]
 INFLUENCE_METHODS = ["mixture", "bgln-d", "ewc", "cg", "pbrf", "none"]
+
+
+def folder_of(table: str) -> Path:
+    """A folder scores only a method's newest version, and `results` has older ones than these."""
+    return DOCS / ("merging-results" if table.startswith(("merging", "repair")) else "results")
 
 
 def significant(value: float, digits: int = 3) -> str:
@@ -309,8 +314,11 @@ def with_tables(text: str, read: Read) -> str:
 
 
 def main() -> None:
-    results = open_results(DOCS / "results")
-    read = cache(results.table)
+    opened = cache(open_results)
+    results, read = (
+        opened(DOCS / "results"),
+        cache(lambda name: opened(folder_of(name)).table(name)),
+    )
     for page in PAGES:
         text = page.read_text("utf-8")
         if (new := with_tables(text, read)) != text:
