@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _isolated():
-    """Every test starts from one seed, and takes its plugins away with it."""
+    """Every test starts from one seed, and takes its plugins and accelerate's settings with it."""
     plugins.broken_plugins()
     before = [(table, dict(table)) for table in REGISTRIES]
     torch.manual_seed(0)
@@ -34,3 +35,5 @@ def _isolated():
         table.clear()
         table.update(entries)
     plugins._loaded_sources.clear()
+    if accelerate := sys.modules.get("accelerate.state"):
+        accelerate.AcceleratorState._reset_state(True)

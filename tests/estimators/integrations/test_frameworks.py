@@ -98,10 +98,7 @@ def train(model, penalty, folder, rows, resume=None, **settings):
     AcceleratorState._reset_state(True)
     arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **usual | settings)
     trainer = PenaltyTrainer(model, arguments, train_dataset=rows, penalty=penalty)
-    try:
-        trainer.train(resume_from_checkpoint=resume)
-    finally:
-        AcceleratorState._reset_state(True)
+    trainer.train(resume_from_checkpoint=resume)
     return [log["penalty"] for log in trainer.state.log_history if "penalty" in log]
 
 

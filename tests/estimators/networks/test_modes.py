@@ -8,7 +8,6 @@ from contextlib import suppress
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from problems import mlp, moved
 from torch import nn
 from torch.ao import quantization
@@ -85,10 +84,7 @@ def test_a_training_pass_may_come_between_a_call_and_its_backward_pass(norm, nam
 def test_accelerates_bfloat16_changes_no_value(name):
     plain = mlp(4, 32, 3).float()
     later = moved(plain, 0.01)
-    try:
-        model = Accelerator(mixed_precision="bf16", cpu=True).prepare(copy.deepcopy(plain))
-    finally:
-        AcceleratorState._reset_state(True)
+    model = Accelerator(mixed_precision="bf16", cpu=True).prepare(copy.deepcopy(plain))
     assert not torch.equal(model(INPUTS), plain(INPUTS))
     summaries = [fit(name, anchor, INPUTS) for anchor in (plain, model)]
     assert true_fsd(plain, model, INPUTS) == 0
