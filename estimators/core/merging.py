@@ -14,6 +14,7 @@ from fsdbench.estimators.basics.precision import widened
 from fsdbench.estimators.core.minimizing import minimize
 from fsdbench.estimators.core.objective import weighted_terms
 from fsdbench.estimators.core.summary import Summary
+from fsdbench.estimators.networks.checks import tensor_difference
 from fsdbench.estimators.networks.copies import frozen_copy
 from fsdbench.estimators.networks.displacement import unequal
 from fsdbench.estimators.networks.running import tensors_of
@@ -84,15 +85,9 @@ def _never_frozen(model: nn.Module, summaries: Sequence[Summary]) -> list[nn.Par
 
 def _obstacle(first: nn.Module, summary: Summary) -> str | None:
     """Why `first`, whatever its weights, cannot stand for this summary's anchor."""
+    if cause := tensor_difference(first, summary.anchor, "shape", "dtype", "device"):
+        return cause
     ours, theirs = tensors_of(first), tensors_of(summary.anchor)
-    for name in ours | theirs:
-        if name not in ours or name not in theirs:
-            return f"only the {'first' if name in ours else 'second'} of them has {name!r}"
-        for kind in ("shape", "dtype", "device"):
-            one, other = (getattr(tensors[name], kind) for tensors in (ours, theirs))
-            if one != other:
-                one, other = (tuple(one), tuple(other)) if kind == "shape" else (one, other)
-                return f"{name!r} has the {kind} {one} in the first and {other} in the second"
     settings = differences(described(first), described(summary.anchor))
     if summary.guard.signature is None:
         return f"their settings differ ({settings})" if settings else None

@@ -6,18 +6,16 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.errors import FsdError
-from fsdbench.estimators.basics.options import checked
 from fsdbench.estimators.basics.progress import track
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.heads import compact_outputs
 from fsdbench.estimators.core.passes import PASS_LIMIT, row_size
 from fsdbench.estimators.core.sampled import Probe, SampledEstimator, shares_passes
 from fsdbench.estimators.core.summary import Summary
-from fsdbench.estimators.core.weighted_sum import WeightedSum
+from fsdbench.estimators.core.weighted_sum import WeightedSum, checked_term
 from fsdbench.estimators.networks.running import evaluating
 
 _FEWEST_ROWS, _MOST_ROWS = 4, 256
@@ -30,20 +28,15 @@ def weighted_terms(
     """Checked, and without those of strength 0."""
     if not summaries:
         raise FsdError("There is nothing to minimize: pass at least one summary.")
-    for summary in summaries:
-        if not isinstance(summary, Summary):
-            raise FsdError(
-                f"Pass summaries from fit, each as an argument, not a {type(summary).__name__}."
-            )
     if strengths is None:
         strengths = [1.0] * len(summaries)
     is_list = isinstance(strengths, Sized) and not isinstance(strengths, Mapping | Set)
     if not is_list or len(strengths) != len(summaries):
         raise FsdError(f"strengths must list a number for each of the {len(summaries)} summaries.")
-    numbers = [checked("A strength", NonNegativeFloat, one) for one in strengths]
-    if not any(numbers):
+    terms = [term for term in map(checked_term, summaries, strengths) if term[1]]
+    if not terms:
         raise FsdError("There is nothing to minimize: all strengths are 0.")
-    return [term for term in zip(summaries, numbers, strict=True) if term[1]]
+    return terms
 
 
 class Objective:

@@ -1,8 +1,6 @@
 """Several summaries as one module, which a training framework can move, save and restore."""
 
 import copy
-import math
-import numbers
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -16,7 +14,7 @@ from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.options import Count, checked
 from fsdbench.estimators.core.controller import Controller
 from fsdbench.estimators.core.summary import Summary, restore
-from fsdbench.estimators.core.weighted_sum import WeightedSum
+from fsdbench.estimators.core.weighted_sum import WeightedSum, checked_term
 from fsdbench.estimators.networks.copies import is_freezing
 from fsdbench.estimators.networks.running import placement
 
@@ -66,12 +64,9 @@ class Penalty(nn.Module):
             strength: Its weight in the sum. Under a `target`, that is on the scale of the others
                 as they were given.
         """
-        if not isinstance(summary, Summary):
-            raise FsdError(f"A Penalty takes what fit returned, not a {type(summary).__name__}.")
-        if not isinstance(strength, numbers.Real) or not 0 <= float(strength) < math.inf:
-            raise FsdError(f"A strength must be a number from 0 up, not {strength!r}.")
+        summary, strength = checked_term(summary, strength)
         self._summaries.append(summary)
-        self.strengths.append(float(strength) * self._controller.gain)
+        self.strengths.append(strength * self._controller.gain)
         return self
 
     @property

@@ -17,11 +17,13 @@ from functools import cached_property
 from itertools import chain, islice
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from fsdbench.estimators.basics.archive import checksum
 from fsdbench.estimators.basics.errors import FsdError
 from fsdbench.estimators.basics.footprint import tensors_in
+from fsdbench.estimators.basics.options import checked
 from fsdbench.estimators.basics.precision import wide
 from fsdbench.estimators.basics.randomness import derive_seed
 from fsdbench.estimators.core.guard import ModelLayout
@@ -53,6 +55,15 @@ def estimate_together(summaries: Sequence[Summary], model: nn.Module) -> Tensor:
     if not summaries:
         raise FsdError("estimate_together needs at least one summary.")
     return torch.stack(WeightedSum(summaries).each(model, range(len(summaries))))
+
+
+def checked_term(summary: object, strength: object) -> tuple[Summary, float]:
+    """One term of a sum, as a user gave it."""
+    if not isinstance(summary, Summary):
+        raise FsdError(
+            f"Pass summaries from fit, each as an argument, not a {type(summary).__name__}."
+        )
+    return summary, checked("A strength", NonNegativeFloat, strength)
 
 
 def total_nbytes(summaries: Iterable[Summary]) -> int:

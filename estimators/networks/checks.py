@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsdbench.estimators.basics.errors import FsdError, Unsupported
 from fsdbench.estimators.basics.precision import double
-from fsdbench.estimators.networks.running import checked_forward, forward
+from fsdbench.estimators.networks.running import checked_forward, forward, tensors_of
 
 # Below this, an output may be a masked logit. Masks of −10⁴ are common.
 MASKED = -9e3
@@ -87,6 +87,20 @@ def require_same_shapes(anchor: Mapping[str, Tensor], model: Mapping[str, Tensor
             raise Unsupported(f"The anchor lacks the model's {name!r}.")
 
 
+def tensor_difference(first: nn.Module, second: nn.Module, *properties: str) -> str | None:
+    """The first tensor that just one network has, or that differs in one of these properties."""
+    ours, theirs = tensors_of(first), tensors_of(second)
+    for name in ours | theirs:
+        if name not in ours or name not in theirs:
+            return f"only the {'first' if name in ours else 'second'} has its own {name!r}"
+        for kind in properties:
+            one, other = (getattr(tensors[name], kind) for tensors in (ours, theirs))
+            if one != other:
+                one, other = (tuple(one), tuple(other)) if kind == "shape" else (one, other)
+                return f"{name!r} has the {kind} {one} in the first and {other} in the second"
+    return None
+
+
 def require_comparable(anchor: nn.Module, model: nn.Module, remedy: str) -> None:
     """Both networks must have the same parameters, of one dtype and on one device.
 
@@ -116,6 +130,8 @@ def require_module(network: object, role: str) -> None:
 
 def require_finite(network: nn.Module, role: str) -> None:
     for name, parameter in network.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise FsdError(f"{name!r} has no shape yet. Run the {role} once, on any input.")
         # A sum is much quicker, but may overflow.
         if not parameter.detach().sum().isfinite() and not parameter.isfinite().all():
             raise FsdError(f"The {role}'s parameter {name!r} holds NaN or infinity.")

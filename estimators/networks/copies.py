@@ -128,7 +128,7 @@ class _Reads(TorchFunctionMode):
 
 
 def frozen_part(network: nn.Module) -> tuple[str, ...]:
-    """The parameters that need no gradient. None if that is all, as in a model that only serves."""
+    """Those parameters that need no gradient, unless none does, as in a model that only serves."""
     needs = {name: parameter.requires_grad for name, parameter in network.named_parameters()}
     return tuple(name for name in needs if not needs[name]) if any(needs.values()) else ()
 

@@ -216,8 +216,9 @@ class Tuned(_OnExperts):
         return self.anchor.cost_of(super().cost().rows + trials * FORWARD * rows)
 
     def run(self, *needed: Result) -> Result:
-        (base, *weights), data, watch = needed, self.anchor.data, Stopwatch()
+        (base, *weights), data = needed, self.anchor.data
         model, start = self.anchor.network(base), self.vector(base)
+        watch = Stopwatch(model)
         vectors = [self.vector(one) - start for one in weights]
         directions = [task_vectors.summed(vectors)]
         if self.name == Ties.name:
@@ -262,7 +263,7 @@ class Merge(_OnExperts):
         weights, anchor, summaries, fits = needed[1:], self.anchor, [], []
         for expert, its_weights in zip(self.experts, weights, strict=True):
             network, examples = anchor.network(its_weights), anchor.summarized(expert.split()[0])
-            watch, head = Stopwatch(), None
+            watch, head = Stopwatch(network), None
             if isinstance(network, Head):
                 network, head = _AllHeads(network), expert.task - 1
             options: dict[str, Any] = {"distance": self.distance, "output_key": head}

@@ -136,7 +136,7 @@ class Repaired(Compressed):
                 "quantized one has codes, scales and offsets in their place."
             )
         model, dense = self.compressed(needed[0]), anchor.network(needed[0])
-        examples, watch = anchor.summarized(anchor.divided(1)), Stopwatch()
+        examples, watch = anchor.summarized(anchor.divided(1)), Stopwatch(dense)
         summary = self.method.fit(dense, examples, self.distance, anchor.seed)
         found = fitted(summary, watch.lap()) | {"keeps_examples": self.method.keeps_examples}
         found |= trained(model, [summary], self.steps, keep_zeros=is_pruned)

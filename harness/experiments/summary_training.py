@@ -1,7 +1,6 @@
 """What `merging` and `repair` share: a network is trained on summaries alone, and then tested."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 from torch import nn
 
 from fsdbench.estimators import Summary, minimize
+from fsdbench.estimators.networks.running import placement
 from fsdbench.harness.architectures import task_view
 from fsdbench.harness.engine.jobs import FORWARD, Row
+from fsdbench.harness.engine.meters import work_clock
 from fsdbench.harness.planning.experiment import Entry, Experiment, Request
 from fsdbench.harness.planning.methods import Method
 from fsdbench.harness.planning.profiles import Profile
@@ -77,15 +78,16 @@ def testing_cost(anchor: Anchor, task: int) -> float:
     return 3 * FORWARD * anchor.size(task) / 5
 
 
-@dataclass
 class Stopwatch:
-    """In processor time, which other jobs on the machine do not lengthen."""
+    """Times the work on a network's device."""
 
-    last: float = field(default_factory=time.process_time)
+    def __init__(self, network: nn.Module) -> None:
+        self._device = placement(network)[1]
+        self._last = work_clock(self._device)
 
     def lap(self) -> float:
-        start, self.last = self.last, time.process_time()
-        return self.last - start
+        start, self._last = self._last, work_clock(self._device)
+        return self._last - start
 
 
 def fitted(summary: Summary, seconds: float) -> Row:
@@ -96,7 +98,7 @@ def trained(
     model: nn.Module, summaries: Sequence[Summary], steps: int, keep_zeros: bool = False
 ) -> Row:
     """Trains the model in place."""
-    watch = Stopwatch()
+    watch = Stopwatch(model)
     found = minimize(model, *summaries, steps=steps, keep_zeros=keep_zeros, progress=False)
     estimates = {"estimate_before": found.before, "estimate_after": found.after}
     return {"seconds": watch.lap(), "steps": found.steps, "lr": found.lr, **estimates}

@@ -16,6 +16,7 @@ from fsdbench.estimators.inputs.batches import Batches
 from fsdbench.estimators.inputs.inspection import InputOptions, Inspection, inspect
 from fsdbench.estimators.inputs.model_info import class_names, is_sentence_encoder, main_input
 from fsdbench.estimators.inputs.trials import Trial, same_outputs
+from fsdbench.estimators.networks.checks import tensor_difference
 from fsdbench.estimators.networks.running import call_with, evaluating, placement, tensors_of
 from fsdbench.harness.models.data_files import (
     DataFile,
@@ -201,17 +202,9 @@ def _other_meaning(first: Parent, second: Parent) -> str | None:
 def _other_shapes(first: Parent, second: Parent) -> str | None:
     if (one := type(first.network).__name__) != (other := type(second.network).__name__):
         return f"the first is a {one}, and the second a {other}"
-    ours, theirs = tensors_of(first.network), tensors_of(second.network)
-    for name in ours | theirs:
-        if name not in ours or name not in theirs:
-            cause = f"only the {'first' if name in ours else 'second'} has its own {name!r}"
-        elif (shape := tuple(ours[name].shape)) != (given := tuple(theirs[name].shape)):
-            cause = f"{name!r} has the shape {shape} in the first and {given} in the second"
-        else:
-            continue
-        settings = config_difference(first.network, second.network)
-        return f"{cause} ({settings})" if settings else cause
-    return None
+    cause = tensor_difference(first.network, second.network, "shape")
+    settings = cause and config_difference(first.network, second.network)
+    return f"{cause} ({settings})" if settings else cause
 
 
 @torch.no_grad()

@@ -392,7 +392,7 @@ class Picking(nn.Linear):
             mlp(4, 7, 3),
             r"'0.weight' has the shape \(6, 4\) in the first and \(7, 4\)",
         ),
-        (mlp(4, 6, 3), mlp(4, 6, 3, bias=False), "only the first of them has '0.bias'"),
+        (mlp(4, 6, 3), mlp(4, 6, 3, bias=False), "only the first has its own '0.bias'"),
         (mlp(4, 6, 3), mlp(4, 6, 3).float(), "float64 in the first and torch.float32"),
         (mlp(4, 6, 3), mlp(4, 6, 3, activation=nn.Tanh), "different outputs.*Tanh"),
         (Picking([0, 1, 2, 3]), Picking([1, 0, 3, 2]), "'order' holds whole numbers"),
@@ -438,6 +438,8 @@ def test_wrong_calls():
         merge()
     with pytest.raises(FsdError, match="each as an argument, not a list"):
         merge([summary, summary])
+    with pytest.raises(FsdError, match="'weight' has no shape yet"):
+        minimize(nn.LazyLinear(3), summary)
     with pytest.raises(FsdError, match="No parameter"):
         minimize(moved(anchor).requires_grad_(False), summary)
     with pytest.raises(FsdError, match=r"shares '0\.weight' with an anchor"):
