@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables of results, and the README's figure, from the published folders.
+"""Rewrites the manual's tables of results, and the README's figure, from the published folder.
 
 A page marks a table with the lines `<!-- table: NAME -->` and `<!-- end -->`. `TABLES` has the
 function for each name.
@@ -52,11 +52,6 @@ README_LEARNERS = [
 INFLUENCE_METHODS = ["mixture", "bgln-d", "ewc", "cg", "pbrf", "none"]
 
 
-def folder_of(table: str) -> Path:
-    """A folder scores only a method's newest version, and `results` has older ones than these."""
-    return DOCS / ("merging-results" if table.startswith(("merging", "repair")) else "results")
-
-
 def significant(value: float, digits: int = 3) -> str:
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
@@ -100,7 +95,9 @@ def accuracy(run: Any) -> str:
 
 FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
     "state_nbytes": ("Extra bytes", size),
+    "extra_nbytes": ("Extra bytes", size),
     "factor": ("Factor", factor),
+    "gradient_cosine": ("Cosine", decimals(3)),
     "spearman": ("Spearman", decimals(4)),
     "kendall": ("Kendall", decimals(3)),
     "band_spearman": ("Band", decimals(3)),
@@ -148,7 +145,7 @@ def by_name(read: Read, table: str, study: Mapping[str, str]) -> pd.DataFrame:
 
 def formatted(scores: pd.DataFrame, columns: Iterable[str], first: str) -> pd.DataFrame:
     """These columns as text, after one that is headed `first` and names each row."""
-    cells = {first: scores.index.map(code)}
+    cells = {first: [code(label) for label in scores.get("label", scores.index)]}
     for column in columns:
         heading, write = FORMATS[column]
         cells[heading] = scores[column].map(write, na_action="ignore").to_numpy()
@@ -156,19 +153,32 @@ def formatted(scores: pd.DataFrame, columns: Iterable[str], first: str) -> pd.Da
 
 
 def headline(read: Read) -> pd.DataFrame:
-    names = [*README_ESTIMATORS, "mixture[budget=31360]"]
-    scores = by_name(read, "frontier_scores", MNIST).loc[names].sort_values("factor")
-    return formatted(scores, ["factor", "penalty_fsd", "state_nbytes"], "Estimator")
+    names = [*README_ESTIMATORS, "mixture[budget=156800]", "balanced", "layerwise"]
+    scores = by_name(read, "leaderboard", MNIST).loc[names].sort_values("factor")
+    return formatted(scores, ["factor", "penalty_fsd", "extra_nbytes"], "Estimator")
 
 
-def leaderboard(read: Read) -> pd.DataFrame:
-    scores = by_name(read, "fidelity_scores", MNIST).sort_values("factor")
-    costs = by_name(read, "cost_scores", MNIST)
-    scores["state_nbytes"] = costs["nbytes"] - costs["anchor_nbytes"]
-    scores["gradient_seconds"] = costs["gradient_seconds"]
-    scores["penalty_fsd"] = by_name(read, "minimization_scores", MNIST)["true_fsd"]
-    columns = ["factor", "spearman", "kendall", "band_spearman", "penalty_fsd"]
-    return formatted(scores, [*columns, "state_nbytes", "gradient_seconds"], "Estimator")
+def leaderboard(read: Read, study: Mapping[str, str], *costs: str) -> pd.DataFrame:
+    scores = by_name(read, "leaderboard", study).query("name == estimator and factor.notna()")
+    scores = scores.sort_values("factor")
+    columns = ["factor", "spearman", "band_spearman", "gradient_cosine", "penalty_fsd"]
+    return formatted(scores, [*columns, *costs], "Estimator")
+
+
+def predictors(read: Read) -> pd.DataFrame:
+    """Rank correlations with Penalty FSD, turned so that 1 is a perfect prediction."""
+    scores = by_name(read, "leaderboard", MNIST).query("name == estimator and not reference")
+    rest = scores.drop(["kfac", "ekfac", "layerwise"])
+    groups = {f"All {len(scores)}": scores, "Without `kfac`, `ekfac` and `layerwise`": rest}
+    signs = {"gradient_cosine": -1, "factor": 1}
+    cells = {
+        heading: [
+            decimals(2)(sign * group[score].corr(group["penalty_fsd"], method="spearman"))
+            for score, sign in signs.items()
+        ]
+        for heading, group in groups.items()
+    }
+    return pd.DataFrame({"Score": list(map(code, signs)), **cells})
 
 
 def frontier(read: Read, study: Mapping[str, str], estimators: list[str]) -> pd.DataFrame:
@@ -267,7 +277,9 @@ def claims(read: Read) -> pd.DataFrame:
 
 TABLES: dict[str, Callable[[Read], pd.DataFrame]] = {
     "headline": headline,
-    "leaderboard": leaderboard,
+    "leaderboard": lambda read: leaderboard(read, MNIST, "extra_nbytes", "gradient_seconds"),
+    "kl-leaderboard": partial(leaderboard, study=MNIST | {"distance": "kl"}),
+    "predictors": predictors,
     "mnist-frontier": partial(frontier, study=MNIST, estimators=["mixture", "coreset"]),
     "ablation": ablation,
     "cifar-fidelity": partial(fidelity, study=CIFAR),
@@ -314,11 +326,8 @@ def with_tables(text: str, read: Read) -> str:
 
 
 def main() -> None:
-    opened = cache(open_results)
-    results, read = (
-        opened(DOCS / "results"),
-        cache(lambda name: opened(folder_of(name)).table(name)),
-    )
+    results = open_results(DOCS / "results")
+    read = cache(results.table)
     for page in PAGES:
         text = page.read_text("utf-8")
         if (new := with_tables(text, read)) != text:

@@ -47,10 +47,9 @@ def test_every_page_is_in_the_index():
 
 
 def test_the_tables_of_results_are_up_to_date():
-    script = runpy.run_path(ROOT / "docs/tables.py")
-    with_tables, folder_of = script["with_tables"], script["folder_of"]
+    with_tables = runpy.run_path(ROOT / "docs/tables.py")["with_tables"]
     # The stored scores, since scoring the folder again takes many seconds.
-    read = cache(lambda name: pd.read_csv(folder_of(name) / f"tables/{name}.csv"))
+    read = cache(lambda name: pd.read_csv(ROOT / f"docs/results/tables/{name}.csv"))
     for page in PAGES:
         text = page.read_text("utf-8")
         assert text == with_tables(text, read), f"{page.name}: run `python docs/tables.py`"

@@ -109,29 +109,22 @@ def test_a_report_without_a_record_is_redrawn_and_nothing_in_it_is_lost(tmp_path
     assert not [name for name in after if ".new" in name]
 
 
-@pytest.mark.parametrize("name", ["results", "merging-results"])
-def test_the_published_report_is_as_its_record_says(name):
-    published = ROOT / "docs" / name
+def test_the_published_report_is_as_its_record_says():
+    published = ROOT / "docs/results"
     raw = {"run.json", REPORT_RECORD, *(f"tables/{name}.csv" for name in table_names(published))}
     drawn = {name for name in files_in(published) if not name.startswith(".cache/")} - raw
     assert set(OwnedFiles(published, REPORT_RECORD).recorded()) == drawn
 
 
-@pytest.mark.parametrize(
-    ("name", "least", "others"),
-    [("results", 6, ["leaderboard.csv", "claims.csv"]), ("merging-results", 2, [])],
-)
-def test_the_published_scores_follow_from_the_published_measurements(
-    name, least, others, tmp_path, monkeypatch
-):
+def test_the_published_scores_follow_from_the_published_measurements(tmp_path, monkeypatch):
     monkeypatch.setattr("fsdbench.reports.build.draw", lambda *_: None)
-    published = ROOT / "docs" / name
+    published = ROOT / "docs/results"
     folder = shutil.copytree(published, tmp_path / "results")
     build_report(folder)
     derived = [path.name for path in (folder / "tables").glob("*_scores.csv")]
     assert sorted(derived) == sorted(path.name for path in published.glob("tables/*_scores.csv"))
-    assert len(derived) >= least
-    for table in [*derived, *others]:
+    assert len(derived) >= 8
+    for table in [*derived, "leaderboard.csv", "claims.csv"]:
         found, expected = (pd.read_csv(at / "tables" / table) for at in (folder, published))
         pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-6)
 
