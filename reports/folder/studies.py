@@ -214,7 +214,10 @@ def _plugins(manifest: dict[str, Any]) -> dict[str, list[str]]:
 def _stale(
     pieces: list[dict[str, Any]], manifest: dict[str, Any], split_by: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """The outdated pieces that would be shown beside another version of their method."""
+    """The outdated pieces that would be shown beside another version of their method.
+
+    Published ones give way only on their own data set, since few users can repeat them all.
+    """
     together = defaultdict(list)
     for piece in pieces:
         together[piece["estimator"], *(piece[column] for column in split_by)].append(piece)
@@ -222,7 +225,8 @@ def _stale(
         outdated = [piece for piece in group if is_outdated(piece, manifest)]
         versions = {"" if p.get("published") else code_of(p["source"]) for p in outdated}
         if len(outdated) < len(group) or len(versions) > 1:
-            yield from outdated
+            renewed = {p["dataset"] for p in group if not (p.get("published") and p in outdated)}
+            yield from (piece for piece in outdated if piece["dataset"] in renewed)
 
 
 def _study_key(record: dict[str, Any]) -> tuple[str, ...]:

@@ -63,6 +63,25 @@ def test_the_mean_and_the_sample_deviation_are_over_seeds(tmp_path):
     assert cells(memory_table(chapter)) == [["a", "4.00 kB", ""]]
 
 
+@pytest.mark.parametrize("is_published", [False, True])
+def test_published_rows_of_earlier_code_give_way_only_on_their_own_data(tmp_path, is_published):
+    old = [
+        *continual("a", steady(70), source="v1", seed=1),
+        *continual("a", steady(70), source="v1", dataset="split-fashion"),
+    ]
+    for piece in old:
+        piece.origin["published"] = is_published
+    folders.write(tmp_path, *old)
+    chapter = compared(tmp_path, *continual("a", steady(90), source="v2", seed=2))
+    shown = {
+        study.dataset: list(study.tables["continual"]["accuracy"])
+        for study in chapter.studies
+        if study.tables
+    }
+    assert shown == {"split-mnist": [90]} | ({"split-fashion": [70]} if is_published else {})
+    assert any("These rows are from an earlier" in n.text for n in chapter.notes) == is_published
+
+
 @pytest.mark.parametrize(
     ("other", "names"),
     [
