@@ -49,6 +49,8 @@ README_LEARNERS = [
     "s-fsvi",
     "finetune",
 ]
+BOUNDS = ("joint", "finetune")
+AUTHORS = ("variant=authors]", "variant=authors-softmax]")
 INFLUENCE_METHODS = ["mixture", "bgln-d", "ewc", "cg", "pbrf", "none"]
 
 
@@ -84,13 +86,14 @@ def code(name: str) -> str:
 
 
 def accuracy(run: Any) -> str:
-    """With the deviation over seeds if there is one, and a star if the rate was tuned."""
+    """With the deviation over seeds if there is one, and ‡ if it lacked the full search."""
     if pd.isna(run.accuracy):
         return "Diverged"
     shown = decimals(2)(run.accuracy)
     if pd.notna(run.accuracy_std):
         shown += f" ± {decimals(2)(run.accuracy_std)}"
-    return f"{shown}*" if run.rate_searched else shown
+    is_fair = run.rate_searched or run.label in BOUNDS or run.label.endswith(AUTHORS)
+    return shown if is_fair else f"{shown} ‡"
 
 
 FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -265,6 +268,16 @@ def given_settings(read: Read) -> pd.DataFrame:
     return pd.DataFrame(sorted(rows), columns=["Benchmark", "Method", "Accuracy", "First task"])
 
 
+def toy(read: Read) -> pd.DataFrame:
+    scores = by_name(read, "toy_scores", {"dataset": "toy-curve"}).sort_values("task1_error")
+    write = decimals(3)
+    cells = {
+        heading: scores[error].map(write) + " ± " + scores[f"{error}_std"].map(write)
+        for heading, error in {"Task 1": "task1_error", "Task 2": "task2_error"}.items()
+    }
+    return pd.DataFrame(cells).rename(index=code).reset_index(names="Method")
+
+
 def claims(read: Read) -> pd.DataFrame:
     verdicts = ["Reproduced", "Not reproduced", "Level", "Not tested"]
     rows = []
@@ -308,6 +321,7 @@ TABLES: dict[str, Callable[[Read], pd.DataFrame]] = {
     "continual": continual,
     "continual-headline": continual_headline,
     "given-settings": given_settings,
+    "toy": toy,
     "claims": claims,
 }
 
