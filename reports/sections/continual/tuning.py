@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
 from fsdbench.reports.core.chapter import Chapter
-from fsdbench.reports.core.grid import columns_of, grid_table
+from fsdbench.reports.core.grid import Column, columns_of, grid_table
 from fsdbench.reports.core.section import Output, Section
 from fsdbench.reports.folder.schema import GROUP, RawTable
 from fsdbench.reports.folder.studies import Study
@@ -67,14 +68,25 @@ def _shortfalls(study: Study) -> pd.Series:
     return searches["accuracy"] - searches.assign(tasks=tasks).join(least, on=keys)["tested"]
 
 
-def tuning_table(chapter: Chapter) -> TextTable | None:
-    def cell(row: ScoreRow) -> list[str]:
-        diverged = f", {row['trials_diverged']} diverged" if row["trials_diverged"] else ""
-        best = "diverged" if math.isnan(row["accuracy"]) else f"{row['accuracy']:.2f}"
-        epochs = "" if math.isnan(row["epochs"]) else f"epochs: {row['epochs']:g}"
-        return [best, *setting_lines(row), epochs, f"{row['trials']} tried{diverged}"]
+def _cell(row: ScoreRow) -> list[str]:
+    diverged = f", {row['trials_diverged']} diverged" if row["trials_diverged"] else ""
+    best = "diverged" if math.isnan(row["accuracy"]) else f"{row['accuracy']:.2f}"
+    epochs = "" if math.isnan(row["epochs"]) else f"epochs: {row['epochs']:g}"
+    return [best, *setting_lines(row), epochs, f"{row['trials']} tried{diverged}"]
 
-    return grid_table(columns_of(chapter, "tuning"), cell)
+
+def tuning_table(chapter: Chapter) -> TextTable | None:
+    return grid_table(columns_of(chapter, "tuning"), _cell)
+
+
+def _not_yet_run(chapter: Chapter) -> Iterator[Column]:
+    """The searches of methods that have no continual run on the same data set."""
+    ran = {(c.dataset, row["label"]) for c in columns_of(chapter, "continual") for row in c.rows}
+    for column in columns_of(chapter, "tuning"):
+        rows = [row for row in column.rows if (column.dataset, row["label"]) not in ran]
+        pieces = [piece for piece in column.pieces if (column.dataset, piece["label"]) not in ran]
+        if rows or pieces:
+            yield replace(column, rows=rows, pieces=pieces)
 
 
 class Tuning(Section):
@@ -108,5 +120,5 @@ class Tuning(Section):
         }
 
     def for_terminal(self, subject: Chapter) -> Iterator[Printed]:
-        if not subject.having("continual") and (table := tuning_table(subject)):
+        if table := grid_table(list(_not_yet_run(subject)), _cell):
             yield from ("Each search's best trial, with its validation accuracy (%):", table)

@@ -5,6 +5,8 @@ import pytest
 from folders import Page, continual, tuning
 
 from fsdbench.reports.build import build_report
+from fsdbench.reports.core.scoring import read_chapters
+from fsdbench.reports.sections.continual.tuning import Tuning
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -32,3 +34,15 @@ def test_a_cell_from_the_earlier_search_is_marked_beside_newer_ones(tmp_path):
     assert [f"{value}.00 (1)‡" in text for value in (81, 92, 50)] == [True, False, False]
     assert "‡ From an earlier" in text
     assert "rate 0.005" in text
+
+
+def test_the_terminal_shows_a_search_until_its_method_has_run(tmp_path):
+    def printed(*pieces):
+        (chapter,) = read_chapters(folders.write(tmp_path, *pieces))
+        tables = list(Tuning().for_terminal(chapter))[1:]
+        return {line.name: line.cells[0].split()[0] for table in tables for line in table.lines}
+
+    searches = tuning("ewc", [(1, "kl", 1, 90)]), tuning("ntk", [(1, "kl", 1, 80)])
+    assert printed(*searches) == {"ewc": "90.00", "ntk": "80.00"}
+    assert printed(*continual("ewc", [[99], [91, 91]])) == {"ntk": "80.00"}
+    assert printed(*continual("ntk", [[99], [81, 81]])) == {}
