@@ -49,8 +49,6 @@ README_LEARNERS = [
     "s-fsvi",
     "finetune",
 ]
-BOUNDS = ("joint", "finetune")
-AUTHORS = ("variant=authors]", "variant=authors-softmax]")
 INFLUENCE_METHODS = ["mixture", "bgln-d", "ewc", "cg", "pbrf", "none"]
 
 
@@ -92,8 +90,7 @@ def accuracy(run: Any) -> str:
     shown = decimals(2)(run.accuracy)
     if pd.notna(run.accuracy_std):
         shown += f" ± {decimals(2)(run.accuracy_std)}"
-    is_fair = run.rate_searched or run.label in BOUNDS or run.label.endswith(AUTHORS)
-    return shown if is_fair else f"{shown} ‡"
+    return shown if run.is_fair else f"{shown} ‡"
 
 
 FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -240,9 +237,12 @@ def mislabels(read: Read) -> pd.DataFrame:
 def continual_runs(read: Read) -> pd.DataFrame:
     """`given` marks the runs whose settings are the authors', or were given with the command."""
     runs = select(read, "continual_scores", distance="tuned")
+    by_authors = runs["label"].str.contains("variant=authors")
+    nothing_to_tune = runs["chosen_by"].fillna("") == ""
+    runs = runs.assign(is_fair=runs["rate_searched"] | by_authors | nothing_to_tune)
     return runs.assign(
         cell=[accuracy(run) for run in runs.itertuples()],
-        given=(runs["chosen_by"] == "user") | runs["label"].str.contains("variant=authors"),
+        given=(runs["chosen_by"] == "user") | by_authors,
     )
 
 
