@@ -277,16 +277,15 @@ class Matrix(Section):
     figures = (Output("figure-2", figure_2), Output("figure-5", figure_5))
 
     def subjects(self, chapter: Chapter) -> list[Study]:
-        """Split CIFAR as in the paper, or else the data with the most methods."""
+        """Split CIFAR as in the paper and then its subsets, or else the data with most methods."""
 
-        def merit(study: Study) -> tuple[bool, bool, int, float]:
+        def merit(study: Study) -> tuple[bool, int, float]:
             rows = whole_runs(study.tables[self.name])
-            is_cifar = benchmark_of(study.dataset) == CIFAR
-            is_whole = official_name(study.dataset) == CIFAR
-            return is_whole, is_cifar, rows["name"].nunique(), rows["task"].max()
+            return official_name(study.dataset) == CIFAR, rows["name"].nunique(), rows["task"].max()
 
         studies = [s for s in chapter.having(self.name) if len(whole_runs(s.tables[self.name]))]
-        return [max(studies, key=merit)] if studies else []
+        studies.sort(key=merit, reverse=True)
+        return [study for study in studies if benchmark_of(study.dataset) == CIFAR] or studies[:1]
 
     def compare(self, change: verdicts.Change) -> Iterator[verdicts.Verdict]:
         old = change.old.dropna(subset="accuracy")

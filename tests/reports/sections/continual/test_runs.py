@@ -252,13 +252,14 @@ def test_figures_2_and_5_prefer_cifar_and_then_the_most_methods(tmp_path):
     def run(label, dataset, **keywords):
         return continual(label, steady(90), dataset=dataset, **keywords)
 
-    subset = "split-cifar-subset-0123abcd"
+    subset, whole = "split-cifar-subset-0123abcd", "split-cifar-unofficial-0123abcd"
     pieces = [*run("a", "split-mnist"), *run("a", "mine"), *run("b", "mine")]
     for added, shown in (
-        ([*pieces, *run("a", subset, diverged=True)], "mine"),
-        (run("a", subset), subset),
+        ([*pieces, *run("a", subset, diverged=True)], ["mine"]),
+        (run("a", subset), [subset]),
+        ([*run("b", subset), *run("a", whole)], [whole, subset]),
     ):
-        assert [study.dataset for study in Matrix().subjects(compared(tmp_path, *added))] == [shown]
+        assert [study.dataset for study in Matrix().subjects(compared(tmp_path, *added))] == shown
 
 
 @pytest.mark.parametrize(
