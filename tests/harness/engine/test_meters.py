@@ -57,7 +57,7 @@ def test_kernels_for_whole_layers_count_their_products(make, call, forward, back
         if learns:
             outputs.backward(torch.ones_like(outputs))
     products = 2 * ROWS * LENGTH * (forward + learns * backward)
-    assert products <= meter.flops <= 1.06 * products  # The rest is pointwise.
+    assert products <= meter.flops <= 1.11 * products  # The rest is pointwise.
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")

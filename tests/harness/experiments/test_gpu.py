@@ -19,7 +19,6 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
         ("frontier", "coreset", "nbytes"),
         ("merging", "coreset,kfac", "true_fsd"),
         ("repair", "coreset,kfac", "true_fsd"),
-        ("mislabels", "ewc", "rank"),
         ("continual", "coreset[strength=1,first_epochs=2,epochs=1]", "accuracy"),
     ],
 )
@@ -32,3 +31,11 @@ def test_an_experiment(experiment, estimators, score, run, tiny, tmp_path):
         tables.append(pd.DataFrame(read_rows(tmp_path / out, experiment)))
     expected, found = (table.groupby("label")[score].median().to_dict() for table in tables)
     assert found == pytest.approx(expected, rel=0.3)
+
+
+def test_influence_finds_wrong_labels(command, tmp_path):
+    options = ["--estimators", "ewc", "--device", GPU, "--jobs", 1, "--out", tmp_path]
+    done = command("run", "mislabels", *options)
+    assert done.status == 0, done.err
+    ranks = pd.DataFrame(read_rows(tmp_path, "mislabels")).groupby("label")["rank"].median()
+    assert ranks["ewc"] < ranks["random"] / 2
