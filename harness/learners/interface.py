@@ -62,7 +62,7 @@ class Scenario:
     seed: int
     device: torch.device
     trained: State = field(default_factory=dict)
-    """The weights that this task's plain training ends with, if another job has found them."""
+    """The state that this task's training ends with, if another job has found it."""
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     """For this task's descent."""
 

@@ -82,7 +82,8 @@ class ContinualRun(ContinualJob):
     def first_task(self) -> FirstTask | None:
         if isinstance(self.tuned, Search) and not self.tuned.budget.only_strength:
             return None
-        return FirstTask.plain(self.setup, self.planned)
+        given = self.setup, self.planned
+        return FirstTask.plain(*given) or FirstTask.for_any_strength(*given)
 
     def needs(self) -> list[Job]:
         return [*super().needs(), *filter(None, [self.first_task])]
@@ -101,7 +102,7 @@ class ContinualRun(ContinualJob):
             learner,
             setup.placed(saved.tensors),
             matrix[-1]["learned"] if matrix else 0,
-            trained=needed[-1].tensors if self.first_task else None,
+            trained=setup.placed(needed[-1].tensors) if self.first_task else None,
             checkpoint=checkpoint,
         )
         del saved

@@ -97,7 +97,7 @@ class ContinualSetup:
         """After each task past `learned`: the state, and that row of the accuracy matrix.
 
         Raises `Diverged`. `tested` says after which tasks the row is wanted. `trained` is the
-        network of a learner that starts plainly, after task 1. `checkpoint` is for within a task.
+        state that a `FirstTask` job has reached. `checkpoint` is for within a task.
         """
         state, tests = state or {}, {}
         for task in range(learned + 1, self.scenario.tasks + 1):

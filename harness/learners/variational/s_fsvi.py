@@ -86,14 +86,17 @@ class Posterior:
     def state(self) -> State:
         return self.gaussian.state() | ({} if self.trunk is None else weights(self.trunk))
 
+    def dropouts(self) -> list[nn.Module]:
+        modules = () if self.trunk is None else self.trunk.modules()
+        return [module for module in modules if isinstance(module, nn.modules.dropout._DropoutNd)]
+
     def moments(self, layers: Sequence[Layer], points: Tensor, dropout: bool = False) -> Moments:
         """At `points` of shape (tasks, points, ...). The trunk is in eval mode, bar `dropout`."""
         features = points.flatten(0, 1)
         if self.trunk is not None:
             with evaluating(self.trunk, points.device):
-                for module in self.trunk.modules():
-                    if isinstance(module, nn.modules.dropout._DropoutNd):
-                        module.training = dropout
+                for module in self.dropouts():
+                    module.training = dropout
                 features = forward(self.trunk, features)
         return linearized(layers, features.reshape(*points.shape[:2], -1), self._classes)
 
@@ -203,8 +206,15 @@ class SFsvi(Learner):
         scenario.require_classes("S-FSVI")
         if not examples.inputs.is_floating_point():
             raise Unsupported("S-FSVI draws its first context points as real numbers, not tokens.")
+        if scenario.trained:
+            return scenario.trained
         posterior, learner = Posterior(state, scenario, self.log_variance), self
         if task == 1:
+            if self.first_points == "mixed" and posterior.dropouts() and not self.context_dropout:
+                raise Unsupported(
+                    "With first_points=mixed, S-FSVI needs context_dropout=true on this network. "
+                    "Otherwise it learns to classify only while its dropout is on."
+                )
             contexts = self.made_up_contexts(examples.inputs)
             if self.first_strength is not None:
                 learner = dataclasses.replace(self, strength=self.first_strength)

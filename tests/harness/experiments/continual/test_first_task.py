@@ -86,6 +86,15 @@ def test_the_shared_network_gives_the_state_that_a_method_reaches_alone(spec):
     torch.testing.assert_close(shared, alone, rtol=0, atol=0)
 
 
+def test_s_fsvis_task_1_need_not_wait_for_its_search(steps, tmp_path):
+    job = searched_run(S_FSVI)
+    assert job.first_task.needs() == []
+    (rows,), last = results([job], tmp_path), steps[-1]
+    *_, (_, alone) = SETUP.stages(job.configured.learner(strength=rows[0]["strength"]))
+    assert steps[-1] == last
+    assert [row["accuracy"] for row in rows[-3:]] == [row["accuracy"] for row in alone]
+
+
 @pytest.mark.parametrize("spec", ["si", "joint", S_FSVI, "ewc[keep_adam=true]"])
 def test_a_method_that_learns_task_1_otherwise_shares_nothing(spec):
     assert FirstTask.plain(SETUP, configured(spec)) is None
