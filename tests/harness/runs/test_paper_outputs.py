@@ -70,11 +70,10 @@ def test_the_quick_profile_has_jobs_for_every_name(planned, name):
 
 
 def test_the_standard_profile_runs_the_cells_that_the_claims_prefer(planned):
-    cells = planned("continual")
-    for dataset, labels in AUTHORS_SETTINGS.items():
-        for method, former in labels.items():
-            either = f"{method}[variant=authors]", former
-            assert {(dataset, "continual", label) for label in either} & cells, method
+    # VCL's full protocol takes hours, so it has only its authors' strength.
+    vcl = AUTHORS_SETTINGS["permuted-mnist"]["vcl-coreset"]
+    labels = "s-fsvi[variant=authors]", "fromp[variant=authors]", vcl
+    assert {("permuted-mnist", "continual", label) for label in labels} <= planned("continual")
 
 
 def test_a_figure_by_name_is_drawn_and_pointed_to(command, tiny, tmp_path):

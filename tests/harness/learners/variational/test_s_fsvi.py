@@ -143,6 +143,13 @@ def test_the_penalty_starts_at_zero_with_dropout_and_batch_norm(dropout):
     torch.testing.assert_close(*values)
 
 
+def test_the_first_prior_must_not_be_met_by_telling_whether_dropout_is_on():
+    scenario = scenario_of(lambda k: [nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, k)])
+    with pytest.raises(Unsupported, match="context_dropout=true"):
+        learned(SFsvi(epochs=1, first_points="mixed"), scenario, [12])
+    assert learned(SFsvi(epochs=1, first_points="mixed", context_dropout=True), scenario, [12])
+
+
 def test_a_coreset_drawn_per_class_has_the_rare_class():
     labels = (torch.arange(200) < 5).long()
     data = Examples(labels[:, None].expand(-1, 3).double(), labels)
