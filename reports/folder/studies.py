@@ -118,7 +118,7 @@ class Study:
         if len(seeds) > 1 and "--seeds" not in flags:
             words += ["--seeds", ",".join(map(str, seeds))]
         words += [*flags, "--profile", self.profile, "--out", str(self.folder)]
-        dataset = re.sub(r"-subset-[0-9a-f]{8}$", "", self.dataset)
+        dataset = re.sub(r"-(subset|unofficial)-[0-9a-f]{8}$", "", self.dataset)
         is_own = re.search(r"-[0-9a-f]{8}$", dataset)
         if not is_own and table not in ("toy", "uncertainty"):
             words += ["--dataset", dataset]

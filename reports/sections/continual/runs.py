@@ -70,12 +70,16 @@ _ROUNDING = 0.005
 # In points of accuracy, below the median method.
 _HARDLY_LEARNED = 20
 _QUOTED = "as mean ± deviation (seeds). Values after “paper” and “poster” are quoted, not measured"
+_SEARCHED = {"shipped", "file", "search"}
 _CHOSEN = {"file": "from a file", "search": "searched here", "user": "set by hand"}
 
 
-def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
+def continual_scores(study: Study) -> pd.DataFrame:
     """A row per method and setting. Its scores are blank if any seed diverged."""
     keys, rows = [*GROUP, "method", *SETTING_COLUMNS, "name"], []
+    table = study.tables["continual"]
+    searched = table["chosen_by"].isin(_SEARCHED) if _searches_no_rate(study) else False
+    table = table.assign(full_search=table["rate_searched"] | searched)
     for key, runs in table.groupby(keys, dropna=False):
         row = dict(zip(keys, key, strict=True))
         finished = runs[~runs["diverged"]]
@@ -84,6 +88,7 @@ def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
             "chosen_by": " and ".join(sorted(set(runs["chosen_by"]) - {""})),
             "at_edge": bool(runs["at_edge"].any()),
             "rate_searched": bool(runs["rate_searched"].all()),
+            "full_search": bool(runs["full_search"].all()),
             "seeds": len(runs),
             "seeds_diverged": len(runs) - len(finished),
             **mean_and_deviation(scored[["accuracy", "backward_transfer"]]),
@@ -93,6 +98,13 @@ def continual_scores(table: pd.DataFrame) -> pd.DataFrame:
         }
         rows.append(row | {"shortened": row["epochs"] < row["published_epochs"]})
     return pd.DataFrame(rows)
+
+
+def _searches_no_rate(study: Study) -> bool:
+    """As on Split CIFAR, where the full search is one of the strength alone."""
+    runs = (study.runs[piece["run"]] for piece in study.pieces_of("continual"))
+    searches = (run.get("settings", {}).get("continual", {}).get("tuning") or {} for run in runs)
+    return all(search.get("only_strength") for search in searches)
 
 
 def _accuracy_cell(row: ScoreRow) -> list[str]:
@@ -125,14 +137,13 @@ def _with_whole_cifar(columns: list[Column]) -> list[Column]:
 
 
 def accuracy_table(chapter: Chapter) -> TextTable | None:
-    """Where some searches chose the rate, a cell whose search did not is marked."""
+    """Where some cells had their benchmark's full search, those with a smaller one are marked."""
     columns = _with_whole_cifar(columns_of(chapter, "continual"))
-    mixed = any(row["rate_searched"] for column in columns for row in column.rows)
+    mixed = any(row["full_search"] for column in columns for row in column.rows)
 
     def cell(row: ScoreRow) -> list[str]:
         first, *rest = _accuracy_cell(row)
-        is_tuned = bool({"shipped", "file", "search"} & set(row["chosen_by"].split()))
-        if mixed and is_tuned and not row["rate_searched"]:
+        if mixed and _SEARCHED & set(row["chosen_by"].split()) and not row["full_search"]:
             first += "‡"
         return [first, *rest]
 
@@ -194,7 +205,7 @@ class Accuracy(Section):
     figures = (Output("accuracy-bytes", accuracy_bytes_figure),)
 
     def score(self, study: Study) -> pd.DataFrame:
-        return continual_scores(study.tables[self.name])
+        return continual_scores(study)
 
     def observed(self, rows: pd.DataFrame) -> dict[str, Observed]:
         return {name: Observed(rows[name].to_numpy(float)) for name in self.paired}

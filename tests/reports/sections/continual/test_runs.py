@@ -308,8 +308,16 @@ def broken(label, dataset="split-mnist", seed=1, how=folders.failed):
     ("later", "run", "note"),
     [
         (continual("b", steady(90)), {"settings": {"anchor": 2}}, None),
-        (continual("b", steady(90), dataset="mine"), {"settings": {"continual": 2}}, None),
-        (continual("b", steady(90)), {"settings": {"continual": 2}}, "different settings"),
+        (
+            continual("b", steady(90), dataset="mine"),
+            {"settings": {"continual": {"tasks": 2}}},
+            None,
+        ),
+        (
+            continual("b", steady(90)),
+            {"settings": {"continual": {"tasks": 2}}},
+            "different settings",
+        ),
         (continual("a", steady(90), seed=2, source="b"), {}, "from an earlier version"),
         (continual("b", steady(90), run={"at_edge": True}), {}, "edge of those tried: b"),
         (continual("b", steady(90), diverged=True), {}, "one seed: b (split-mnist)."),

@@ -1,5 +1,7 @@
 """What the report says about the search behind a result."""
 
+import re
+
 import folders
 import pytest
 from folders import Page, continual, tuning
@@ -36,6 +38,15 @@ def test_a_cell_from_the_earlier_search_is_marked_beside_newer_ones(tmp_path):
     assert "rate 0.005" in text
 
 
+@pytest.mark.parametrize("only_strength", [False, True])
+def test_a_search_of_the_strength_alone_may_be_a_benchmarks_full_one(only_strength, tmp_path):
+    settings = {"continual": {"tuning": {"only_strength": only_strength}}}
+    cifar = continual("ewc", [[99], [71, 71]], dataset="split-cifar")
+    folders.write(tmp_path, *cifar, settings=settings)
+    text = page_of(tmp_path, *continual("osla", [[99], [92, 92]], run={"rate_searched": True}))
+    assert bool(re.search(r"71\.00 \(1\)†?‡", text)) != only_strength
+
+
 def test_the_terminal_shows_a_search_until_its_method_has_run(tmp_path):
     def printed(*pieces):
         (chapter,) = read_chapters(folders.write(tmp_path, *pieces))
@@ -46,3 +57,9 @@ def test_the_terminal_shows_a_search_until_its_method_has_run(tmp_path):
     assert printed(*searches) == {"ewc": "90.00", "ntk": "80.00"}
     assert printed(*continual("ewc", [[99], [91, 91]])) == {"ntk": "80.00"}
     assert printed(*continual("ntk", [[99], [81, 81]])) == {}
+
+
+@pytest.mark.parametrize("copy", ["subset", "unofficial"])
+def test_the_command_for_a_copy_of_cifar_names_the_benchmark(copy, tmp_path):
+    folders.write(tmp_path, *continual("ewc", [[99]], dataset=f"split-cifar-{copy}-0123abcd"))
+    assert folders.study_of(tmp_path).command("continual", ["ewc"]).endswith(" split-cifar`")
