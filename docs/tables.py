@@ -15,6 +15,7 @@ import pandas as pd
 
 from fsdbench.reports import open_results
 from fsdbench.reports.folder.labels import relabelled
+from fsdbench.reports.papers.published import TABLE_1
 
 DOCS = Path(__file__).resolve().parent
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -24,8 +25,7 @@ Read = Callable[[str], pd.DataFrame]
 """Gives a result folder's table by its name, as `Results.table` does."""
 
 MNIST = {"dataset": "permuted-mnist", "distance": "euclidean"}
-CIFAR = {"dataset": "split-cifar-subset-11f4de4b", "distance": "euclidean"}
-WHOLE_CIFAR = "split-cifar-unofficial-e6f1f620"
+CIFAR = {"dataset": "split-cifar-unofficial-e6f1f620", "distance": "euclidean"}
 TEXT = {"dataset": "text-small", "distance": "kl"}
 GPT2 = {"dataset": "gpt2-text", "distance": "kl"}
 THREE_TEXTS = {"dataset": "gpt2-three-texts", "distance": "kl"}
@@ -36,8 +36,6 @@ BENCHMARKS = {
     "split-fashion": "Fashion",
     "permuted-mnist": "Permuted",
     "permuted-mnist-wide": "Permuted, 2×512",
-    WHOLE_CIFAR: "CIFAR",
-    CIFAR["dataset"]: "CIFAR subset",
 }
 README_ESTIMATORS = ["mixture", "coreset", "ntk", "bgln-s-cw", "kfac", "ewc"]
 README_LEARNERS = [
@@ -241,8 +239,7 @@ def continual_runs(read: Read) -> pd.DataFrame:
     runs = select(read, "continual_scores", distance="tuned")
     by_authors = runs["label"].str.contains("variant=authors")
     nothing_to_tune = runs["chosen_by"].fillna("") == ""
-    full_search = runs["rate_searched"] | (runs["dataset"] == WHOLE_CIFAR)  # It searches no rate.
-    runs = runs.assign(is_fair=full_search | by_authors | nothing_to_tune)
+    runs = runs.assign(is_fair=runs["full_search"] | by_authors | nothing_to_tune)
     return runs.assign(
         cell=[accuracy(run) for run in runs.itertuples()],
         given=(runs["chosen_by"] == "user") | by_authors,
@@ -251,6 +248,7 @@ def continual_runs(read: Read) -> pd.DataFrame:
 
 def continual(read: Read) -> pd.DataFrame:
     runs = continual_runs(read).query("not given")
+    runs = runs[runs["dataset"].isin(BENCHMARKS)]
     table = runs.pivot(index="label", columns="dataset", values="cell")[list(BENCHMARKS)]
     permuted = runs[runs["dataset"] == "permuted-mnist"].set_index("label")
     table["Stored"] = permuted["nbytes"].map(size)
@@ -262,13 +260,29 @@ def continual_headline(read: Read) -> pd.DataFrame:
     return table[["Split MNIST", "Single head", "Permuted", "Stored"]].reset_index()
 
 
+def first_task(read: Read, run: Any) -> str:
+    """The accuracy on task 1 after the last task."""
+    same = {"dataset": run.dataset, "label": run.label, "learned": run.tasks}
+    return decimals(1)(select(read, "continual_matrix", **same, task=1)["accuracy"].mean())
+
+
 def given_settings(read: Read) -> pd.DataFrame:
-    rows = []
-    for run in continual_runs(read).query("given").itertuples():
-        same = {"dataset": run.dataset, "label": run.label, "learned": run.tasks}
-        first = select(read, "continual_matrix", **same, task=1)["accuracy"].mean()
-        rows.append([BENCHMARKS[run.dataset], code(run.label), run.cell, decimals(1)(first)])
+    rows = [
+        [BENCHMARKS[run.dataset], code(run.label), run.cell, first_task(read, run)]
+        for run in continual_runs(read).query("given").itertuples()
+    ]
     return pd.DataFrame(sorted(rows), columns=["Benchmark", "Method", "Accuracy", "First task"])
+
+
+def cifar(read: Read, longer: bool = False) -> pd.DataFrame:
+    """With the profile's schedule, or with the `longer` one that their labels name."""
+    runs = continual_runs(read).sort_values("accuracy", ascending=False)
+    runs = runs[runs["dataset"] == CIFAR["dataset"]]
+    rows = []
+    for run in runs[runs["label"].str.contains("epochs=") == longer].itertuples():
+        paper = TABLE_1.get(run.method, {}).get("split-cifar", "").partition(" ")[0]
+        rows.append([code(run.method), run.cell, paper, first_task(read, run), size(run.nbytes)])
+    return pd.DataFrame(rows, columns=["Method", "Accuracy", "Paper", "First task", "Stored"])
 
 
 def toy(read: Read) -> pd.DataFrame:
@@ -323,6 +337,8 @@ TABLES: dict[str, Callable[[Read], pd.DataFrame]] = {
     ),
     "continual": continual,
     "continual-headline": continual_headline,
+    "cifar": cifar,
+    "cifar-longer": partial(cifar, longer=True),
     "given-settings": given_settings,
     "toy": toy,
     "claims": claims,

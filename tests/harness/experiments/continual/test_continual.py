@@ -279,7 +279,7 @@ def planned(profile, experiment, dataset, named=(), specs=None):
     chosen = profiles()[profile]
     stand_in = "split-mnist-single-head-5k" if "single-head" in dataset else "split-mnist-5k"
     source = dataset if dataset.startswith("toy") else stand_in
-    name = "split-cifar-subset-11f4de4b" if dataset == "split-cifar" else dataset
+    name = "split-cifar-unofficial-e6f1f620" if dataset == "split-cifar" else dataset
     data = dataclasses.replace(load_dataset(source), name=name)
     methods = [read_method(spec) for spec in specs or [*available(), *LEARNERS.available()]]
     return entries_of([experiment], chosen.on(dataset), data, methods, chosen.seeds, named=named)
