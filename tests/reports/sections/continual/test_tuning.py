@@ -61,5 +61,7 @@ def test_the_terminal_shows_a_search_until_its_method_has_run(tmp_path):
 
 @pytest.mark.parametrize("copy", ["subset", "unofficial"])
 def test_the_command_for_a_copy_of_cifar_names_the_benchmark(copy, tmp_path):
-    folders.write(tmp_path, *continual("ewc", [[99]], dataset=f"split-cifar-{copy}-0123abcd"))
+    folders.write(
+        tmp_path, *continual("ewc", [[99], [9, 9]], dataset=f"split-cifar-{copy}-0123abcd")
+    )
     assert folders.study_of(tmp_path).command("continual", ["ewc"]).endswith(" split-cifar`")
