@@ -57,7 +57,9 @@ def test_kernels_for_whole_layers_count_their_products(make, call, forward, back
         if learns:
             outputs.backward(torch.ones_like(outputs))
     products = 2 * ROWS * LENGTH * (forward + learns * backward)
-    assert products <= meter.flops <= 1.11 * products  # The rest is pointwise.
+    # The rest is pointwise. On a GPU, inference mode also shows the meter an LSTM's gates.
+    shows_gates = isinstance(layer, nn.LSTM) and device == "cuda" and mode is torch.inference_mode
+    assert products <= meter.flops <= (1.11 if shows_gates else 1.06) * products
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
