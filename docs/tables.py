@@ -15,7 +15,7 @@ import pandas as pd
 
 from fsdbench.reports import open_results
 from fsdbench.reports.folder.labels import relabelled
-from fsdbench.reports.papers.published import TABLE_1
+from fsdbench.reports.papers.published import TABLE_1, published_accuracy
 
 DOCS = Path(__file__).resolve().parent
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -280,7 +280,9 @@ def cifar(read: Read, longer: bool = False) -> pd.DataFrame:
     runs = runs[runs["dataset"] == CIFAR["dataset"]]
     rows = []
     for run in runs[runs["label"].str.contains("epochs=") == longer].itertuples():
-        paper = TABLE_1.get(run.method, {}).get("split-cifar", "").partition(" ")[0]
+        paper = ""
+        if "split-cifar" in TABLE_1.get(run.method, {}):
+            paper = decimals(2)(published_accuracy("paper", run.method, "split-cifar"))
         rows.append([code(run.method), run.cell, paper, first_task(read, run), size(run.nbytes)])
     return pd.DataFrame(rows, columns=["Method", "Accuracy", "Paper", "First task", "Stored"])
 
