@@ -99,7 +99,8 @@ def figure_2(study: Study) -> Figure:
     rows = whole_runs(study.tables["continual_matrix"])
     styles = _styles(rows)
     carried = rows[rows["task"] == rows["learned"]].groupby(["name", "learned"])
-    figure, panels = two_panels(max(2.8, 0.8 + _LINE * len(styles)))
+    lines = sum(len(_lines_of(name)) for name in styles)
+    figure, panels = two_panels(max(2.8, 0.8 + _LINE * lines))
     titles = {"datapoints": "Datapoints, as the paper counts", "nbytes": "All stored bytes"}
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
         curves = _strict_means(carried[column]).dropna()
@@ -184,9 +185,9 @@ def _name_ends(
     level_of = {n: to_axes.transform((1, ends[n]))[1] for n in reversed(styles) if n in ends}
     names = sorted(level_of, key=level_of.__getitem__)
     levels = np.array([level_of[name] for name in names])
-    labels = [_in_lines(display_name(name, 64)) for name in names]
-    lines = np.array([label.count("\n") + 1 for label in labels])
-    offsets = (lines.cumsum() - lines / 2 - 0.5) / max(lines.sum(), 16)
+    labels = list(map(_lines_of, names))
+    lines = np.array(list(map(len, labels)))
+    offsets = (lines.cumsum() - 1) / max(lines.sum(), 16)
     # Pushed up from the bottom and down from the top; the mean of the two keeps the gaps too.
     lowered = levels - offsets
     up, down = np.maximum.accumulate(lowered), np.minimum.accumulate(lowered[::-1])[::-1]
@@ -194,17 +195,22 @@ def _name_ends(
     # Across, in inches from the panel's edge: the layout then knows the room that the names need.
     edge = ScaledTranslation(1, 0, cast(Affine2DBase, axes.transAxes))
     beside = blended_transform_factory(axes.figure.dpi_scale_trans + edge, axes.transAxes)
+    # The marker stands beside a name's first line.
+    raised = beside + ScaledTranslation(0, _LINE / 3, axes.figure.dpi_scale_trans)
     for name, label, level, height in zip(names, labels, levels, heights, strict=True):
         if starts is not None:
             axes.hlines(ends[name], starts[name], axes.get_xlim()[1], "0.6", ":", lw=0.4, zorder=1)
         axes.plot([0, 0.3], [level, height], lw=0.3, color="0.6", transform=beside, clip_on=False)
         axes.plot(0.33, height, ms=3.5, mew=0.5, transform=beside, clip_on=False, **styles[name])
-        axes.text(0.4, height, label, va="center", size=6, transform=beside)
+        axes.text(0.4, height, "\n".join(label), va="top", size=6, transform=raised)
 
 
-def _in_lines(label: str) -> str:
-    """A long one is broken before each of its options."""
-    return label if len(label) <= 20 else label.replace("[", "\n[").replace(",", ",\n")
+def _lines_of(name: str) -> list[str]:
+    """A long name is broken before each of its options."""
+    label = display_name(name, 64)
+    if len(label) > 20:
+        label = label.replace("[", "\n[").replace(",", ",\n")
+    return label.split("\n")
 
 
 def _stamp(figure: Figure, study: Study, rows: pd.DataFrame) -> None:

@@ -87,7 +87,6 @@ def continual_scores(study: Study) -> pd.DataFrame:
         row |= {
             "chosen_by": " and ".join(sorted(set(runs["chosen_by"]) - {""})),
             "at_edge": bool(runs["at_edge"].any()),
-            "rate_searched": bool(runs["rate_searched"].all()),
             "full_search": bool(runs["full_search"].all()),
             "seeds": len(runs),
             "seeds_diverged": len(runs) - len(finished),

@@ -11,6 +11,7 @@ from rich.console import Console
 from fsdbench.reports.build import build_report
 from fsdbench.reports.core.scoring import read_chapters
 from fsdbench.reports.render import terminal
+from fsdbench.reports.render.theme import themed
 from fsdbench.reports.sections.continual.figures import accuracy_bytes_figure, figure_2, figure_5
 from fsdbench.reports.sections.continual.toy import uncertainty_figure
 
@@ -52,6 +53,18 @@ def test_the_figures_show_the_means_over_seeds_and_say_of_what(tmp_path):
     assert named == [[[4000, 100 - 87]], [[2000, 100 - 98]]]
     assert panel.yaxis.get_major_formatter()(13) == "87"
     assert "a stand-in" in panel.get_title("left")
+
+
+def test_long_names_in_figure_2_do_not_overlap(tmp_path):
+    names = [f"method-{index}[epochs=80,first_epochs=80]" for index in range(14)]
+    chapter = chapter_of(tmp_path, *(one for name in names for one in continual(name, MATRIX)))
+    with themed():
+        figure = figure_2(chapter.studies[0])
+        figure.draw_without_rendering()
+    for axes in figure.axes:
+        boxes = [label.get_window_extent() for label in axes.texts]
+        assert len(boxes) == len(names)
+        assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(names)
 
 
 def test_the_plane_is_upright_and_shows_only_the_data_learned_so_far(tmp_path):
